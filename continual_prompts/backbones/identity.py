@@ -1,0 +1,116 @@
+"""Which base model a continual model belongs to, and how to load it again."""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from huggingface_hub import try_to_load_from_cache
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor  # the top-level one needs torchvision
+
+from ..settings import Settings, refuse_unknown
+from .architectures import ARCHITECTURES
+
+
+@dataclass(kw_only=True)
+class Fingerprint(Settings):
+    """Recognises weights under any module names, in float32, bfloat16 or float16.
+
+    Rounding keeps a number's sign, so the signs are hashed exactly, and the sizes are compared with a tolerance.
+    """
+
+    signs: str
+    magnitudes: tuple[float, ...]
+
+    @classmethod
+    def of(cls, parts: Sequence[nn.Module]) -> Self:
+        summaries = [summary for part in parts for summary in sorted(map(_summarise, _weights(part)))]
+        signs, magnitudes = zip(*summaries, strict=True)
+        return cls(signs=hashlib.sha256(b"".join(signs)).hexdigest(), magnitudes=magnitudes)
+
+    def matches(self, other: Self) -> bool:
+        pairs = zip(self.magnitudes, other.magnitudes, strict=False)
+        return self.signs == other.signs and all(math.isclose(*pair, rel_tol=5e-3, abs_tol=1e-7) for pair in pairs)
+
+
+@dataclass(kw_only=True)
+class BaseIdentity(Settings):
+    architecture: str
+    name: str | None  # a Hub name or a folder; None if no name loads these weights
+    revision: str | None
+    fingerprint: Fingerprint
+
+    def load(self, token: str | bool | None = None) -> nn.Module:
+        if self.name is None:
+            raise ValueError(
+                "This model's base has no name to load it by: it was built in memory, or is a PeftModel. "
+                "Build the base again and call ContinualModel.from_pretrained(base, path)."
+            )
+        refuse_unknown("supported architecture", [self.architecture], ARCHITECTURES)
+        if Path(self.name).is_absolute() and not Path(self.name).is_dir():
+            raise FileNotFoundError(
+                f"This model's base was in {self.name}, which is gone. Put it back, or load it "
+                "from its new place and call ContinualModel.from_pretrained(base, path)."
+            )
+        architecture = ARCHITECTURES[self.architecture]
+        return architecture.from_pretrained(self.name, revision=self.revision, token=token, dtype=torch.float32)
+
+
+def origin(model: Any) -> tuple[str | None, str | None]:
+    """The name and the commit that `model` was loaded from, as far as they are known."""
+    name = model.name_or_path
+    if not name:
+        return None, None
+    if Path(name).is_dir() or Path(name).is_absolute():
+        return str(Path(name).resolve()), None
+    # Newer transformers keep no record of the commit. The cache knows it, if the default branch was loaded.
+    cached = try_to_load_from_cache(name, "config.json")
+    cached_commit = Path(cached).parent.name if isinstance(cached, str) else None
+    return name, getattr(model.config, "_commit_hash", None) or cached_commit
+
+
+def load_base(name: str) -> nn.Module:
+    name = os.path.expanduser(name)  # noqa: PTH111 - a Hub name is no path
+    try:
+        model_type = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+    except (OSError, ValueError) as error:
+        raise OSError(f"Cannot load the base model {name}: {str(error).splitlines()[0]}") from error
+    if model_type not in {architecture.config_class.model_type for architecture in ARCHITECTURES.values()}:
+        raise ValueError(f"{name} is a {model_type} model. The supported models are {', '.join(ARCHITECTURES)}.")
+    return AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
+
+
+def load_processor(name: str | None, revision: str | None) -> Any:
+    if name is None:
+        raise ValueError("This base model was built in memory, so it has no image processor. Pass processor=.")
+    return AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def load_tokenizer(processor: Any, name: str | None, revision: str | None) -> str:
+    """The processor's tokenizer, or else the named model's, as JSON."""
+    tokenizer = getattr(processor, "tokenizer", None)
+    if tokenizer is None and name is not None:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
+        raise ValueError("This method needs the base model's tokenizer. Pass a CLIPProcessor as processor=.")
+    return tokenizer.backend_tokenizer.to_str()
+
+
+def _weights(part: nn.Module) -> Iterator[Tensor]:
+    for name, weight in part.named_parameters():
+        if "weights_in" in name:  # Dinov2's SwiGLU, which later transformers split in two
+            yield from weight.chunk(2)
+        elif name != "mask_token":  # unused, and absent from some checkpoints
+            yield weight
+
+
+def _summarise(weight: Tensor) -> tuple[bytes, float]:
+    signs = np.packbits(weight.signbit().cpu().numpy())
+    return hashlib.sha256(signs.tobytes()).digest(), float(f"{weight.abs().mean().item():.4g}")

@@ -1,0 +1,39 @@
+"""The `continual-prompts` command."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from .arguments import build_parser
+from .output import complain
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)  # before any slow import
+    _quieten_libraries()
+    module, function = options.run.split(":")
+    try:
+        return getattr(import_module(module, __name__), function)(options) or 0
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
+        complain(error)
+        return 1
+    except KeyboardInterrupt:
+        complain("Interrupted.")
+        return 130
+
+
+def _quieten_libraries() -> None:
+    for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
+        os.environ.setdefault(name, "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    warnings.filterwarnings("ignore", module="PIL")  # we report the images that matter ourselves
+    if os.environ.get("RANK", "0") != "0":
+        logging.getLogger("continual_prompts").setLevel(logging.ERROR)

@@ -1,0 +1,66 @@
+"""The commands and their flags. Nothing here may import torch."""
+
+from argparse import ArgumentParser
+from typing import NoReturn
+
+from .. import __version__
+
+_DATA = "a folder per class, a CSV or JSON Lines list of files and labels, a Parquet file, or a Hub data set"
+_MODEL = "a saved model's folder, or its Hub repository"
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> ArgumentParser:
+    parser = _Parser(prog="continual-prompts", description="Teach a frozen ViT or CLIP new classes, task after task.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(name: str, run: str, summary: str, model: str | None = _MODEL) -> ArgumentParser:
+        # Abbreviations would stop working whenever a flag is added.
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(run=run)
+        if model:
+            subparser.add_argument("model", metavar="MODEL_DIR", help=model)
+        subparser.add_argument("--format", choices=["table", "json", "csv"], default="table", help="of the results")
+        return subparser
+
+    learn = command("learn", ".learn:learn", "Create a model, or add a task to one.", "the model's folder")
+    _add_data(learn, "train")
+    learn.add_argument("--name", help="the task's name (default: task-1, task-2, ...)")
+    learn.add_argument("--base", help="a new model's base, by Hub name or folder (default: the method's)")
+    learn.add_argument("--method", help="a new model's method (default: rainbow; an unknown name lists them all)")
+    learn.add_argument("--image-size", type=int, metavar="N", help="a new model's input size (default: the base's)")
+    learn.add_argument("--epochs", type=int, metavar="N", help="passes over the task (default: the method's)")
+    learn.add_argument("--seed", type=int, metavar="N", help="default: 0")
+    learn.add_argument("--config", metavar="FILE.toml", help="any other method and training settings")
+    learn.add_argument("--validation", metavar="DATA", help="show each class's accuracy on it before and after")
+    learn.add_argument("--tracker", metavar="NAME", help="log the losses to an Accelerate tracker, e.g. tensorboard")
+    learn.add_argument("--log-dir", metavar="DIR", default="runs", help="the tracker's folder (default: runs)")
+
+    predict = command("predict", ".predict:predict", "Name the class of each image.")
+    predict.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
+    predict.add_argument("--top-k", type=int, metavar="K", default=1, help="classes for each image (default: 1)")
+    predict.add_argument("--threshold", type=float, metavar="SCORE", help="give no label under this score, 0 to 1")
+    predict.add_argument("--batch-size", type=int, metavar="N", default=32, help="default: 32")
+
+    _add_data(command("evaluate", ".reports:evaluate", "Measure accuracy on labelled images."), "test or validation")
+    command("info", ".reports:info", "Show a model's tasks, classes and files.")
+
+    push = command("push", ".push:push", "Upload a model to the Hugging Face Hub.")
+    push.add_argument("repo", metavar="REPO", help="such as me/wildlife")
+    push.add_argument("--private", action="store_true", default=None, help="if the repository is new")
+
+    command("demo", ".demo:demo", "Learn handwritten digits in five tasks, save, reload and predict.", None)
+    return parser
+
+
+def _add_data(parser: ArgumentParser, split: str) -> None:
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument("--split", help=f"of a Hub data set (default: {split})")
+    parser.add_argument("--image-column", metavar="NAME", help="where its name is unusual")
+    parser.add_argument("--label-column", metavar="NAME", help="where its name is unusual")
+    parser.add_argument("--skip-unreadable", action="store_true", help="warn of unreadable images and go on")

@@ -1,0 +1,125 @@
+"""`continual-prompts learn`."""
+
+import shutil
+from argparse import Namespace
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from ..backbones.identity import load_base
+from ..data.names import refuse_lookalikes
+from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, LabelledImages
+from ..methods import DEFAULT_METHOD
+from ..methods.registry import method_for, method_named
+from ..model import AutoContinualModel, ContinualModel, get_continual_model
+from ..settings import checked, refuse_unknown
+from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
+from ..training.config import TrainingConfig
+from ..training.trainer import ContinualTrainer, TaskReport, default_accelerator
+from .inputs import read_data, read_settings
+from .output import show
+
+CHECKPOINTS = ".checkpoints"
+
+
+def learn(options: Namespace) -> None:
+    folder, settings = Path(options.model).expanduser(), read_settings(options)
+    refuse_occupied(folder)
+    method = open_folder(folder).manifest.method if holds_model(folder) else settings.get("method", DEFAULT_METHOD)
+    config_class = method_named(checked("method", settings.get("method", method), str)).config_class
+    refuse_unknown("setting", settings, ["base", "method", *config_class.field_names(), *TrainingConfig.field_names()])
+    training = {name: settings.pop(name) for name in TrainingConfig.field_names() if name in settings}
+    config = TrainingConfig(**{"checkpoint_dir": folder / CHECKPOINTS, **training})
+    accelerator = _accelerator(options)
+    images = read_data(options, options.data, options.split or TRAINING_SPLITS)
+    validation = read_data(options, options.validation, EVALUATION_SPLITS) if options.validation else None
+    new_model = None if holds_model(folder) else _new_model(settings)  # a mistake here leaves no folder behind
+
+    # The lock spans loading to saving, so that a second command builds on this one's task.
+    with locked(folder) if accelerator.is_main_process else nullcontext():
+        accelerator.wait_for_everyone()
+        model = new_model if new_model and not holds_model(folder) else _saved_model(folder, settings)
+        trainer = ContinualTrainer(model, config, accelerator)
+        if validation:  # whatever would stop the second evaluation must stop us before training
+            names = [*model.class_names, *images.class_names]
+            refuse_lookalikes([*names, *validation.class_names])
+            if set(names).isdisjoint(validation.class_names):
+                raise ValueError(f"{options.validation} has none of the model's classes, nor of the new task's.")
+        before = _accuracies(trainer, validation, model.class_names)  # named, since the new ones are not known yet
+        report = trainer.train_task(images, options.name)
+        after = _accuracies(trainer, validation, None)
+        model.save_pretrained(folder)
+        if accelerator.is_main_process:
+            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+            _show_report(options, model, report, before, after)
+    accelerator.end_training()
+
+
+def _accelerator(options: Namespace) -> Accelerator:
+    if not options.tracker:
+        return default_accelerator()
+    accelerator = default_accelerator(log_with=options.tracker, project_dir=options.log_dir)
+    if not accelerator.log_with:
+        raise ValueError(f"The tracker {options.tracker} is not installed.")
+    accelerator.init_trackers(Path(options.model).resolve().name)
+    return accelerator
+
+
+def _method_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in ("base", "method")}
+
+
+def _new_model(settings: dict[str, Any]) -> ContinualModel:
+    method = method_named(settings.get("method", DEFAULT_METHOD))
+    config = method.config_class.from_dict(_method_settings(settings))
+    base = load_base(checked("base", settings.get("base", method.method_class.default_base), str))
+    return get_continual_model(base, config)
+
+
+def _saved_model(folder: Path, settings: dict[str, Any]) -> ContinualModel:
+    """The folder's model. Settings that shaped it may be repeated, but not changed."""
+    if "base" in settings:  # its weights are checked, so this also finds a base that has moved
+        model = ContinualModel.from_pretrained(load_base(checked("base", settings["base"], str)), folder)
+    else:
+        model = AutoContinualModel.from_pretrained(folder)
+    config, method = model.config, method_for(model.config).name
+    if settings.get("method", method) != method:
+        raise ValueError(f"{folder} was created with the method {method}, which cannot change.")
+    wanted = replace(config, **_method_settings(settings))
+    for name in _method_settings(settings):
+        old, new = getattr(config, name), getattr(wanted, name)
+        if name in config.adjustable:
+            setattr(config, name, old | new if isinstance(old, dict) else new)
+        elif new != old:
+            raise ValueError(f"{folder} was created with {name} = {old!r}, which cannot change to {new!r}.")
+    return model
+
+
+def _accuracies(
+    trainer: ContinualTrainer, validation: LabelledImages | None, classes: list[str] | None
+) -> dict[str, float]:
+    if validation is None or set(validation.class_names).isdisjoint(trainer.model.class_names):
+        return {}
+    return trainer.evaluate(validation, classes).per_class
+
+
+def _show_report(
+    options: Namespace, model: ContinualModel, report: TaskReport, before: dict[str, float], after: dict[str, float]
+) -> None:
+    status = dict.fromkeys(report.new_classes, "new") | dict.fromkeys(report.returning_classes, "returning")
+    rows: list[dict[str, Any]] = [{"class": name, "status": kind} for name, kind in status.items()]
+    document = asdict(report)
+    if options.validation:
+        rows = [
+            {"class": name, "status": status.get(name, "earlier"), "before": before.get(name), "after": after.get(name)}
+            for name in model.class_names
+        ]
+        document["validation"] = {"before": before, "after": after}
+    summary = (
+        f"Learned {report.name} from {report.images} images in {report.seconds:.0f} s. "
+        f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."
+    )
+    show(options.format, document, rows, summary)

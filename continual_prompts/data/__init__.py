@@ -1,0 +1,1 @@
+"""Folders, lists and data sets of images, made into batches."""

@@ -1,0 +1,62 @@
+"""Passes over a set of labelled images."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..processes import Processes
+from .batches import in_threads, progress_bar
+from .images import load_image
+from .preprocessing import Preprocessing
+from .sources import LabelledImages
+
+BATCH_SIZE = 32
+
+
+@dataclass
+class TaskData:
+    """What a method sees of a task's images: unaugmented passes, in which every image counts once."""
+
+    images: LabelledImages
+    labels: Tensor  # [images], indices into the model's class names
+    preprocessing: Preprocessing
+    device: torch.device
+    processes: Processes
+    queries: Tensor = field(init=False)  # [images, feature size]: the one feature that is kept of each, for one task
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def stream(
+        self, encode: Callable[[Tensor], Tensor], rows: Sequence[int] | None = None, description: str = "encoding"
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """Rows and their `encode(pixel_values)` on the CPU, a batch at a time. All processes receive all of them."""
+        rows = range(len(self)) if rows is None else rows
+        step = BATCH_SIZE * self.processes.size
+        batches = [rows[start : start + step] for start in range(0, len(rows), step)]
+        own_pixels = in_threads(self._own_pixels, batches)
+        for batch, pixel_values in zip(batches, progress_bar(own_pixels, description, len(batches)), strict=True):
+            with torch.no_grad():
+                encoded = encode(pixel_values.to(self.device)).cpu() if len(pixel_values) else None
+            yield batch, torch.cat([part for part in self.processes.gather(encoded) if part is not None])
+
+    def encode(self, encode: Callable[[Tensor], Tensor], rows: Sequence[int] | None = None) -> Tensor:
+        """The whole of `stream`, as one tensor."""
+        # Filled in place: many small results kept between large buffers would fragment the heap.
+        whole, filled = torch.empty(0), 0
+        for _, part in self.stream(encode, rows):
+            if not filled:
+                whole = part.new_empty(len(self) if rows is None else len(rows), *part.shape[1:])
+            whole[filled : filled + len(part)] = part
+            filled += len(part)
+        return whole
+
+    def query_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The queries and their labels, in pieces small enough to widen."""
+        return zip(self.queries.split(256), self.labels.split(256), strict=True)
+
+    def _own_pixels(self, batch: Sequence[int]) -> Tensor:
+        images = (load_image(self.images.image(batch[index])) for index in self.processes.share(len(batch)))
+        return self.preprocessing.pixel_values([self.preprocessing.frame(image) for image in images])

@@ -1,0 +1,90 @@
+"""From an image to the pixel values that the backbone expects."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from ..settings import Count, Index, Positive, Settings
+
+Augmentation = Literal["none", "flip", "crop"]
+Box = tuple[float, float, float, float]
+
+
+@dataclass(kw_only=True)
+class Preprocessing(Settings):
+    """An image processor's steps as plain numbers, so that a saved model does not depend on transformers' classes."""
+
+    size: Count
+    resize: Count  # the image's edge before its centre is cut to `size`
+    keep_aspect: bool  # whether `resize` is the shorter edge, or both
+    resample: Index
+    mean: tuple[float, ...]  # by channel, on the scale 0 to 255
+    std: tuple[Positive, ...]
+
+    @classmethod
+    def from_processor(cls, processor: Any, image_size: int | None, center_crop: bool) -> Self:
+        processor = getattr(processor, "image_processor", processor)  # CLIPProcessor holds one
+        if not hasattr(processor, "image_mean"):
+            raise ValueError(f"processor must be a transformers image processor, not {type(processor).__name__}.")
+        crops = bool(getattr(processor, "do_center_crop", False))
+        output = processor.crop_size if crops else processor.size
+        if image_size is None and output.get("height") != output.get("width"):
+            raise ValueError("The processor's output is not square. Set image_size.")
+        size = image_size or _edge(output)
+        crops = crops and center_crop
+        scale = processor.rescale_factor if processor.do_rescale else 1
+        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        return cls(
+            size=size,
+            resize=max(size, round(size * _edge(processor.size) / _edge(output))) if crops else size,
+            keep_aspect=crops and bool(processor.size.get("shortest_edge")),
+            resample=int(processor.resample),
+            mean=tuple(np.broadcast_to(mean, 3) / scale),
+            std=tuple(np.broadcast_to(std, 3) / scale),
+        )
+
+    def frame(self, image: Image.Image) -> Image.Image:
+        return image.resize((self.size, self.size), self.resample, self._centre(*image.size))
+
+    def augmented_frame(self, image: Image.Image, augmentation: Augmentation, rng: random.Random) -> Image.Image:
+        box = _random_box(*image.size, rng) if augmentation == "crop" else self._centre(*image.size)
+        frame = image.resize((self.size, self.size), self.resample, box)
+        return ImageOps.mirror(frame) if augmentation != "none" and rng.random() < 0.5 else frame
+
+    def pixel_values(self, frames: Sequence[Image.Image]) -> Tensor:
+        """Float32 [images, 3, size, size]."""
+        pixels = np.array([np.asarray(frame) for frame in frames], np.float32).reshape(-1, self.size, self.size, 3)
+        pixels = (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+        return torch.from_numpy(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2)))
+
+    def _centre(self, width: int, height: int) -> Box:
+        """What resizing and then cropping would keep. Resampling just this box is safe for any aspect ratio."""
+        # The margin is cut only from pixels to spare: enlarging a small image just to crop it costs accuracy.
+        resize = max(self.size, min(self.resize, width, height))
+
+        def span(edge: int) -> tuple[float, float]:
+            resized = resize * edge // min(width, height) if self.keep_aspect else resize
+            start = (resized - self.size) // 2
+            return start * edge / resized, (start + self.size) * edge / resized
+
+        (left, right), (top, bottom) = span(width), span(height)
+        return left, top, right, bottom
+
+
+def _edge(size: Any) -> int:
+    return size.get("shortest_edge") or size["height"]
+
+
+def _random_box(width: int, height: int, rng: random.Random) -> Box:
+    """The usual random resized crop: 8% to all of the area, at an aspect ratio from 3:4 to 4:3."""
+    area, aspect = rng.uniform(0.08, 1) * width * height, (4 / 3) ** rng.uniform(-1, 1)
+    crop_width, crop_height = min(width, math.sqrt(area * aspect)), min(height, math.sqrt(area / aspect))
+    left, top = rng.uniform(0, width - crop_width), rng.uniform(0, height - crop_height)
+    return left, top, min(width, left + crop_width), min(height, top + crop_height)

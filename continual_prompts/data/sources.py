@@ -1,0 +1,131 @@
+"""Every kind of labelled data, read into one form."""
+
+import hashlib
+import logging
+import os
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import lists
+from .batches import in_threads, progress_bar
+from .columns import Columns
+from .folders import read_class_folders
+from .images import SUFFIXES as IMAGE_SUFFIXES
+from .images import ImageSource, UnreadableImageError, load_image
+from .names import clean_name, in_natural_order, refuse_lookalikes
+
+logger = logging.getLogger(__name__)
+
+TRAINING_SPLITS = ("train",)
+EVALUATION_SPLITS = ("test", "validation", "valid", "val")
+
+
+@dataclass(frozen=True, repr=False)
+class LabelledImages:
+    """Images that are known to be readable, with their classes. Only references are held, never pixels."""
+
+    sources: Sequence[ImageSource]
+    rows: Sequence[int]  # the sources in use
+    labels: Sequence[str]  # one for each of `rows`
+    class_names: Sequence[str]
+    digest: str  # of the pixels and labels
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def image(self, index: int) -> ImageSource:
+        return self.sources[self.rows[index]]
+
+
+def load_images(
+    data: Any,
+    *,
+    split: str | Sequence[str] = TRAINING_SPLITS,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    skip_unreadable: bool = False,
+) -> LabelledImages:
+    """Read labelled images, and check that each one decodes.
+
+    `train_task` and `evaluate` call this themselves. Call it first, and hand them the result, to set its options.
+
+    Args:
+        data: A folder per class, a `datasets.Dataset` or `DatasetDict`, a Hub data set's name, a Parquet file,
+            or a CSV or JSON Lines list of files and labels.
+        split: The split of a Hub data set or `DatasetDict`. Of several names, the first that exists.
+        image_column: The column of images, where its name is unusual. Likewise `label_column`.
+        skip_unreadable: Leave out unreadable images with a warning, in place of raising an error.
+    """
+    if isinstance(data, LabelledImages):
+        return data
+    splits = [split] if isinstance(split, str) else split
+    sources, raw_labels, order = _read(data, Columns(image_column, label_column), splits)
+    cleaned = {label: clean_name(label) for label in dict.fromkeys(raw_labels)}
+    refuse_lookalikes(cleaned.values())
+    checksums = _decode_all(sources, skip_unreadable)
+    if not checksums:
+        raise ValueError(f"{data if isinstance(data, str | os.PathLike) else 'The data set'} holds no labelled images.")
+    labels = [cleaned[raw_labels[row]] for row in checksums]
+    position = {cleaned[name]: index for index, name in enumerate(order) if name in cleaned}
+    class_names = sorted(in_natural_order(labels), key=lambda name: position.get(name, 0))
+    digest = hashlib.sha256(repr((list(checksums.values()), labels)).encode()).hexdigest()
+    return LabelledImages(sources, list(checksums), labels, class_names, digest)
+
+
+def _read(data: Any, columns: Columns, splits: Sequence[str]) -> tuple[Sequence[ImageSource], list[str], list[str]]:
+    root = Path()
+    if isinstance(data, str | os.PathLike) and not _is_hub_name(data):
+        data = Path(data).expanduser()
+        root = data.parent
+        if not data.exists():
+            raise FileNotFoundError(f"There is no file or folder {data}.")
+        if data.is_dir():
+            return *read_class_folders(data), []
+        if data.suffix.lower() in lists.SUFFIXES:
+            return *lists.read_list(data, columns), []
+        if data.suffix.lower() != ".parquet":
+            raise ValueError(f"{data} is not a folder per class, nor a .csv, .tsv, .jsonl or .parquet file.")
+    from .tables import open_dataset, read_dataset  # importing datasets takes a second, which folders need not pay
+
+    return read_dataset(open_dataset(data, splits), columns, root)
+
+
+def _is_hub_name(data: str | os.PathLike[str]) -> bool:
+    """Whether `data` reads "owner/name" and cannot be a mistyped path."""
+    return (
+        isinstance(data, str)
+        and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) is not None
+        and not Path(data).parent.exists()
+        and not data.lower().endswith((*lists.SUFFIXES, *IMAGE_SUFFIXES, ".parquet"))
+    )
+
+
+def _decode_all(sources: Sequence[ImageSource], skip_unreadable: bool) -> dict[int, int]:
+    """A checksum for the row of each readable image."""
+
+    def decode(row: int) -> int | UnreadableImageError:
+        try:
+            return zlib.crc32(load_image(sources[row]).tobytes())
+        except UnreadableImageError as error:
+            return UnreadableImageError(str(error))  # without the traceback, which holds the image
+
+    checksums, errors = {}, []
+    outcomes = in_threads(decode, range(len(sources)))
+    for row, outcome in enumerate(progress_bar(outcomes, "checking images", len(sources))):
+        if isinstance(outcome, int):
+            checksums[row] = outcome
+        else:
+            errors.append(str(outcome))
+    if errors and not skip_unreadable:
+        more = f" There are {len(errors) - 5} more." if len(errors) > 5 else ""
+        raise UnreadableImageError(
+            f"{' '.join(errors[:5])}{more} To go on without such images, use --skip-unreadable "
+            "or load_images(data, skip_unreadable=True)."
+        )
+    for error in errors:
+        logger.warning("%s Skipped.", error)
+    return checksums

@@ -1,0 +1,161 @@
+"""ProTPS: Prototype-Guided Text Prompt Selection for Continual Learning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..backbones import Backbone
+from ..backbones.text import Tokens
+from ..data.passes import TaskData
+from ..heads.statistics import class_means, cosines
+from ..settings import Count, Index, Positive, Share, Weight
+from .base import Batch, Learner, Method, Task, Tensors
+from .class_text import DEFAULT_CLIP, TextMethodConfig
+from .config import Classifier, Recipe
+from .registry import register_method
+
+_PADDING = -1
+
+
+@dataclass(kw_only=True)
+class ProTPSConfig(TextMethodConfig):
+    """ProTPS learns a prototype and a text prompt for each class. The paper publishes none of these values.
+
+    Attributes:
+        prompt_length: The tokens of each class's prompt.
+        sampled_names: The earlier class names that join each training step.
+        contrastive_weight: λ_pp (eq. 4).
+        prototype_rate: The unit prototypes' learning rate, as a multiple of the prompts'.
+        text_candidates: With classifier="statistics", the best classes of an unsure image that the text judges.
+        text_weight: With classifier="statistics", the text's share in that judgement.
+    """
+
+    classifier: Classifier = "statistics"
+    prompt_length: Count = 4
+    sampled_names: Index = 10
+    contrastive_weight: Weight = 1.0
+    prototype_rate: Positive = 0.1
+    text_candidates: Count = 5
+    text_weight: Share = 0.2
+
+
+class ProTPSLearner(Learner):
+    reads_pixels = False  # the image encoder is frozen and unprompted, so each image is encoded once
+
+    old_prototypes: Tensor
+
+    def __init__(
+        self,
+        config: ProTPSConfig,
+        means: Tensor,
+        first_prompt: Tensor,
+        names: Sequence[Tokens],
+        old_names: Sequence[Tokens],
+        old_prototypes: Tensor,
+    ) -> None:
+        super().__init__()
+        self.config, self.names, self.old_names = config, names, old_names
+        # Only their direction counts, and Adam turns longer vectors more slowly.
+        self.prototypes = nn.Parameter(F.normalize(means) / config.prototype_rate)
+        self.prompts = nn.Parameter(first_prompt.repeat(len(names), 1, 1))
+        self.register_buffer("old_prototypes", old_prototypes, persistent=False)
+
+    def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
+        features = backbone.image(batch.pixel_values) if batch.queries is None else batch.queries
+        sampled = torch.randperm(len(self.old_names))[: self.config.sampled_names].tolist()
+        vision = cosines(features, self.prototypes)
+        strength, chosen = vision.max(dim=1)
+        names = [*self.names, *(self.old_names[index] for index in sampled)]
+        texts = backbone.text.all_pairs(scaled(self.prompts[chosen], strength), names)  # [images, names, size]
+        text, scale = text_cosines(features, texts), backbone.text.logit_scale
+        logits = scale * (vision + text[:, : len(self.names)]) / 2
+        if batch.labels is None:
+            return logits, {}
+        prototypes = torch.cat([self.prototypes, self.old_prototypes[sampled]])
+        return logits, {
+            "vision": F.cross_entropy(scale * vision, batch.labels),  # eq. 1
+            "text": F.cross_entropy(scale * text, batch.labels),  # eq. 2
+            "contrastive": self.config.contrastive_weight * contrastive_loss(texts, prototypes, batch.labels),
+        }
+
+
+@register_method("protps", ProTPSConfig)
+class ProTPS(Method[ProTPSConfig]):
+    """Each task stores, for each of its classes, one of the `prototypes` and `prompts`, and the name's `tokens`."""
+
+    default_base = DEFAULT_CLIP
+    reads_text = True
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(epochs=4, batch_size=32, learning_rate=0.002, augmentation="none")
+
+    def check_task(self, task: Task) -> None:
+        self._tokens(task)
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner:
+        text, length = self.backbone.text, self.config.prompt_length
+        means = class_means(data.queries, data.labels, task.class_ids)
+        first_prompt = text.embed((list(text.tokenize("a photo of a")) * length)[-length:])
+        old_names, old_prototypes = [], means[:0]
+        if self.task_tensors:
+            names, own = self._stored_names(), set(task.class_ids.tolist())
+            old_ids = self.stacked_class_ids()[: len(names)].tolist()
+            entries = list({class_id: entry for entry, class_id in enumerate(old_ids) if class_id not in own}.values())
+            old_names, old_prototypes = [names[entry] for entry in entries], self.stacked("prototypes")[entries]
+        return ProTPSLearner(self.config, means, first_prompt, self._tokens(task), old_names, old_prototypes)
+
+    def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        assert isinstance(learner, ProTPSLearner)
+        tokens = nn.utils.rnn.pad_sequence([torch.tensor(name) for name in learner.names], True, _PADDING)
+        return {"prototypes": F.normalize(learner.prototypes), "prompts": learner.prompts.clone(), "tokens": tokens}
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        features, encoder = self.features(pixel_values), self.backbone.text
+        vision = cosines(features, self.stacked("prototypes"))
+        strength, chosen = vision.max(dim=1)
+        texts = encoder.all_pairs(scaled(self.stacked("prompts")[chosen], strength), self._stored_names())
+        vision, text = (
+            encoder.logit_scale * self.best_by_class(one) for one in (vision, text_cosines(features, texts))
+        )
+        return {"logits": (vision + text) / 2, "vision": vision, "text": text}
+
+    def reconsider(self, queries: Tensor, logits: Tensor) -> Tensor:
+        """The best class picks the prompt, and the text shares out the best classes' probability anew."""
+        encoder, names, weight = self.backbone.text, self._stored_names(), self.config.text_weight
+        best, candidates = logits.topk(min(self.config.text_candidates, logits.shape[1]))
+        entries = self.latest_entries()[candidates]  # [images, candidates]
+        strength = F.cosine_similarity(queries, self.stacked("prototypes")[entries[:, 0]])
+        prompts = scaled(self.stacked("prompts")[entries[:, 0]], strength).repeat_interleave(best.shape[1], dim=0)
+        texts = encoder.pairs(prompts, [names[entry] for entry in entries.flatten().tolist()]).unflatten(0, best.shape)
+        mixed = (1 - weight) * best + weight * encoder.logit_scale * text_cosines(queries, texts)
+        return logits.scatter(1, candidates, mixed.log_softmax(dim=1) + best.logsumexp(dim=1, keepdim=True))
+
+    def _tokens(self, task: Task) -> list[Tokens]:
+        config = self.config
+        return [config.tokens(self.backbone.text, name, "{}.", config.prompt_length) for name in task.class_names]
+
+    def _stored_names(self) -> list[Tokens]:
+        rows = (row for tensors in self.task_tensors for row in tensors.get_buffer("tokens").tolist())
+        return [[token for token in row if token != _PADDING] for row in rows]
+
+
+def scaled(prompts: Tensor, strength: Tensor) -> Tensor:
+    """Each image's selected prompt [images, length, width], times the cosine λ that selected it."""
+    return strength.view(-1, 1, 1) * prompts
+
+
+def text_cosines(features: Tensor, texts: Tensor) -> Tensor:
+    """Each image [images, size] against its own texts [images, names, size]."""
+    return F.cosine_similarity(features.unsqueeze(1), texts, dim=-1)
+
+
+def contrastive_loss(texts: Tensor, prototypes: Tensor, labels: Tensor) -> Tensor:
+    """Eq. 3. The sum over all pairs of a text and a prototype is the product of two sums, so no pair is formed."""
+    texts, prototypes = F.normalize(texts, dim=-1), F.normalize(prototypes, dim=-1)
+    positive = (texts[torch.arange(len(labels)), labels] * prototypes[labels]).sum(dim=-1)
+    negatives = (texts.sum(dim=1) * prototypes.sum(dim=0)).sum(dim=-1) - positive
+    return (1 - positive + negatives / max(1, len(prototypes) ** 2 - 1)).mean()

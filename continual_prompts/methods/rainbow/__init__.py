@@ -1,0 +1,6 @@
+"""RainbowPrompt: Diversity-Enhanced Prompt-Evolving for Continual Learning."""
+
+from .config import RainbowPromptConfig
+from .method import RainbowPrompt
+
+__all__ = ["RainbowPrompt", "RainbowPromptConfig"]

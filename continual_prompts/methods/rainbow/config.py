@@ -1,0 +1,52 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from ...settings import Count, Index, Positive, Share, Weight
+from ..config import Classifier, MethodConfig
+
+
+@dataclass(kw_only=True)
+class RainbowPromptConfig(MethodConfig):
+    """RainbowPrompt evolves the base prompts of all tasks so far into one prompt for the new task.
+
+    Attributes:
+        prompt_length: L_p, the rows of a prompt. Half are keys and half are values.
+        projection_dim: D_p, the width in which prompts attend to each other.
+        alignment_dim: D_n, the width of the alignment network.
+        task_conditioning: "rows" weights each row, "literal" follows the paper's formula, "off" skips the step.
+        task_level: The task-level transformation (eq. 2).
+        feature_level: The feature-level transformation (eq. 3).
+        alignment: The task-guided alignment (eq. 4).
+        layers: The layers to prompt, counted from 0, in place of the learned gate.
+        soft_gate_share: The share of a task's steps before the layers are drawn.
+        gate_rate: The gates' learning rate, as a multiple of the prompts'.
+        gate_temperature: τ of the Gumbel-softmax (eq. 6).
+        sparsity_weight: λ_s (eq. 7).
+        matching_weight: λ_m (eq. 7).
+        warm_start: Whether a task's base prompt starts as the previous task's, and not at random.
+        patch_dropout: The share of an image's patches that training steps leave out.
+    """
+
+    classifier: Classifier = "statistics"
+    prompt_length: Count = 20
+    projection_dim: Count = 96
+    alignment_dim: Count = 56
+    task_conditioning: Literal["rows", "literal", "off"] = "rows"
+    task_level: bool = True
+    feature_level: bool = True
+    alignment: bool = True
+    layers: tuple[Index, ...] | None = None
+    soft_gate_share: Share = 0.3
+    gate_rate: Positive = 10.0
+    gate_temperature: Positive = 0.5
+    sparsity_weight: Weight = 0.01
+    matching_weight: Weight = 0.01
+    warm_start: bool = True
+    patch_dropout: Share = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompt_length % 2:
+            raise ValueError(f"prompt_length must be even, to split into keys and values, not {self.prompt_length}.")
+        if self.layers == ():
+            raise ValueError("layers must list at least one layer, or be left out for the learned gate.")

@@ -1,0 +1,86 @@
+"""RainbowPrompt from task to task: what is stored, and how it predicts."""
+
+import torch
+from torch import Tensor
+
+from ...backbones import Backbone
+from ...data.passes import TaskData
+from ...heads.statistics import cosines
+from ..base import Learner, Method, Task, Tensors
+from ..probes import CosineHead, LinearHead, linear
+from ..registry import register_method
+from .config import RainbowPromptConfig
+from .evolver import Evolver
+from .learner import RainbowLearner, as_prefix
+
+
+@register_method("rainbow", RainbowPromptConfig)
+class RainbowPrompt(Method[RainbowPromptConfig]):
+    """Each task stores its evolved `prompt` and its `gates`; the paper's classifier adds a `key` and a head.
+
+    The base prompts and the evolver are needed only to learn, so they stay in `memory`.
+    """
+
+    prompts_images = True
+
+    def __init__(self, config: RainbowPromptConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        self.depth, self.width = backbone.image.depth, backbone.image.width
+        if config.layers and max(config.layers) >= self.depth:
+            raise ValueError(f"layers counts from 0 to {self.depth - 1} in this model, and has {max(config.layers)}.")
+
+    def check_task(self, task: Task) -> None:
+        if self.config.classifier == "paper" and len(task.class_names) == 1:
+            raise ValueError(
+                'With classifier="paper" only a task\'s own classes compete, so a task of one class teaches nothing. '
+                'Add a class, or use classifier="statistics".'
+            )
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
+        if len(task.class_names) == 1:
+            return None
+        config = self.config
+        no_prompts = torch.empty(self.depth, 0, config.prompt_length, self.width)
+        head = LinearHead(len(task.class_names), self.width) if config.classifier == "paper" else CosineHead(task, data)
+        return RainbowLearner(config, self._evolver(), self.memory.get("base_prompts", no_prompts), data.queries, head)
+
+    def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        gates = torch.zeros(self.depth, dtype=torch.bool)
+        if not isinstance(learner, RainbowLearner):  # nothing was trained, so the previous prompt serves
+            if self.task_tensors:
+                return {name: self.task_tensors[-1].get_buffer(name) for name in ("prompt", "gates")}
+            return {"prompt": torch.zeros(self.depth, self.config.prompt_length, self.width), "gates": gates}
+        base_prompts = torch.cat([learner.earlier_prompts, learner.base_prompt.unsqueeze(1)], dim=1)
+        self.memory["base_prompts"] = base_prompts.cpu()
+        self.memory |= {f"evolver/{name}": weight.cpu() for name, weight in learner.evolver.state_dict().items()}
+        gates[list(learner.open_layers())] = True
+        tensors = {"prompt": learner.evolved_prompt(), "gates": gates}
+        if self.config.classifier == "paper":
+            # A LoRA has moved the first task's queries away from the ones that its embedding was matched to.
+            key = data.queries.mean(dim=0) if self.backbone.lora and task.index == 0 else learner.embedding
+            tensors |= {"key": key.unsqueeze(0), **learner.head.state_dict(prefix="head/")}
+        return tensors
+
+    def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
+        if tasks is None:
+            return self.backbone.image(pixel_values)
+        chosen = [self.task_tensors[task] for task in tasks.tolist()]
+        prompts = torch.stack([tensors.get_buffer("prompt") for tensors in chosen], dim=1)  # [layers, images, ...]
+        gates = torch.stack([tensors.get_buffer("gates") for tensors in chosen], dim=1)
+        prefixes = {
+            layer: as_prefix(prompts[layer], None if all(open_) else gates[layer].float().log())
+            for layer, open_ in enumerate(gates.tolist())
+            if any(open_)
+        }
+        return self.backbone.image(pixel_values, prefixes)
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        tasks = cosines(self.features(pixel_values), self.stacked("key")).argmax(dim=1)  # per image, never by vote
+        scores = linear(self.features(pixel_values, tasks), self.stacked("head/weight"), self.stacked("head/bias"))
+        return {"logits": self.best_by_class(scores)}
+
+    def _evolver(self) -> Evolver:
+        evolver = Evolver(self.depth, self.width, self.config)
+        if "base_prompts" in self.memory:
+            evolver.load_state_dict({name: self.memory[f"evolver/{name}"] for name in evolver.state_dict()})
+        return evolver

@@ -1,0 +1,34 @@
+"""SimpleCIL (Zhou et al., 2023): the nearest class mean of frozen features. The baseline that prompts must beat."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..data.passes import TaskData
+from ..heads.statistics import class_means, cosines
+from .base import Learner, Method, Task, Tensors
+from .config import MethodConfig
+from .probes import CosineHead, LoraLearner
+from .registry import register_method
+
+
+@dataclass(kw_only=True)
+class SimpleCILConfig(MethodConfig):
+    """Classifies by the cosine to each class's mean feature. Trains nothing, unless it has a LoRA."""
+
+
+@register_method("simplecil", SimpleCILConfig)
+class SimpleCIL(Method[SimpleCILConfig]):
+    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
+        return LoraLearner.if_needed(self.backbone, task, data)
+
+    def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        counts = torch.bincount(data.labels)[task.class_ids]
+        return {"means": class_means(data.queries, data.labels, task.class_ids), "counts": counts}
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        # A class that returned has a mean in several tasks. Their weighted sum points along its overall mean.
+        parts = self.stacked("means") * self.stacked("counts").unsqueeze(1)
+        sums = parts.new_zeros(len(self.class_names), parts.shape[1]).index_add(0, self.stacked_class_ids(), parts)
+        return {"logits": CosineHead.SCALE * cosines(self.features(pixel_values), sums)}

@@ -1,0 +1,29 @@
+"""Plain functions over predictions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def forgetting(accuracies: Sequence[Sequence[float]]) -> float:
+    """L2P's measure: how far each earlier task ends below its best, on average.
+
+    `accuracies[after][task]` is the accuracy on `task`, once the task `after` is learned.
+    """
+    *earlier, final = accuracies
+    drops = [max(row[task] for row in earlier[task:]) - final[task] for task in range(len(earlier))]
+    return sum(drops) / max(1, len(drops))
+
+
+def calibration_error(scores: Tensor, right: Tensor, bins: int = 15) -> float:
+    """The expected gap between the top score and the accuracy, over equally wide bins of the score."""
+    bin_ids = (scores * bins).long().clamp(max=bins - 1)
+    return float(torch.bincount(bin_ids, scores.double() - right.double()).abs().sum() / len(scores))
+
+
+def auroc(known: Tensor, unknown: Tensor) -> float:
+    """The chance that an image of a known class scores higher than one of an unknown class. A tie counts half."""
+    ordered = unknown.sort().values
+    beaten = torch.searchsorted(ordered, known) + torch.searchsorted(ordered, known, right=True)
+    return float(beaten.double().mean() / (2 * len(unknown)))

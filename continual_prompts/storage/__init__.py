@@ -1,0 +1,1 @@
+"""Saved models: their files, their model card, and the Hub."""

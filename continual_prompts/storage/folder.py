@@ -1,0 +1,73 @@
+"""A model in a folder."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .card import CARD_NAME, model_card
+from .files import PARTIAL_SUFFIX, Bundle, SavedModel, verified_content, write_atomically
+from .manifest import MANIFEST_NAME, TENSOR_FILE, Manifest
+
+logger = logging.getLogger(__name__)
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / MANIFEST_NAME).is_file()
+
+
+def open_folder(folder: Path) -> SavedModel:
+    if not holds_model(folder):
+        raise FileNotFoundError(f"{folder} holds no saved model: {MANIFEST_NAME} is missing.")
+    root = folder.resolve()
+    return SavedModel(Manifest.read(folder / MANIFEST_NAME), root.joinpath, is_local=True)
+
+
+def refuse_occupied(folder: Path) -> None:
+    """A model may go into a folder that is new, or empty but for hidden files and the remains of a failed save."""
+    if holds_model(folder) or not folder.exists():
+        return
+    if not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file. A model needs a new or empty folder.")
+    ours = {*_own_files(folder), folder / "tasks"}
+    for path in [*folder.iterdir(), *folder.glob("tasks/*")]:
+        if not path.name.startswith(".") and (path not in ours or (path.name == "tasks" and not path.is_dir())):
+            raise FileExistsError(f"{folder} holds something else ({path.name}). A model needs a new or empty folder.")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One writer at a time. The lock can be nested, and ends with its process."""
+    refuse_occupied(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.resolve() / ".lock", is_singleton=True)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        logger.warning("Waiting for another process that is changing %s.", folder)
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def write_folder(folder: Path, bundle: Bundle) -> None:
+    manifest, card = bundle.manifest, folder / CARD_NAME
+    with locked(folder):
+        if holds_model(folder):
+            manifest.check_replaces(open_folder(folder).manifest, str(folder))
+        for record in manifest.files:
+            if verified_content(folder / record.path, record) is None:
+                write_atomically(folder / record.path, bundle.contents[record.path])
+        write_atomically(folder / MANIFEST_NAME, manifest.to_bytes())  # the one step that commits the save
+        for path in set(_own_files(folder)) - {folder / record.path for record in manifest.files}:
+            path.unlink()
+        write_atomically(card, model_card(manifest, folder.resolve().name, card.read_bytes() if card.exists() else b""))
+
+
+def _own_files(folder: Path) -> Iterator[Path]:
+    for path in [*folder.iterdir(), *folder.glob("tasks/*")]:
+        name = path.name[1 : -len(PARTIAL_SUFFIX)] if path.match(f".*{PARTIAL_SUFFIX}") else path.name
+        if TENSOR_FILE.fullmatch(path.with_name(name or path.name).relative_to(folder).as_posix()):
+            yield path

@@ -1,0 +1,76 @@
+"""A model on the Hugging Face Hub."""
+
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from .card import CARD_NAME, model_card
+from .files import Bundle, SavedModel
+from .folder import open_folder
+from .manifest import MANIFEST_NAME, TENSOR_FILE, Manifest
+
+Token = str | bool | None
+
+
+def open_model(path_or_repo: str | Path, revision: str | None = None, token: Token = None) -> SavedModel:
+    if not _is_repo_id(path_or_repo):
+        return open_folder(Path(path_or_repo).expanduser())
+    repo_id = str(path_or_repo)
+    try:
+        path = _download(repo_id, revision, token, MANIFEST_NAME)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"There is no folder {repo_id}. {error}") from error
+    commit = path.parent.name  # every other file comes from the same commit, however much later it is needed
+    return SavedModel(Manifest.read(path), partial(_download, repo_id, commit, token), is_local=False)
+
+
+def push(bundle: Bundle, repo_id: str, *, private: bool | None, token: Token, message: str | None) -> str:
+    api, manifest = HfApi(token=token), bundle.manifest
+    try:
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    except Exception as error:  # the kind depends on the HTTP client, which differs between versions
+        raise OSError(f"Cannot open {repo_id} on the Hub for writing: {error}") from error
+    info = api.model_info(repo_id)
+    present = {file.rfilename for file in info.siblings or ()}
+    download = partial(_download, repo_id, info.sha, token)
+    if MANIFEST_NAME in present:
+        manifest.check_replaces(Manifest.read(download(MANIFEST_NAME)), repo_id)
+    elif others := sorted(name for name in present - {CARD_NAME} if not name.startswith((".", "LICENSE"))):
+        raise FileExistsError(f"{repo_id} holds something else ({others[0]}). A model needs a new or empty repository.")
+    card = model_card(manifest, repo_id, download(CARD_NAME).read_bytes() if CARD_NAME in present else b"")
+    new = {path: content for path, content in bundle.contents.items() if path not in present}
+    new |= {MANIFEST_NAME: manifest.to_bytes(), CARD_NAME: card}
+    stale = sorted(path for path in present if TENSOR_FILE.fullmatch(path) and path not in bundle.contents)
+    try:
+        commit = api.create_commit(
+            repo_id,
+            [*(CommitOperationAdd(*file) for file in new.items()), *map(CommitOperationDelete, stale)],
+            commit_message=message or f"Save {len(manifest.tasks)} task(s) and {len(manifest.class_names)} class(es)",
+            parent_commit=info.sha,
+        )
+    except HfHubHTTPError as error:
+        if error.response.status_code in (409, 412):
+            raise FileExistsError(f"Someone else has just pushed to {repo_id}, so nothing was changed.") from error
+        raise
+    return commit.commit_url
+
+
+def _download(repo_id: str, revision: str | None, token: Token, name: str) -> Path:
+    try:
+        return Path(hf_hub_download(repo_id, name, revision=revision, token=token))
+    except (EntryNotFoundError, HfHubHTTPError) as error:
+        raise FileNotFoundError(f"Cannot get {name} from the Hub repository {repo_id}: {error}") from error
+
+
+def _is_repo_id(path_or_repo: str | Path) -> bool:
+    """Whether it reads "owner/name" and is no folder."""
+    if not isinstance(path_or_repo, str) or "/" not in path_or_repo or Path(path_or_repo).exists():
+        return False
+    try:
+        validate_repo_id(path_or_repo)
+    except HFValidationError:
+        return False
+    return True

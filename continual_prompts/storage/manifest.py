@@ -1,0 +1,96 @@
+"""`continual_config.json`: everything about a saved model that is not a tensor."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ..backbones import BaseIdentity
+from ..data.preprocessing import Preprocessing
+from ..settings import Count, Index, Settings, Share
+
+MANIFEST_NAME = "continual_config.json"
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 64 * 2**20
+TENSOR_FILE = re.compile(r"(tasks/[0-9]{3,}|shared|training)-[0-9a-f]{16}\.safetensors")
+
+
+@dataclass(kw_only=True)
+class FileRecord(Settings):
+    path: str
+    sha256: str
+    size: Index
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not TENSOR_FILE.fullmatch(self.path):  # so a manifest cannot point outside its folder
+            raise ValueError(f"{self.path!r} is not a name that a model's file can have.")
+
+
+@dataclass(kw_only=True)
+class TaskRecord(Settings):
+    name: str
+    classes: tuple[str, ...]
+    images: Count
+    file: FileRecord
+
+
+@dataclass(kw_only=True)
+class Measurement(Settings):
+    """The last evaluation since the last task."""
+
+    accuracy: Share
+    images: Count
+    classes: Count
+
+
+@dataclass(kw_only=True)
+class Manifest(Settings):
+    format_version: Count = FORMAT_VERSION
+    method: str
+    config: dict[str, Any]
+    preprocessing: Preprocessing
+    base: BaseIdentity
+    tasks: tuple[TaskRecord, ...]
+    shared: FileRecord
+    training: FileRecord
+    measurement: Measurement | None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            if path.stat().st_size > MAX_MANIFEST_BYTES:
+                raise ValueError(f"It is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes.")
+            values = json.loads(path.read_bytes())
+            if not isinstance(values, dict) or not isinstance(version := values.get("format_version"), int):
+                raise ValueError("It has no format_version.")
+            if version <= FORMAT_VERSION:
+                return cls.from_dict(values)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
+        raise ValueError(
+            f"{path} has format {version}, newer than the format {FORMAT_VERSION} that this release reads. "
+            "Upgrade continual-prompts."
+        )
+
+    def to_bytes(self) -> bytes:
+        return (json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n").encode()
+
+    @property
+    def files(self) -> list[FileRecord]:
+        return [*(task.file for task in self.tasks), self.shared, self.training]
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(dict.fromkeys(name for task in self.tasks for name in task.classes))
+
+    def check_replaces(self, stored: "Manifest", place: str) -> None:
+        """Refuse, unless this model has learned everything that the `stored` one has."""
+        if (self.method, self.base.fingerprint.signs) != (stored.method, stored.base.fingerprint.signs):
+            raise FileExistsError(f"{place} holds another model. Choose a new place.")
+        if lost := [task.name for task in stored.tasks if task not in self.tasks]:
+            raise FileExistsError(
+                f"{place} holds tasks that this model has not learned, or has learned otherwise: {', '.join(lost)}. "
+                "Load the model from there and teach that one, or choose a new place."
+            )

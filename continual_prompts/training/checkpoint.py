@@ -1,0 +1,74 @@
+"""The state of a task in training, in one safetensors file."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from ..lesson import Lesson
+from ..storage.files import serialise, write_atomically
+
+logger = logging.getLogger(__name__)
+
+PATTERN = "checkpoint-*.safetensors"
+
+
+class Checkpoint:
+    """Named after all that decides the run's result, so that a run can resume from no checkpoint but its own."""
+
+    def __init__(
+        self, folder: str, run: str, lesson: Lesson, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
+    ) -> None:
+        self.path = Path(folder).expanduser() / PATTERN.replace("*", run[:16])
+        self.lesson, self.optimizer, self.scaler = lesson, optimizer, scaler
+        self.processes = lesson.data.processes
+
+    def save(self, steps_done: int) -> None:
+        if self.processes.rank != 0:
+            return
+        tensors = {f"lesson/{name}": tensor for name, tensor in self.lesson.state_dict().items()}
+        for index, state in self.optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer-{index}/{name}": tensor for name, tensor in state.items()}
+        for name, number in self.scaler.state_dict().items():
+            tensors[f"scaler/{name}"] = torch.tensor(number)
+        tensors["run/steps_done"] = torch.tensor(steps_done)
+        write_atomically(self.path, serialise({**tensors, "run/checksum": _checksum(tensors)}))
+
+    def resume(self) -> int:
+        """Restore the state, if there is one, and return the number of steps done."""
+        # The main process reads for all, since machines need not share a disk.
+        tensors = self.processes.gather(self._read() if self.processes.rank == 0 else None)[0]
+        if tensors is None:
+            return 0
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for path, tensor in tensors.items():
+            group, _, name = path.partition("/")
+            groups[group][name] = tensor
+        self.lesson.load_state_dict(groups["lesson"])
+        state = {int(name.partition("-")[2]): group for name, group in groups.items() if name.startswith("optimizer")}
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+        self.scaler.load_state_dict({name: tensor.item() for name, tensor in groups["scaler"].items()})
+        steps_done = int(groups["run"]["steps_done"])
+        logger.warning("Resuming %s after step %d.", self.lesson.task.name, steps_done)
+        return steps_done
+
+    def _read(self) -> dict[str, Tensor] | None:
+        if not self.path.exists():
+            return None
+        try:
+            tensors = safetensors.torch.load(self.path.read_bytes())
+            if torch.equal(tensors.pop("run/checksum"), _checksum(tensors)):
+                return tensors
+        except (SafetensorError, KeyError):
+            pass
+        logger.warning("The checkpoint %s is damaged, so the task starts again.", self.path)
+        return None
+
+
+def _checksum(tensors: dict[str, Tensor]) -> Tensor:
+    return torch.tensor(list(hashlib.sha256(serialise(tensors)).digest()), dtype=torch.uint8)

@@ -1,0 +1,69 @@
+"""How to train."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+import torch
+
+from ..data.preprocessing import Augmentation
+from ..methods.config import Recipe
+from ..settings import Count, Index, Positive, Settings
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+@dataclass(kw_only=True)
+class TrainingConfig(Settings):
+    """A setting that is left out comes from the method's recipe.
+
+    Attributes:
+        epochs: Exactly this many passes over each task. Otherwise the recipe's, within its least and most steps.
+        steps: Exactly this many optimiser steps for each task, in place of `epochs`.
+        batch_size: Images in each forward pass of each process.
+        learning_rate: Adam's rate at the start. It falls to 0 along a cosine.
+        augmentation: "none", "flip" (left to right) or "crop" (a random resized crop, and a flip).
+        seed: With the data and the settings, it decides the result.
+        precision: Of training steps. "auto" follows the `Accelerator`, and otherwise the hardware.
+        gradient_accumulation_steps: Forward passes in each optimiser step. By default, the `Accelerator`'s.
+        gradient_checkpointing: Less memory, for about a third more time.
+        max_grad_norm: The gradient's norm is clipped to this.
+        checkpoint_dir: Where to keep checkpoints. A task that finds its own there resumes from it.
+        checkpoint_steps: Optimiser steps between checkpoints.
+    """
+
+    epochs: Count | None = None
+    steps: Count | None = None
+    batch_size: Count | None = None
+    learning_rate: Positive | None = None
+    augmentation: Augmentation | None = None
+    seed: Index = 0
+    precision: Precision = "auto"
+    gradient_accumulation_steps: Count | None = None
+    gradient_checkpointing: bool = False
+    max_grad_norm: Positive = 1.0
+    checkpoint_dir: str | None = None
+    checkpoint_steps: Count = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epochs and self.steps:
+            raise ValueError("Set epochs or steps, not both.")
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        given = {field.name: getattr(self, field.name, None) for field in fields(recipe)}
+        return replace(recipe, **{name: value for name, value in given.items() if value is not None})
+
+    def step_count(self, recipe: Recipe, images: int, images_per_step: int) -> int:
+        steps = (self.epochs or recipe.epochs) * math.ceil(images / images_per_step)
+        return self.steps or (steps if self.epochs else min(max(steps, recipe.min_steps), recipe.max_steps))
+
+
+def training_dtype(precision: Precision, launched_with: str, device: torch.device) -> torch.dtype:
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    if chosen := dtypes.get(precision) or dtypes.get(launched_with):
+        return chosen
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    # Without instructions of its own, bfloat16 is several times slower than float32.
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32

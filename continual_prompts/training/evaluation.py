@@ -1,0 +1,75 @@
+"""Accuracy on labelled images."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..data.names import clean_name, refuse_lookalikes
+from ..data.passes import TaskData
+from ..data.sources import LabelledImages
+from ..model import ContinualModel
+from ..processes import Processes
+from ..settings import refuse_unknown
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EvaluationReport:
+    """Accuracies are from 0 to 1. Classes and tasks without images are absent."""
+
+    accuracy: float
+    images: int
+    per_class: dict[str, float]
+    per_task: dict[str, float]  # over the images of each task's classes, which still compete with all others
+    per_classifier: dict[str, float]  # of the method's partial classifiers, each alone
+    images_per_class: dict[str, int]
+    unknown_classes: list[str]  # in the data but not in the model; their images are left out
+
+
+def evaluate(
+    model: ContinualModel, images: LabelledImages, classes: Sequence[str] | None, processes: Processes
+) -> EvaluationReport:
+    ids = {name: index for index, name in enumerate(model.class_names)}
+    refuse_lookalikes([*ids, *images.class_names])
+    unknown = [name for name in images.class_names if name not in ids]
+    if isinstance(classes, str):
+        raise TypeError("classes must be a list of class names.")
+    if classes is not None:
+        classes = [clean_name(str(name)) for name in classes]
+        refuse_unknown("class", classes, ids)
+        ids = {name: ids[name] for name in classes}
+    labels = torch.tensor([ids.get(label, -1) for label in images.labels])
+    if not (rows := (labels >= 0).nonzero().flatten().tolist()):
+        raise ValueError(f"None of the data's classes is among the model's. The data has {images.class_names!r:.200}.")
+    if unknown and classes is None:
+        logger.warning("Leaving out %d class(es) that the model has not learned, such as %r.", len(unknown), unknown[0])
+
+    candidates, classifiers = torch.tensor(sorted(ids.values()), device=model.device), []
+
+    def answers(pixel_values: Tensor) -> Tensor:  # [images, classifiers]
+        logits = model.classify(pixel_values)
+        classifiers[:] = logits
+        return torch.stack([candidates[one[:, candidates].argmax(dim=1)] for one in logits.values()], dim=1)
+
+    data, labels = TaskData(images, labels, model.preprocessing, model.device, processes), labels[rows]
+    hits = (data.encode(answers, rows) == labels.unsqueeze(1)).double()
+    by_classifier = dict(zip(max(processes.gather(classifiers), key=len), hits.T, strict=True))  # a process may be idle
+    right, counts = by_classifier.pop("logits"), labels.bincount(minlength=len(model.class_names))
+    right_by_class = labels.bincount(right, minlength=len(counts))
+    return EvaluationReport(
+        accuracy=float(right.mean()),
+        images=len(rows),
+        per_class={name: float(right_by_class[i] / counts[i]) for name, i in ids.items() if counts[i]},
+        per_task={
+            task.name: float(right_by_class[task.class_ids].sum() / counts[task.class_ids].sum())
+            for task in model.method.tasks
+            if counts[task.class_ids].any()
+        },
+        per_classifier={name: float(column.mean()) for name, column in by_classifier.items()},
+        images_per_class={name: int(counts[i]) for name, i in ids.items() if counts[i]},
+        unknown_classes=unknown,
+    )

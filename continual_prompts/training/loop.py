@@ -1,0 +1,135 @@
+"""The optimiser steps of one task."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from ..data.batches import progress_bar
+from ..lesson import Lesson, sum_losses
+from ..methods.base import Batch, Tensors
+from ..storage.files import serialise
+from .checkpoint import Checkpoint
+from .config import TrainingConfig, training_dtype
+from .steps import Part, Steps, seeded
+
+REPORT_STEPS = 10  # reading a loss waits for the device, so it is not done at every step
+
+
+class _Objective(nn.Module):
+    def __init__(self, lesson: Lesson, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.lesson, self.dtype = lesson, dtype
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensors]:
+        with torch.autocast(self.lesson.data.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            _, losses = self.lesson(batch)
+        # Distributed training waits for every parameter's gradient, so the unused ones get zeros.
+        unused = sum(parameter.flatten()[0] for parameter in self.parameters())
+        return sum_losses(losses) + 0 * unused, losses
+
+
+class TrainingLoop:
+    def __init__(self, lesson: Lesson, config: TrainingConfig, accelerator: Accelerator) -> None:
+        self.lesson, self.config, self.accelerator = lesson, config, accelerator
+        self.processes, device = lesson.data.processes, lesson.data.device
+        self.recipe = recipe = config.applied_to(lesson.method.recipe)
+        accumulation = config.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
+        self.steps = Steps(lesson, config.seed, recipe.batch_size, accumulation, recipe.augmentation)
+        self.step_count = config.step_count(recipe, len(lesson.data), self.steps.images_per_step)
+        self.dtype = training_dtype(config.precision, accelerator.mixed_precision, device)
+        self.optimizer = torch.optim.Adam(lesson.parameter_groups(recipe.learning_rate), fused=True)
+        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        # A process's Accelerator has one precision for good, so float16 may need a loss scaler of our own.
+        self.scaler = accelerator.scaler or torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.recent_losses: list[Tensors] = []
+
+    def run(self, first_logged_step: int) -> dict[str, float]:
+        """Train, and return the mean losses of the last steps."""
+        config, run, checkpoint = self.config, self._run_digest(), None
+        if len(set(self.processes.gather(run))) > 1:
+            raise ValueError("The processes differ in their model, data or settings. Give every machine the same.")
+        if config.checkpoint_dir:
+            checkpoint = Checkpoint(config.checkpoint_dir, run, self.lesson, self.optimizer, self.scaler)
+        start, losses = checkpoint.resume() if checkpoint else 0, {}
+        steps = self.steps.between(start, self.step_count)
+        bar = progress_bar(steps, self.lesson.task.name, self.step_count, brief=False, initial=start)
+        with bar, self._prepared() as objective, torch.enable_grad():
+            for step, parts in enumerate(bar, start):
+                self._step(objective, step, parts)
+                done, last = step + 1, step + 1 == self.step_count
+                saving = checkpoint and (last or done % config.checkpoint_steps == 0)
+                if last or saving or done % REPORT_STEPS == 0:
+                    losses = self._mean_losses(done)
+                    bar.set_postfix(loss=f"{losses['total']:.3f}", refresh=False)
+                    logged = {f"loss/{name}": loss for name, loss in losses.items()}
+                    self.accelerator.log(logged, step=first_logged_step + done)
+                if checkpoint and saving:
+                    checkpoint.save(done)
+        return losses
+
+    def _step(self, objective: nn.Module, step: int, parts: list[Part]) -> None:
+        accelerator, scaler, progress = self.accelerator, self.scaler, step / self.step_count
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * (1 + math.cos(math.pi * progress)) / 2
+        with seeded(*self.steps.key, "progress", step):
+            self.lesson.set_progress(progress)
+        for part in parts:
+            with (
+                seeded(*self.steps.key, "step", step),
+                nullcontext() if part is parts[-1] else accelerator.no_sync(objective),
+            ):
+                loss, losses = objective(part.batch)
+                # The weights already make a mean over the step's images, so undo Accelerate's two averagings.
+                loss = loss * part.weight * self.processes.size * accelerator.gradient_accumulation_steps
+                accelerator.backward(loss if scaler is accelerator.scaler else scaler.scale(loss))
+            weighted = {name: value.detach() * part.weight for name, value in losses.items()}
+            self.recent_losses.append(weighted | {"steps": torch.tensor(part.weight)})
+        scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.lesson.parameters(), self.config.max_grad_norm)
+        scaler.step(self.optimizer)
+        scaler.update()
+        self.optimizer.zero_grad()
+
+    def _mean_losses(self, steps_done: int) -> dict[str, float]:
+        """Over all processes since the last call. Every process raises if any saw a loss that is not finite."""
+        own = [{name: float(value) for name, value in losses.items()} for losses in self.recent_losses]
+        self.recent_losses.clear()
+        sums: dict[str, float] = defaultdict(float)
+        for losses in (losses for process in self.processes.gather(own) for losses in process):
+            for name, value in losses.items():
+                sums[name] += value
+        steps, total = sums.pop("steps"), sum(sums.values())
+        if not math.isfinite(total):
+            raise FloatingPointError(
+                f"The loss of {self.lesson.task.name} is not finite by step {steps_done}. "
+                'Try a lower learning rate, or precision="fp32".'
+            )
+        return {name: value / steps for name, value in {"total": total, **sums}.items()}
+
+    @contextmanager
+    def _prepared(self) -> Iterator[nn.Module]:
+        encoder = self.lesson.method.backbone.image
+        was_checkpointing = encoder.gradient_checkpointing
+        encoder.gradient_checkpointing |= self.config.gradient_checkpointing
+        objective = self.accelerator.prepare(_Objective(self.lesson, self.dtype).train())
+        try:
+            yield objective
+        finally:
+            encoder.gradient_checkpointing = was_checkpointing
+            # free_memory() would also drop whatever the caller has prepared on this Accelerator.
+            self.accelerator._models[:] = [model for model in self.accelerator._models if model is not objective]
+
+    def _run_digest(self) -> str:
+        lesson, config = self.lesson, self.config
+        schedule = (config.seed, config.max_grad_norm, self.recipe, self.step_count, self.steps.images_per_step)
+        subject = (lesson.method.config, lesson.data.preprocessing, lesson.method.backbone.identity.fingerprint.signs)
+        digest = hashlib.sha256(repr((schedule, subject, self.scaler.is_enabled(), lesson.data.images.digest)).encode())
+        for tensors in lesson.before.task_tensors:
+            digest.update(serialise(tensors))
+        return digest.hexdigest()

@@ -1,0 +1,88 @@
+"""The images and the randomness of each optimiser step.
+
+Both follow from the seed, the task and the step's number alone. So a resumed run repeats an uninterrupted one, and
+it does not matter how processes and gradient accumulation split a step's images between them.
+"""
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data.batches import in_threads
+from ..data.images import load_image
+from ..data.preprocessing import Augmentation
+from ..lesson import Lesson
+from ..methods.base import Batch
+from ..processes import Processes
+
+
+class Part(NamedTuple):
+    """One forward pass of a step."""
+
+    batch: Batch
+    weight: float  # its share of the step's images
+
+
+@contextmanager
+def seeded(*keys: object) -> Iterator[None]:
+    """Seed torch's CPU generator, from which the methods draw, and give the caller's state back afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(_random(*keys).getrandbits(63))
+        yield
+
+
+class Steps:
+    def __init__(
+        self, lesson: Lesson, seed: int, batch_size: int, accumulation: int, augmentation: Augmentation
+    ) -> None:
+        self.data, self.key = lesson.data, (seed, lesson.task.index)
+        self.labels, self.reads_pixels = lesson.own_labels(lesson.data.labels).cpu(), lesson.reads_pixels
+        self.accumulation, self.augmentation = accumulation, augmentation
+        self.images_per_step = batch_size * accumulation * self.data.processes.size
+
+    def between(self, start: int, stop: int) -> Iterator[list[Part]]:
+        """This process's parts of each step."""
+        for parts in in_threads(self._load, self._rows(start, stop)):
+            yield [Part(Batch(*(_to(tensor, self.data.device) for tensor in batch)), weight) for batch, weight in parts]
+
+    def _rows(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
+        # An epoch's steps are equally full: a last step of one image would move the weights as far as any other.
+        steps_per_epoch = math.ceil(len(self.data) / self.images_per_step)
+        for step in range(start, stop):
+            epoch, position = divmod(step, steps_per_epoch)
+            if position == 0 or step == start:
+                with seeded(*self.key, "order", epoch):
+                    order = torch.randperm(len(self.data)).tensor_split(steps_per_epoch)
+            yield epoch, order[position]
+
+    def _load(self, step: tuple[int, Tensor]) -> list[Part]:
+        epoch, rows = step
+        own = rows[list(self.data.processes.share(len(rows)))]
+        shares = (Processes(index, self.accumulation).share(len(own)) for index in range(self.accumulation))
+        parts = [Part(self._batch(epoch, own[list(share)]), len(share) / len(rows)) for share in shares if share]
+        return parts or [Part(self._batch(epoch, rows[:1]), 0.0)]  # a process without images still joins the step
+
+    def _batch(self, epoch: int, rows: Tensor) -> Batch:
+        if not self.reads_pixels:
+            return Batch(None, self.labels[rows], self.data.queries[rows])
+        preprocessing, images = self.data.preprocessing, self.data.images
+        frames = [
+            preprocessing.augmented_frame(
+                load_image(images.image(row)), self.augmentation, _random(*self.key, epoch, row)
+            )
+            for row in rows.tolist()
+        ]
+        return Batch(preprocessing.pixel_values(frames), self.labels[rows])
+
+
+def _random(*keys: object) -> random.Random:
+    return random.Random(repr(keys))
+
+
+def _to(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+    return None if tensor is None else tensor.to(device)

@@ -1,0 +1,107 @@
+"""`ContinualTrainer`."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from ..data.sources import EVALUATION_SPLITS, load_images
+from ..lesson import name_for_task
+from ..methods.cache import FeatureCache
+from ..model import ContinualModel
+from ..processes import Processes
+from ..storage.manifest import Measurement
+from .config import TrainingConfig
+from .evaluation import EvaluationReport, evaluate
+from .loop import TrainingLoop
+from .steps import seeded
+
+
+@dataclass(frozen=True)
+class TaskReport:
+    name: str
+    new_classes: list[str]
+    returning_classes: list[str]
+    images: int
+    steps: int
+    seconds: float
+    losses: dict[str, float]  # means over the last steps
+
+
+class ContinualTrainer:
+    """Teaches a `ContinualModel` task after task, on the accelerator's device. All processes make each call."""
+
+    def __init__(
+        self, model: ContinualModel, config: TrainingConfig | None = None, accelerator: Accelerator | None = None
+    ) -> None:
+        if not isinstance(model, ContinualModel):
+            raise TypeError(f"model must come from get_continual_model(), and is a {type(model).__name__}.")
+        self.accelerator = accelerator or default_accelerator()
+        self.processes = _processes_of(self.accelerator)
+        self.model, self.config = model.to(self.accelerator.device), config or TrainingConfig()
+        self._steps_taken = 0
+        self._cache = FeatureCache()
+
+    def train_task(self, data: Any, name: str | None = None) -> TaskReport:
+        """Learn the classes in `data`. If that fails or is interrupted, the model stays as it was."""
+        model, config, started = self.model, replace(self.config), time.perf_counter()
+        name = name_for_task(model.task_names, name)
+        images, known = load_images(data), set(model.class_names)
+        key, steps, losses = (config.seed, len(model.task_names)), 0, {}
+        with seeded(*key, "begin"):
+            model.begin_task(images, name, processes=self.processes)
+        try:
+            if model.lesson is not None and model.lesson.learner is not None:
+                loop = TrainingLoop(model.lesson, config, self.accelerator)
+                steps, losses = loop.step_count, loop.run(self._steps_taken)
+            with seeded(*key, "end"):
+                model.end_task(images)
+        finally:
+            model.cancel_task()  # does nothing once the task has ended
+        self._steps_taken += steps
+        return TaskReport(
+            name=name,
+            new_classes=[one for one in images.class_names if one not in known],
+            returning_classes=[one for one in images.class_names if one in known],
+            images=len(images),
+            steps=steps,
+            seconds=time.perf_counter() - started,
+            losses=losses,
+        )
+
+    def evaluate(self, data: Any, classes: Sequence[str] | None = None) -> EvaluationReport:
+        """Accuracy among all learned classes, or among `classes` alone and on their images alone.
+
+        The model card quotes the last evaluation among all classes.
+        """
+        model, images = self.model, load_images(data, split=EVALUATION_SPLITS)
+        model.method.cache = None if torch.is_autocast_enabled(model.device.type) else self._cache
+        try:
+            report = evaluate(model, images, classes, self.processes)
+        finally:
+            model.method.cache = None
+        if classes is None:
+            measured = {"images": report.images, "classes": len(report.per_class)}
+            model.archive.measurement = Measurement(accuracy=report.accuracy, **measured)
+        return report
+
+
+def default_accelerator(**options: Any) -> Accelerator:
+    # Unless it is told to use the CPU, Accelerate takes each of several CPU processes for a run of its own.
+    return Accelerator(cpu=_launched_processes() > 1 and not torch.accelerator.is_available(), **options)
+
+
+def _launched_processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def _processes_of(accelerator: Accelerator) -> Processes:
+    if accelerator.num_processes < _launched_processes():
+        raise ValueError("Several processes were launched, but this Accelerator sees one. Use Accelerator(cpu=True).")
+    if (kind := accelerator.distributed_type.value) != "NO" and not kind.startswith("MULTI_"):
+        raise ValueError(f"{kind} is not supported. Few parameters train, so plain data parallelism is enough.")
+    return Processes(accelerator.process_index, accelerator.num_processes)

@@ -1,0 +1,174 @@
+"""The behaviour that every registered method must have."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from continual_prompts import ContinualModel
+from continual_prompts.methods.base import Method
+
+from . import tiny
+from .tiny import TASKS, dataset, files_in, probe, teach, trainer_for
+
+VARIANTS = tiny.variants()
+
+
+class Case:
+    def __init__(self, name):
+        self.method, self.settings = VARIANTS[name]
+        self.kind = tiny.kind_for(self.method)
+        self.taught = teach(self.new_model())
+
+    def new_model(self, base=None):
+        return tiny.make_model(self.method, base, **self.settings)
+
+    def load(self, folder):
+        return ContinualModel.from_pretrained(tiny.make_base(self.kind), folder)
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def case(request):
+    return Case(request.param)
+
+
+@pytest.fixture
+def model(case):
+    return copy.deepcopy(case.taught)
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_it_learns(case, model):
+    if case.method == "zero-shot":
+        pytest.skip("a random text tower knows no names")
+    assert trainer_for(model).evaluate(dataset(model.class_names, seed=1)).accuracy > 0.5  # chance is 0.2
+
+
+def test_logits_are_the_same_alone_and_in_any_batch(model):
+    pixels, together = model.preprocess(tiny.probe_images()), probe(model)
+    assert_close(torch.cat([model(image[None]).logits.cpu() for image in pixels]), together, atol=1e-4, rtol=1e-4)
+    for seed in range(3):
+        rows = torch.randint(len(pixels), (5,), generator=torch.Generator().manual_seed(seed))
+        assert_close(model(pixels[rows]).logits.cpu(), together[rows], atol=1e-4, rtol=1e-4)
+
+
+def test_two_threads_get_the_answers_of_one(model):
+    images = list(model.preprocess(tiny.probe_images()).split(1)) * 4
+    with ThreadPoolExecutor(2) as pool:
+        threaded = list(pool.map(lambda image: model(image).logits, images))
+    assert_close(threaded, [model(image).logits for image in images])
+
+
+def test_predictions_logits_and_evaluation_agree(model):
+    data = dataset(model.class_names, seed=1)[:]
+    scores = model(model.preprocess(data["image"])).logits.softmax(dim=1)
+    predictions = model.predict(data["image"], top_k=99, batch_size=7)
+    for row, top in zip(scores.tolist(), predictions, strict=True):
+        expected = dict(zip(model.class_names, row, strict=True))
+        assert {one["label"]: one["score"] for one in top} == pytest.approx(expected, abs=1e-4)
+    right = sum(top[0]["label"] == label for top, label in zip(predictions, data["label"], strict=True))
+    assert trainer_for(model).evaluate(dataset(model.class_names, seed=1)).accuracy == right / len(predictions)
+
+
+def test_reloading_is_exact(case, model, folder, tmp_path):
+    loaded = case.load(folder)
+    assert torch.equal(probe(loaded), probe(model))
+    assert (loaded.class_names, loaded.task_names) == ([*TASKS[0], *TASKS[1]], ["task-1", "task-2"])
+    loaded.save_pretrained(tmp_path / "elsewhere" / "model")
+    assert files_in(tmp_path / "elsewhere" / "model") == files_in(folder)
+
+
+def test_the_base_model_never_changes(case):
+    base, fresh = tiny.make_base(case.kind), tiny.make_base(case.kind)
+    teach(case.new_model(base))
+    assert_close(base.state_dict(), fresh.state_dict(), atol=0, rtol=0)
+    assert all(parameter.requires_grad and parameter.grad is None for parameter in base.parameters())
+    inputs = {"pixel_values": torch.randn(2, 3, tiny.SIZE, tiny.SIZE)}
+    if case.kind == "clip":
+        inputs |= tiny.tokenizer()(["a cat", "an old dog"], padding=True, return_tensors="pt")
+    output = "logits_per_image" if case.kind == "clip" else "last_hidden_state"
+    assert torch.equal(base(**inputs)[output], fresh(**inputs)[output])
+
+
+def test_earlier_task_files_never_change(model, folder):
+    before = files_in(folder / "tasks")
+    teach(model, TASKS[2:]).save_pretrained(folder)
+    after = files_in(folder / "tasks")
+    assert len(after) == 3 and before.items() <= after.items()
+    assert len(files_in(folder)) == 3 + 4  # with the shared and training files, the config and the card
+
+
+def test_learning_after_a_reload_equals_learning_without_one(case, model, folder):
+    assert torch.equal(probe(teach(case.load(folder), TASKS[2:])), probe(teach(model, TASKS[2:])))
+
+
+@pytest.mark.parametrize("pattern", ["tasks/001-*", "shared-*", "training-*", "continual_config.json"])
+def test_a_damaged_or_missing_file_is_refused_by_name(case, folder, pattern):
+    (path,) = folder.glob(pattern)
+    content = path.read_bytes()
+    path.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
+    with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+        case.load(folder)
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match=f"{path.name} is missing"):
+        teach(case.load(folder), TASKS[2:])
+
+
+def test_predicting_needs_no_training_file(case, model, folder):
+    next(folder.glob("training-*")).unlink()
+    assert torch.equal(probe(case.load(folder)), probe(model))
+
+
+def test_a_base_with_other_weights_is_refused(case, folder):
+    with pytest.raises(ValueError, match=r"(ViT|CLIP)Model has other weights"):
+        ContinualModel.from_pretrained(tiny.make_base(case.kind, seed=1), folder)
+
+
+@pytest.mark.parametrize("tasks_before", [0, 1])
+def test_an_interrupted_task_leaves_the_model_as_it_was(case, tasks_before, monkeypatch):
+    model = teach(case.new_model(), TASKS[:tasks_before])
+    before, restore = model.archive.bundle(), Method.restore
+
+    def interrupt_once(method, knowledge):  # as late as can be: the task's tensors are in place
+        monkeypatch.undo()
+        restore(method, knowledge)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Method, "restore", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        teach(model, [["yak", "zebu"]])
+    assert model.archive.bundle() == before
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+    assert torch.equal(probe(teach(model, TASKS[tasks_before:2])), probe(case.taught))
+
+
+def test_a_returning_class_keeps_one_output(model):
+    report = trainer_for(model).train_task(dataset(["cat", "fox"], seed=2))
+    assert (report.new_classes, report.returning_classes) == (["fox"], ["cat"])
+    assert model.class_names == ["ant", "bee", "cat", "dog", "eel", "fox"]
+    assert probe(model).shape[1] == 6 and probe(model).isfinite().all()
+
+
+def test_ones_own_loop_can_teach(case):
+    model = case.new_model()
+    for names in TASKS[:2]:
+        data = dataset(names)
+        model.begin_task(data)
+        pixels = model.preprocess(data[:]["image"])
+        labels = torch.tensor([model.class_names.index(label) for label in data["label"]])
+        if parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]:
+            optimizer, start = torch.optim.Adam(parameters, 1e-3), model.eval()(pixels, labels).loss
+            for _ in range(10):
+                model.train()(pixels, labels).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            assert model.eval()(pixels, labels).loss < start
+        model.end_task(data)
+    assert probe(model).shape[1] == 5 and probe(model).isfinite().all()
