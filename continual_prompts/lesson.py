@@ -36,8 +36,6 @@ class Lesson(nn.Module):
         self.statistics, self.before = statistics, method.snapshot()
         self.task = _plan_task(method, images, name)
         method.check_task(self.task)
-        lora = method.backbone.lora if self.task.index == 0 else None
-        self.lora = nn.ParameterList(lora.matrices.values() if lora else ())
         with self._undone_on_error():
             method.tasks.append(self.task)
             self.data = TaskData(
@@ -45,10 +43,8 @@ class Lesson(nn.Module):
             )
             self._compute_queries()
             self.learner = method.begin_task(self.task, self.data)
-            if lora:
-                if self.learner is None or len(self.task.class_names) < 2:
-                    raise ValueError("A LoRA is trained on the first task, which therefore needs two classes or more.")
-                lora.start_training()
+            trains_lora = self.learner is not None and method.trains_lora(self.task)
+            self.lora = nn.ParameterDict(method.backbone.start_lora(method.config.lora_rank) if trains_lora else {})
             self.to(method.backbone.device)
 
     @property
@@ -96,15 +92,16 @@ class Lesson(nn.Module):
             if not all(parameter.isfinite().all() for parameter in self.parameters()):
                 raise FloatingPointError("Training left weights that are not finite. Try a lower learning rate.")
             self.eval()
-            if len(self.lora) or images.digest != self.data.images.digest or self.data.device != method.backbone.device:
-                self.data = replace(
-                    self.data, images=images, labels=self._labels(images), device=method.backbone.device
-                )
+            lora, device = {name: matrix.detach() for name, matrix in self.lora.items()}, method.backbone.device
+            if lora:
+                method.backbone.freeze_lora(lora)
+            self.data.device = device
+            # A method with image prompts asks its query of the plain backbone. For the others, a LoRA moves it.
+            if (lora and not method.prompts_images) or images.digest != self.data.images.digest:
+                self.data = replace(self.data, images=images, labels=self._labels(images))
                 self._compute_queries()
-            with _full_precision(self.data.device):
-                tensors = method.end_task(self.task, self.data, self.learner)
-                if len(self.lora) and method.backbone.lora:
-                    tensors |= method.backbone.lora.tensors()
+            with _full_precision(device):
+                tensors = method.end_task(self.task, self.data, self.learner) | lora
                 learned = method.snapshot()
                 method.restore(learned._replace(task_tensors=(*learned.task_tensors, tensors)))
                 if self.statistics:

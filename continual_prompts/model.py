@@ -156,9 +156,8 @@ class ContinualModel(nn.Module):
         trainable = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
         total = sum(parameter.numel() for parameter in self.parameters())
         note = "" if self.lesson is not None else " (a task's parameters exist from begin_task to end_task)"
-        print(
-            f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {100 * trainable / total:.4f}{note}"
-        )
+        share = 100 * trainable / total
+        print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {share:.4f}{note}")
 
     # Saving and loading
 
@@ -237,7 +236,7 @@ def get_continual_model(model: nn.Module, config: MethodConfig, processor: Any =
 def _build_method(base: nn.Module, config: MethodConfig) -> Method[Any]:
     method_class = method_for(config).method_class
     config = replace(config)  # our own copy, checked again, in which defaults get resolved
-    return method_class(config, Backbone(base, reads_text=method_class.reads_text, lora_rank=config.lora_rank))
+    return method_class(config, Backbone(base, reads_text=method_class.reads_text))
 
 
 def _listed(images: Any) -> list[ImageSource]:

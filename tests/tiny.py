@@ -22,7 +22,9 @@ def tokenizer():
     """CLIP's tokenizer with one token for each letter."""
     letters = sorted(ByteLevel.alphabet())
     tokens = [*letters, *(letter + "</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
-    return transformers.CLIPTokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=[], model_max_length=77)
+    return transformers.CLIPTokenizer(
+        vocab={token: i for i, token in enumerate(tokens)}, merges=[], model_max_length=77
+    )
 
 
 def base_config(kind):
@@ -126,6 +128,7 @@ def variants():
     for name, registration in METHODS.items():
         if registration.config_class().classifier != "paper":
             cases[f"{name}-paper"] = (name, {"classifier": "paper"})
-    cases |= {f"{name}-lora": (name, {"lora_rank": 2}) for name in ("rainbow", "protps", "ranpac")}
+    cases |= {f"{name}-lora": (name, {"lora_rank": 2}) for name in ("protps", "ranpac")}
+    cases["rainbow-without-lora"] = ("rainbow", {"lora_rank": 0})
     cases["simplecil-statistics"] = ("simplecil", {"classifier": "statistics"})
     return cases

@@ -1,12 +1,15 @@
 """The user's model, as the methods see it."""
 
+from collections.abc import Mapping
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import CLIPModel
 
 from .architectures import find_supported_model, frozen_view
 from .identity import BaseIdentity, Fingerprint, origin
-from .lora import Lora
+from .linear import speed_up_linears
+from .lora import with_merged_lora, with_trainable_lora
 from .text import TextEncoder
 from .vision import ImageEncoder
 
@@ -14,17 +17,20 @@ from .vision import ImageEncoder
 class Backbone(nn.Module):
     """Frozen encoders that share the base model's weights. The base model itself is never changed."""
 
+    plain_image: ImageEncoder
+    image: ImageEncoder  # the same, but with the LoRA once there is one
     text: TextEncoder  # only where the method reads text
 
-    def __init__(self, base: nn.Module, *, reads_text: bool, lora_rank: int) -> None:
+    def __init__(self, base: nn.Module, *, reads_text: bool) -> None:
         super().__init__()
         architecture, original = find_supported_model(base)
         model = frozen_view(original)
+        speed_up_linears(model)
         self.name, self.revision = origin(base if hasattr(base, "name_or_path") else original)
         if reads_text and not isinstance(model, CLIPModel):
             raise ValueError(f"This method reads class names, so it needs a CLIPModel, not a {architecture}.")
         # CLIP's projection only discards information, unless the image is to be compared with text.
-        self.image = image = ImageEncoder(model, model.visual_projection if reads_text else None)
+        self.image = self.plain_image = image = ImageEncoder(model, model.visual_projection if reads_text else None)
         parts = [image.embeddings, image.stem, *image.layers, image.readout]
         if reads_text:
             self.text = TextEncoder(model)
@@ -36,8 +42,17 @@ class Backbone(nn.Module):
             revision=self.revision if loadable else None,
             fingerprint=Fingerprint.of(parts),
         )
-        self.lora = Lora(image.layers, lora_rank) if lora_rank else None
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def start_lora(self, rank: int) -> dict[str, nn.Parameter]:
+        """Give `image` a new LoRA, and return its matrices."""
+        self.image, matrices = with_trainable_lora(self.plain_image, rank)
+        return matrices
+
+    def freeze_lora(self, tensors: Mapping[str, Tensor]) -> None:
+        """Give `image` the LoRA whose matrices are among `tensors`, or none."""
+        found = any(name.startswith("lora/") for name in tensors)
+        self.image = with_merged_lora(self.plain_image, tensors) if found else self.plain_image

@@ -1,49 +1,48 @@
-"""A LoRA on the image encoder's query and value projections, supplied by peft."""
+"""A LoRA on the image encoder's query and value projections."""
 
+import copy
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from .architectures import role_path
+from .vision import ImageEncoder
 
 
-class Lora:
-    """A handle on matrices that live inside the encoder's layers. They change nothing until they are trained."""
+def has_adapter(encoder: ImageEncoder) -> bool:
+    return any(not isinstance(encoder.get_submodule(path), nn.Linear) for path in _targets(encoder).values())
 
-    def __init__(self, layers: nn.ModuleList, rank: int) -> None:
-        from peft import LoraConfig, inject_adapter_in_model  # a slow import, which most models never need
-        from peft.tuners.tuners_utils import BaseTunerLayer
 
-        if any(isinstance(module, BaseTunerLayer) for module in layers.modules()):
-            raise ValueError("The base model has an adapter already. Call its merge_and_unload(), or set lora_rank=0.")
-        paths = {
-            f"layer_{index}/{role}": f"{index}.{role_path(layer, role)}"
-            for index, layer in enumerate(layers)
-            for role in ("query", "value")
-        }
-        with torch.random.fork_rng(devices=[]):
-            inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(paths.values())), layers)
-        self.matrices: dict[str, nn.Parameter] = {
-            f"lora/{name}/{side}": layers.get_parameter(f"{path}.lora_{side.upper()}.default.weight")
-            for name, path in paths.items()
-            for side in "ab"
-        }
-        self.freeze_at({})
+def with_trainable_lora(encoder: ImageEncoder, rank: int) -> tuple[ImageEncoder, dict[str, nn.Parameter]]:
+    """A twin of `encoder` into which peft has injected a LoRA, and that LoRA's matrices by layer and role."""
+    from peft import LoraConfig, inject_adapter_in_model  # a slow import, which predicting never needs
 
-    @torch.no_grad()
-    def start_training(self) -> None:
-        for name, matrix in self.matrices.items():
-            if name.endswith("a"):
-                matrix.copy_(nn.init.kaiming_uniform_(torch.empty(matrix.shape), a=5**0.5))
-            matrix.requires_grad_(True)
+    twin, targets = _twin(encoder), _targets(encoder)
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(targets.values())), twin)
+    return twin, {
+        f"{name}/{side}": twin.get_parameter(f"{path}.lora_{side.upper()}.default.weight")
+        for name, path in targets.items()
+        for side in "ab"
+    }
 
-    @torch.no_grad()
-    def freeze_at(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take the values in `tensors`; given none, go back to changing nothing."""
-        for name, matrix in self.matrices.items():
-            matrix.copy_(tensors[name] if tensors else torch.zeros(())).requires_grad_(False)
-            matrix.grad = None
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: matrix.detach().clone() for name, matrix in self.matrices.items()}
+def with_merged_lora(encoder: ImageEncoder, tensors: Mapping[str, Tensor]) -> ImageEncoder:
+    """A twin of `encoder` with the LoRA in `tensors` added to its weights, where it costs no time."""
+    twin = _twin(encoder)
+    for name, path in _targets(encoder).items():
+        weight = twin.get_parameter(f"{path}.weight")
+        change = tensors[f"{name}/b"].cpu().double() @ tensors[f"{name}/a"].cpu().double()
+        twin.get_submodule(path).weight = nn.Parameter(weight + change.to(weight), requires_grad=False)
+    return twin
+
+
+def _targets(encoder: ImageEncoder) -> dict[str, str]:
+    return {
+        f"lora/layer_{index}/{role}": f"layers.{index}.{role_path(layer, role)}"
+        for index, layer in enumerate(encoder.layers)
+        for role in ("query", "value")
+    }
+
+
+def _twin(encoder: ImageEncoder) -> ImageEncoder:
+    return copy.deepcopy(encoder, {id(parameter): parameter for parameter in encoder.parameters()})

@@ -89,7 +89,8 @@ class TextEncoder(nn.Module):
         return self.readout(hidden[:, lengths.cumsum(0)[1:] - 1]).float()
 
     def _tower(self, tokens: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
-        hidden = self.embeddings(inputs_embeds=tokens, position_ids=positions[None].to(tokens.device))
+        # Not through the embeddings' own forward, which refuses a pack that is longer than one text may be.
+        hidden = tokens + self.embeddings.position_embedding(positions.to(tokens.device))
         mask = visible[None, None].to(tokens.device)
         return self.encoder(inputs_embeds=hidden, attention_mask=mask).last_hidden_state
 

@@ -39,7 +39,8 @@ def info(options: Namespace) -> None:
     document = manifest.to_dict() | {"class_names": manifest.class_names}
     del document["base"]["fingerprint"]
     summary = [
-        f"base:     {manifest.base.name or 'unnamed'} ({manifest.base.architecture}), at {manifest.preprocessing.size} px",
+        f"base:     {manifest.base.name or 'unnamed'} ({manifest.base.architecture})",
+        f"input:    {manifest.preprocessing.size} px",
         f"method:   {manifest.method}, with the {manifest.config.get('classifier')} classifier",
         f"classes:  {len(manifest.class_names)}",
         f"shared:   {manifest.shared.size:,} bytes",

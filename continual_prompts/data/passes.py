@@ -12,7 +12,7 @@ from .images import load_image
 from .preprocessing import Preprocessing
 from .sources import LabelledImages
 
-BATCH_SIZE = 32
+CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 64  # a CPU is quickest while a batch fits its cache
 
 
 @dataclass
@@ -34,7 +34,7 @@ class TaskData:
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """Rows and their `encode(pixel_values)` on the CPU, a batch at a time. All processes receive all of them."""
         rows = range(len(self)) if rows is None else rows
-        step = BATCH_SIZE * self.processes.size
+        step = (CPU_BATCH_SIZE if self.device.type == "cpu" else GPU_BATCH_SIZE) * self.processes.size
         batches = [rows[start : start + step] for start in range(0, len(rows), step)]
         own_pixels = in_threads(self._own_pixels, batches)
         for batch, pixel_values in zip(batches, progress_bar(own_pixels, description, len(batches)), strict=True):

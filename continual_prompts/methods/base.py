@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backbones import Backbone
+from ..backbones.lora import has_adapter
 from ..data.passes import TaskData
 from .cache import FeatureCache
 from .config import MethodConfig, Recipe
@@ -93,12 +94,18 @@ class Method(nn.Module, ABC, Generic[Config]):
     def __init__(self, config: Config, backbone: Backbone) -> None:
         super().__init__()
         self.config, self.backbone = config, backbone
+        if config.lora_rank and has_adapter(backbone.image):
+            raise ValueError("The base model has an adapter already. Call its merge_and_unload(), or set lora_rank=0.")
         self.cache: FeatureCache | None = None
         self.restore(Knowledge((), (), {}, {}))
 
     @property
     def recipe(self) -> Recipe:
         return Recipe()
+
+    def trains_lora(self, task: Task) -> bool:
+        """Only the first task may, and only if it has classes to tell apart."""
+        return bool(self.config.lora_rank) and task.index == 0 and len(task.class_names) > 1
 
     def check_task(self, task: Task) -> None:
         """Raise a `ValueError` if the task cannot be learned. No image has been encoded yet."""
@@ -163,5 +170,4 @@ class Method(nn.Module, ABC, Generic[Config]):
         self.task_tensors = nn.ModuleList(TensorGroup(tensors, device) for tensors in knowledge.task_tensors)
         self.shared = TensorGroup(knowledge.shared, device)
         self.memory = dict(knowledge.memory)
-        if self.backbone.lora:
-            self.backbone.lora.freeze_at(knowledge.task_tensors[0] if knowledge.task_tensors else {})
+        self.backbone.freeze_lora(knowledge.task_tensors[0] if knowledge.task_tensors else {})

@@ -28,7 +28,7 @@ class MethodConfig(Settings):
 
     image_size: Count | None = None
     center_crop: bool = True
-    lora_rank: Index = 0
+    lora_rank: Index | None = 0
     classifier: Classifier = "paper"
     priors: Literal["uniform", "empirical"] = "uniform"
     projection_size: Index | None = None
@@ -40,8 +40,8 @@ class Recipe:
     """How a method trains, where the user does not say. The epochs are stretched or cut to fit the steps."""
 
     epochs: int = 4
-    min_steps: int = 60
+    min_steps: int = 30
     max_steps: int = 2000
     batch_size: int = 16
-    learning_rate: float = 0.00375
+    learning_rate: float = 0.002
     augmentation: Augmentation = "flip"

@@ -41,10 +41,6 @@ class LoraLearner(Learner):
         super().__init__()
         self.head = CosineHead(task, data)
 
-    @classmethod
-    def if_needed(cls, backbone: Backbone, task: Task, data: TaskData) -> Learner | None:
-        return cls(task, data) if backbone.lora and task.index == 0 else None
-
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         logits = self.head(backbone.image(batch.pixel_values, patch_dropout=0.5 if self.training else 0.0))
         return logits, {} if batch.labels is None else {"classification": F.cross_entropy(logits, batch.labels)}

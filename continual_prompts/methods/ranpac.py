@@ -37,7 +37,7 @@ class RanPAC(Method[RanPACConfig]):
         )
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
-        return LoraLearner.if_needed(self.backbone, task, data)
+        return LoraLearner(task, data) if self.trains_lora(task) else None
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         if task.index == 0:

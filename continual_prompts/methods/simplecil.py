@@ -21,7 +21,7 @@ class SimpleCILConfig(MethodConfig):
 @register_method("simplecil", SimpleCILConfig)
 class SimpleCIL(Method[SimpleCILConfig]):
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
-        return LoraLearner.if_needed(self.backbone, task, data)
+        return LoraLearner(task, data) if self.trains_lora(task) else None
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         counts = torch.bincount(data.labels)[task.class_ids]

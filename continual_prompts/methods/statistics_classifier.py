@@ -44,7 +44,7 @@ class StatisticsClassifier:
         def encode(prompted: bool) -> Tensor:
             return data.encode(lambda pixels: method.encode(pixels, _first_task(pixels) if prompted else None))
 
-        if not method.prompts_images or len(method.task_tensors) != 1:
+        if not method.prompts_images or len(method.task_tensors) != 1 or self.query_is_prompted:
             return encode(self.query_is_prompted)
         # So far the first statistics are unprompted, and the second are under the first prompt. That prompt has
         # seen none of the new images, so they show whether it helps beyond its own task.

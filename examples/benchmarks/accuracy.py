@@ -77,7 +77,7 @@ def by_place(dataset, keep):
 
 @torch.no_grad()
 def over_batches(model, dataset, function):
-    return [function(model.preprocess(batch["image"]).to(model.device)) for batch in dataset.iter(32)]
+    return [function(model.preprocess(batch["image"]).to(model.device)) for batch in dataset.iter(16)]
 
 
 def logits_of(model, dataset):

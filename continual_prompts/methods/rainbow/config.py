@@ -10,6 +10,7 @@ class RainbowPromptConfig(MethodConfig):
     """RainbowPrompt evolves the base prompts of all tasks so far into one prompt for the new task.
 
     Attributes:
+        lora_rank: By default 8, but 0 with classifier="paper" or a base model that has an adapter of its own.
         prompt_length: L_p, the rows of a prompt. Half are keys and half are values.
         projection_dim: D_p, the width in which prompts attend to each other.
         alignment_dim: D_n, the width of the alignment network.
@@ -28,6 +29,7 @@ class RainbowPromptConfig(MethodConfig):
     """
 
     classifier: Classifier = "statistics"
+    lora_rank: Index | None = None
     prompt_length: Count = 20
     projection_dim: Count = 96
     alignment_dim: Count = 56

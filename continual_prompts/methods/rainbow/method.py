@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from ...backbones import Backbone
+from ...backbones.lora import has_adapter
 from ...data.passes import TaskData
 from ...heads.statistics import cosines
 from ..base import Learner, Method, Task, Tensors
+from ..config import Recipe
 from ..probes import CosineHead, LinearHead, linear
 from ..registry import register_method
 from .config import RainbowPromptConfig
@@ -24,10 +26,17 @@ class RainbowPrompt(Method[RainbowPromptConfig]):
     prompts_images = True
 
     def __init__(self, config: RainbowPromptConfig, backbone: Backbone) -> None:
+        if config.lora_rank is None:
+            config.lora_rank = 0 if config.classifier == "paper" or has_adapter(backbone.image) else 8
         super().__init__(config, backbone)
         self.depth, self.width = backbone.image.depth, backbone.image.width
         if config.layers and max(config.layers) >= self.depth:
             raise ValueError(f"layers counts from 0 to {self.depth - 1} in this model, and has {max(config.layers)}.")
+
+    @property
+    def recipe(self) -> Recipe:
+        # The paper's linear head starts at zero, and needs the authors' rate. Gentler steps keep features comparable.
+        return Recipe(learning_rate=0.00375) if self.config.classifier == "paper" else Recipe()
 
     def check_task(self, task: Task) -> None:
         if self.config.classifier == "paper" and len(task.class_names) == 1:
@@ -56,14 +65,12 @@ class RainbowPrompt(Method[RainbowPromptConfig]):
         gates[list(learner.open_layers())] = True
         tensors = {"prompt": learner.evolved_prompt(), "gates": gates}
         if self.config.classifier == "paper":
-            # A LoRA has moved the first task's queries away from the ones that its embedding was matched to.
-            key = data.queries.mean(dim=0) if self.backbone.lora and task.index == 0 else learner.embedding
-            tensors |= {"key": key.unsqueeze(0), **learner.head.state_dict(prefix="head/")}
+            tensors |= {"key": learner.embedding.unsqueeze(0), **learner.head.state_dict(prefix="head/")}
         return tensors
 
     def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
         if tasks is None:
-            return self.backbone.image(pixel_values)
+            return self.backbone.plain_image(pixel_values)  # the LoRA goes with the prompts
         chosen = [self.task_tensors[task] for task in tasks.tolist()]
         prompts = torch.stack([tensors.get_buffer("prompt") for tensors in chosen], dim=1)  # [layers, images, ...]
         gates = torch.stack([tensors.get_buffer("gates") for tensors in chosen], dim=1)

@@ -1,0 +1,151 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.testing import assert_close
+
+from continual_prompts import AutoContinualModel, ContinualModel, SimpleCILConfig, get_continual_model
+from continual_prompts.backbones import Backbone, Prefix, vision
+from continual_prompts.backbones.architectures import role_path
+from continual_prompts.backbones.attention import prefixed
+
+from . import tiny
+
+KINDS = ["vit", "dinov2", "clip"]
+PIXELS = torch.randn(3, 3, tiny.SIZE, tiny.SIZE, generator=torch.Generator().manual_seed(0))
+
+
+def encoder_of(base):
+    return Backbone(base, reads_text=False).image
+
+
+def stock_features(model, pixels=PIXELS):
+    if hasattr(model, "vision_model"):
+        return model.vision_model(pixels, interpolate_pos_encoding=True).pooler_output
+    options = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
+    return model(pixels, **options).last_hidden_state[:, 0]
+
+
+def random_prefix(images=3, log_gate=None):
+    return Prefix(torch.randn(images, 2, 24, requires_grad=True), torch.randn(images, 2, 24), log_gate)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("size", [16, 24])
+def test_unprompted_features_are_the_stock_models(kind, size):
+    base, pixels = tiny.make_base(kind), torch.randn(2, 3, size, size)
+    assert_close(encoder_of(base).train()(pixels), stock_features(base, pixels))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_prefixed_attention_equals_attention_by_hand(kind):
+    encoder = encoder_of(tiny.make_base(kind))
+    layer, hidden, gates = encoder.layers[1], torch.randn(3, 5, 24), torch.tensor([1.0, 0.3, 0.0])
+    prefix = random_prefix(log_gate=gates.log())
+    query, key, value = (layer.get_submodule(role_path(layer, role))(hidden) for role in ("query", "key", "value"))
+    expected = torch.zeros(3, 5, 24)
+    for image in range(3):
+        for head in (slice(0, 12), slice(12, 24)):
+            keys = torch.cat([prefix.key[image], key[image]])[:, head]
+            values = torch.cat([prefix.value[image], value[image]])[:, head]
+            weights = (query[image, :, head] @ keys.T / 12**0.5).exp() * torch.tensor([gates[image]] * 2 + [1] * 5)
+            expected[image, :, head] = weights / weights.sum(dim=1, keepdim=True) @ values
+    attention = layer.get_submodule(role_path(layer, "key").rpartition(".")[0])
+    output = getattr(attention, "o_proj", None) or getattr(attention, "out_proj", torch.nn.Identity())
+    with prefixed(prefix):
+        assert_close(attention(hidden)[0], output(expected))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_last_layers_shortcut_changes_nothing(kind):
+    encoder, prefix = encoder_of(tiny.make_base(kind)), random_prefix(log_gate=torch.tensor([0, -1, -torch.inf]))
+    quick = encoder(PIXELS, {2: prefix})
+    encoder.layers.append(copy.deepcopy(encoder.layers[0]))  # now layer 2 runs in full
+    encoder.depth, outputs = 4, []
+    encoder.layers[2].register_forward_hook(lambda layer, inputs, output: outputs.append(output))
+    encoder(PIXELS, {2: prefix})
+    assert outputs[0].shape[1] == 17
+    assert_close(quick, encoder.readout(outputs[0][:, 0]))
+    assert_close(quick[2], stock_features(tiny.make_base(kind))[2])  # a closed gate is no prefix
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradient_checkpointing_gives_the_same_gradients(kind):
+    encoder, prefixes, gradients = encoder_of(tiny.make_base(kind)), {0: random_prefix(), 2: random_prefix()}, []
+    for encoder.gradient_checkpointing in (False, True):
+        loss = encoder(PIXELS, prefixes)[:, 0].sum()
+        gradients.append(torch.autograd.grad(loss, [prefix.key for prefix in prefixes.values()]))
+    assert all(gradient.any() for gradient in gradients[0])
+    assert_close(*gradients)
+
+
+def test_the_weights_are_shared_not_copied():
+    base = tiny.make_base("vit")
+    assert {p.data_ptr() for p in encoder_of(base).parameters()} <= {p.data_ptr() for p in base.parameters()}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_classifier_wrapper_works_and_reloads_by_name(kind, tmp_path):
+    transformers.AutoModelForImageClassification.from_config(tiny.base_config(kind)).save_pretrained(tmp_path / "base")
+    wrapper = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base")
+    assert_close(encoder_of(wrapper)(PIXELS), stock_features(wrapper if kind == "clip" else wrapper.base_model))
+    model = tiny.teach(tiny.make_model(base=wrapper), tiny.TASKS[:1])
+    model.save_pretrained(tmp_path / "model")
+    assert_close(tiny.probe(AutoContinualModel.from_pretrained(tmp_path / "model")), tiny.probe(model))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_peft_model_keeps_its_adapter(kind, tmp_path):
+    config = LoraConfig(target_modules=r".*\.(q_proj|v_proj|query|value)", init_lora_weights=False)
+    adapted = get_peft_model(tiny.make_base(kind), config).eval()
+    assert_close(encoder_of(adapted)(PIXELS), stock_features(adapted.get_base_model()))
+    model = tiny.teach(tiny.make_model(base=adapted), tiny.TASKS[:1])
+    model.save_pretrained(tmp_path)
+    assert torch.equal(tiny.probe(ContinualModel.from_pretrained(adapted, tmp_path)), tiny.probe(model))
+    with pytest.raises(ValueError, match="other weights"):
+        ContinualModel.from_pretrained(tiny.make_base(kind), tmp_path)
+    with pytest.raises(ValueError, match=r"ContinualModel.from_pretrained\(base"):
+        AutoContinualModel.from_pretrained(tmp_path)
+
+
+def test_other_models_are_refused_with_the_supported_ones():
+    other = transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[8], depths=[1]))
+    with pytest.raises(ValueError, match=r"ResNetModel is not supported.*ViTModel, Dinov2Model, CLIPModel"):
+        get_continual_model(other, SimpleCILConfig())
+
+
+def test_attention_that_ignores_prefixes_is_noticed(monkeypatch):
+    monkeypatch.setattr(vision, "accept_prefixes", lambda attention: None)
+    with pytest.raises(RuntimeError, match="ignores our attention"):
+        encoder_of(tiny.make_base("vit"))
+
+
+def fingerprint(base):
+    return Backbone(base, reads_text=False).identity.fingerprint
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_fingerprint_ignores_the_dtype_and_the_pooler(dtype):
+    other = tiny.make_base("vit").to(dtype)
+    torch.nn.init.normal_(other.pooler.dense.weight)
+    assert fingerprint(tiny.make_base("vit")).matches(fingerprint(other))
+
+
+@torch.no_grad()
+def test_the_fingerprint_notices_a_change_in_any_weight():
+    base = tiny.make_base("vit")
+    original = fingerprint(base)
+    for name, weight in base.named_parameters():
+        before = weight.clone()
+        weight.mul_(1.02).add_(0 if weight.any() else 1e-3)
+        assert original.matches(fingerprint(base)) == name.startswith("pooler"), name
+        weight.copy_(before)
+
+
+def test_the_lora_trains_on_the_first_task_only():
+    model = tiny.teach(tiny.make_model(lora_rank=2), tiny.TASKS[:1])
+    adapted = model.method.backbone.image(PIXELS)
+    assert not torch.allclose(adapted, stock_features(tiny.make_base("vit")), atol=1e-4)
+    assert torch.equal(tiny.teach(model, tiny.TASKS[1:]).method.backbone.image(PIXELS), adapted)
