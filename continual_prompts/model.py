@@ -28,8 +28,6 @@ from .settings import Count, Share, checked
 from .storage import folder, hub
 from .storage.files import SavedModel
 
-MAX_IMAGE_SIZE = 2048
-
 
 class Prediction(TypedDict):
     label: str | None
@@ -227,8 +225,8 @@ def get_continual_model(model: nn.Module, config: MethodConfig, processor: Any =
     if method.reads_text:
         backbone.text.set_tokenizer(load_tokenizer(processor, backbone.name, backbone.revision))
     preprocessing = Preprocessing.from_processor(processor, config.image_size, config.center_crop)
-    if not backbone.image.patch_size <= preprocessing.size <= MAX_IMAGE_SIZE:
-        raise ValueError(f"image_size must be from {backbone.image.patch_size} to {MAX_IMAGE_SIZE} for this model.")
+    if preprocessing.size < backbone.image.patch_size:
+        raise ValueError(f"image_size must be at least {backbone.image.patch_size}, the size of one patch.")
     method.config.image_size = preprocessing.size
     return ContinualModel(method, preprocessing)
 

@@ -1,13 +1,37 @@
 import os
-
-# Before any Hugging Face import. The tests reach no network: those of the Hub start a server of their own.
-os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
+import tempfile
+import threading
 
 import pytest
 
-from . import tiny
+from .loopback_hub import LoopbackHub
+
+# The client reads these once, so they are set before any Hugging Face import. No test can reach another host.
+HUB, HOME = LoopbackHub(), tempfile.TemporaryDirectory()
+os.environ |= {
+    "HF_ENDPOINT": HUB.url,
+    "HF_HOME": HOME.name,
+    "HF_HUB_CACHE": f"{HOME.name}/hub",
+    "HF_TOKEN": "a-strangers-token",
+    "HF_HUB_OFFLINE": "0",
+    "HF_HUB_DISABLE_XET": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "NO_PROXY": "127.0.0.1",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hub():
+    threading.Thread(target=HUB.serve_forever, daemon=True).start()
+    yield HUB
+    HUB.shutdown()
 
 
 @pytest.fixture(scope="session")
 def base_folders(tmp_path_factory):
+    from . import tiny
+
     return {kind: tiny.save_base(kind, tmp_path_factory.mktemp(kind)) for kind in ("vit", "clip")}

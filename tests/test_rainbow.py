@@ -90,7 +90,7 @@ def test_soft_gates_are_a_gumbel_softmax():
 def test_the_sparsity_loss_is_bounded_and_one_layer_stays_open():
     torch.manual_seed(0)
     gate = Gate(3, rate=10, temperature=1)
-    gate.position.data = torch.tensor([-100, -0.3, -100])
+    gate.position.data = torch.tensor([-100, -0.2, -100])
     assert gate.sparsity_loss() > -3 * (LOGIT_BOUND + 0.1)
     assert gate.decide() == (1,)
 

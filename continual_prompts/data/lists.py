@@ -60,6 +60,8 @@ def _csv_rows(path: Path, columns: Columns) -> Iterator[Row]:
             raise ValueError(f"{where} has more cells than the header. Put quotes around text with a separator in it.")
         if cells[: len(header)] != header:  # lists that were joined repeat their header
             cells += [""] * len(header)
+            if "\n" in cells[image] + cells[label]:
+                raise ValueError(f"{where} has a line break inside a cell. Is a closing quote missing?")
             yield where, cells[image], cells[label]
 
 

@@ -4,14 +4,14 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..settings import Count, Index, Positive, Settings
+from ..settings import Count, Positive, Range, Settings
 
 Augmentation = Literal["none", "flip", "crop"]
 Box = tuple[float, float, float, float]
@@ -21,10 +21,10 @@ Box = tuple[float, float, float, float]
 class Preprocessing(Settings):
     """An image processor's steps as plain numbers, so that a saved model does not depend on transformers' classes."""
 
-    size: Count
+    size: Annotated[int, Range("from 1 to 2048 pixels", 1, 2048)]
     resize: Count  # the image's edge before its centre is cut to `size`
     keep_aspect: bool  # whether `resize` is the shorter edge, or both
-    resample: Index
+    resample: Annotated[int, Range("one of Pillow's filters, 0 to 5", 0, 5)]
     mean: tuple[float, ...]  # by channel, on the scale 0 to 255
     std: tuple[Positive, ...]
 

@@ -1,5 +1,6 @@
 """`continual_config.json`: everything about a saved model that is not a tensor."""
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass
@@ -66,7 +67,10 @@ class Manifest(Settings):
             if not isinstance(values, dict) or not isinstance(version := values.get("format_version"), int):
                 raise ValueError("It has no format_version.")
             if version <= FORMAT_VERSION:
-                return cls.from_dict(values)
+                checksum, manifest = values.pop("checksum", None), cls.from_dict(values)
+                if checksum != manifest._checksum():
+                    raise ValueError("Its tasks, classes or files are not the ones that were saved.")
+                return manifest
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from error
         raise ValueError(
@@ -75,7 +79,13 @@ class Manifest(Settings):
         )
 
     def to_bytes(self) -> bytes:
-        return (json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n").encode()
+        values = self.to_dict() | {"checksum": self._checksum()}
+        return (json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode()
+
+    def _checksum(self) -> str:
+        """Ties the class names to the tensors, whose rows follow their order."""
+        parts = [[task.classes for task in self.tasks], [file.sha256 for file in self.files]]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     @property
     def files(self) -> list[FileRecord]:

@@ -25,7 +25,8 @@ class RainbowPromptConfig(MethodConfig):
         sparsity_weight: λ_s (eq. 7).
         matching_weight: λ_m (eq. 7).
         warm_start: Whether a task's base prompt starts as the previous task's, and not at random.
-        patch_dropout: The share of an image's patches that training steps leave out.
+        patch_dropout: The share of an image's patches that training steps leave out. By default half,
+            but none with classifier="paper".
     """
 
     classifier: Classifier = "statistics"
@@ -39,15 +40,17 @@ class RainbowPromptConfig(MethodConfig):
     alignment: bool = True
     layers: tuple[Index, ...] | None = None
     soft_gate_share: Share = 0.3
-    gate_rate: Positive = 10.0
+    gate_rate: Positive = 3.0
     gate_temperature: Positive = 0.5
     sparsity_weight: Weight = 0.01
     matching_weight: Weight = 0.01
     warm_start: bool = True
-    patch_dropout: Share = 0.5
+    patch_dropout: Share | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.patch_dropout is None:
+            self.patch_dropout = 0.0 if self.classifier == "paper" else 0.5
         if self.prompt_length % 2:
             raise ValueError(f"prompt_length must be even, to split into keys and values, not {self.prompt_length}.")
         if self.layers == ():

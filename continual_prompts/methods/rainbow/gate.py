@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-LOGIT_BOUND = 4.0  # the sparsity loss has no floor, so unbounded logits would close every gate in the end
-INITIAL_LOGIT = 2.0  # mostly open: a closed layer's prompt gets too little gradient to prove its worth
+LOGIT_BOUND = 6.0  # the sparsity loss has no floor, so unbounded logits would close every gate in the end
+INITIAL_LOGIT = 3.0  # open, so that a task too short to move the gates loses few layers to chance
 
 
 class Gate(nn.Module):

@@ -35,8 +35,10 @@ class RainbowPrompt(Method[RainbowPromptConfig]):
 
     @property
     def recipe(self) -> Recipe:
-        # The paper's linear head starts at zero, and needs the authors' rate. Gentler steps keep features comparable.
-        return Recipe(learning_rate=0.00375) if self.config.classifier == "paper" else Recipe()
+        if self.config.classifier == "paper":
+            return Recipe(epochs=20, learning_rate=0.00375, max_steps=10**9)  # as long and as fast as the authors'
+        # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
+        return Recipe(epochs=2, min_steps=15, max_steps=1000) if self.task_tensors else Recipe()
 
     def check_task(self, task: Task) -> None:
         if self.config.classifier == "paper" and len(task.class_names) == 1:

@@ -1,0 +1,59 @@
+"""A user's own script, for every method. Each process writes what it ended with into the folder that it is given."""
+
+import contextlib
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from accelerate import Accelerator
+
+from continual_prompts import ContinualTrainer, TrainingConfig
+from continual_prompts.training.loop import TrainingLoop
+
+from . import tiny
+
+
+def learn_and_measure(variant, accelerator, **training):
+    """Steps of 4 images. The sizes are odd, and the last task leaves one of two processes without any image."""
+    method, settings = tiny.variants()[variant]
+    model = tiny.make_model(method, **settings)
+    config = TrainingConfig(epochs=2, batch_size=4 // accelerator.num_processes, precision="fp32", **training)
+    trainer = ContinualTrainer(model, config, accelerator)
+    tasks = [tiny.dataset(tiny.TASKS[0], 5), tiny.dataset(["cat", "dog", "eel"], 3, seed=2)]
+    if model.statistics:
+        tasks.append(tiny.dataset(["fox"], 1))
+    losses = [trainer.train_task(task).losses.get("total", 0) for task in tasks]
+    reports = [
+        asdict(trainer.evaluate(tiny.dataset(names, count, 1))) for names, count in [(["ant"], 1), (tiny.TASKS[0], 11)]
+    ]
+    return model, {
+        "files": sorted(model.archive.bundle().contents),
+        "counts": [tensor.tolist() for name, tensor in sorted(model.method.memory.items()) if name.endswith("counts")],
+        "reports": reports,
+        "losses": losses,
+        "logits": tiny.probe(model).tolist(),
+    }
+
+
+def resume_after_interruption(accelerator, folder):
+    take_step = TrainingLoop._step
+    TrainingLoop._step = lambda loop, objective, step, parts: (
+        take_step(loop, objective, step, parts) if step < 5 else 1 / 0
+    )
+    with contextlib.suppress(ZeroDivisionError):
+        learn_and_measure("rainbow", accelerator, checkpoint_dir=folder, checkpoint_steps=2)
+    TrainingLoop._step = take_step
+    return learn_and_measure("rainbow", accelerator, checkpoint_dir=folder, checkpoint_steps=2)[1]
+
+
+if __name__ == "__main__":
+    accelerator, results = Accelerator(cpu=True), {}
+    own = Path(sys.argv[1], f"rank-{accelerator.process_index}")  # as if each had a disk of its own
+    own.mkdir()
+    for variant in tiny.variants():
+        model, results[variant] = learn_and_measure(variant, accelerator)
+        model.save_pretrained(own / variant)
+    results["resumed"] = resume_after_interruption(accelerator, own / "checkpoints")
+    (own / "results.json").write_text(json.dumps(results))
+    accelerator.end_training()

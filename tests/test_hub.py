@@ -1,0 +1,113 @@
+"""The real huggingface_hub client, against a server on loopback."""
+
+import json
+import re
+import uuid
+from pathlib import Path
+
+import huggingface_hub.constants
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModel
+
+from continual_prompts import AutoContinualModel, RainbowPromptConfig, get_continual_model
+from continual_prompts.cli import main
+
+from . import tiny
+from .loopback_hub import TOKEN
+from .tiny import TASKS, files_in, probe, teach
+
+load = AutoContinualModel.from_pretrained
+
+
+@pytest.fixture
+def repo(hub):
+    hub.committed.clear()
+    hub.downloaded.clear()
+    return f"me/model-{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def model(hub, repo, base_folders):
+    """A model of one task, pushed to `repo`. Its base is on the Hub too."""
+    hub.commit(f"{repo}-base", files_in(Path(base_folders["vit"])))
+    model = teach(get_continual_model(AutoModel.from_pretrained(f"{repo}-base"), RainbowPromptConfig()), TASKS[:1])
+    model.push_to_hub(repo)
+    return model
+
+
+def kinds(paths):
+    return sorted(re.sub(r"-\w+\.safetensors", "", path) for path in paths)
+
+
+def test_a_push_is_one_commit_of_the_new_files(hub, repo, model):
+    hub.committed.clear()
+    url = teach(model, TASKS[1:2]).push_to_hub(repo)
+    sha, files = hub.head(repo)
+    assert len(hub.repos[repo]) == 3 and url.endswith(sha)  # the repository's creation, and two pushes
+    assert kinds(hub.committed) == ["README.md", "continual_config.json", "shared", "tasks/001", "training"]
+    assert kinds(files) == sorted([".gitattributes", "tasks/000", *kinds(hub.committed)])
+    assert_close(probe(load(repo)), probe(model))
+
+
+def test_the_training_file_comes_later_and_from_the_same_commit(hub, repo, model, tmp_path):
+    loaded, to_save, to_push = load(repo), load(repo), load(repo)
+    probe(loaded)
+    assert "training" not in kinds(hub.downloaded)
+    teach(model, TASKS[1:2]).push_to_hub(repo)
+    to_save.save_pretrained(tmp_path)
+    to_push.push_to_hub(f"{repo}-fork")
+    for other in (loaded, load(tmp_path), load(f"{repo}-fork")):
+        assert_close(probe(teach(other, TASKS[1:2])), probe(model))
+
+
+def test_revisions_of_the_model_and_its_base(hub, repo, model, tmp_path):
+    first, expected = hub.head(repo)[0], probe(model)
+    teach(model, TASKS[1:2]).push_to_hub(repo)
+    tiny.make_base("vit", seed=1).save_pretrained(tmp_path)
+    hub.commit(f"{repo}-base", files_in(tmp_path))
+    assert_close(probe(load(repo, revision=first)), expected)
+
+
+def test_a_private_model_needs_its_token(repo, model):
+    model.push_to_hub(f"{repo}-private", private=True, token=TOKEN)
+    with pytest.raises(FileNotFoundError, match="-private"):
+        load(f"{repo}-private")
+    assert teach(load(f"{repo}-private", token=TOKEN), TASKS[1:2]).task_names == ["task-1", "task-2"]
+
+
+def test_loading_works_offline_from_the_cache(hub, repo, model, monkeypatch):
+    online = probe(load(repo))
+    del hub.repos[repo], hub.repos[f"{repo}-base"]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    offline = load(repo)
+    assert torch.equal(probe(offline), online)
+    with pytest.raises(FileNotFoundError, match="training-"):
+        teach(offline, TASKS[1:2])
+
+
+def test_a_push_never_overwrites_someone_elses_work(hub, repo, model, monkeypatch):
+    teach(load(repo), TASKS[2:]).push_to_hub(repo)
+    theirs = hub.head(repo)
+    with pytest.raises(FileExistsError, match="task-2"):
+        teach(model, TASKS[1:2]).push_to_hub(repo)
+    with pytest.raises(FileExistsError, match="holds something else"):
+        model.push_to_hub(f"{repo}-base")
+    monkeypatch.setattr(hub, "before_commit", lambda: hub.commit(repo, theirs[1]))
+    with pytest.raises(FileExistsError, match="Someone else has just pushed"):
+        teach(load(repo), TASKS[1:2]).push_to_hub(repo)
+    assert hub.head(repo)[1] == theirs[1]
+
+
+def test_the_push_command_and_the_cards_example(hub, repo, model, tmp_path, capsys):
+    model.save_pretrained(tmp_path)
+    assert main(["push", str(tmp_path), f"{repo}-copy", "--format", "json"]) == 0
+    sha, files = hub.head(f"{repo}-copy")
+    assert json.loads(capsys.readouterr().out)["commit"].endswith(sha)
+    card = files["README.md"].decode()
+    assert (
+        huggingface_hub.ModelCard(card).data.base_model == f"{repo}-base" and "| task-1 | 18 | ant, bee, cat |" in card
+    )
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1])
+    assert "'label': 'ant'" in capsys.readouterr().out

@@ -1,0 +1,132 @@
+import io
+
+import numpy as np
+import pillow_heif
+import pytest
+import torch
+import transformers
+from PIL import Image
+from torch.testing import assert_close
+
+from continual_prompts.data import images
+from continual_prompts.data.images import EncodedImage, UnreadableImageError, load_image
+from continual_prompts.data.preprocessing import Preprocessing
+
+from . import tiny
+
+PICTURE = Image.fromarray(np.uint8([[[200, 30, 30], [30, 200, 30], [30, 30, 200]], [[0] * 3, [120] * 3, [255] * 3]]))
+PICTURE = PICTURE.resize((96, 64), Image.Resampling.NEAREST)
+
+
+def difference(image, expected):
+    assert image.mode == "RGB" and image.size == expected.size
+    return np.abs(np.int32(image) - np.int32(expected.convert("RGB"))).mean()
+
+
+def saved(image, name, **options):
+    file = io.BytesIO()
+    image.save(file, Image.registered_extensions()[name[name.index(".") :].lower()], **options)
+    return EncodedImage(name, file.getvalue())
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "RGB a.JPG",
+        "CMYK a.jpg",
+        "CMYK a.tif",
+        "RGB a.webp",
+        "RGBA a.TIFF",
+        "P a.gif",
+        "L a.bmp",
+        "LA a.png",
+        "RGB a.heic",
+    ],
+)
+def test_common_formats(case):
+    mode, name = case.split()
+    pillow_heif.register_heif_opener()
+    image = PICTURE.quantize() if mode == "P" else PICTURE.convert(mode)
+    assert difference(load_image(saved(image, name)), PICTURE.convert("L") if "L" in mode else PICTURE) < 4
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
+def test_16_bit_grey_is_scaled(name):
+    grey = PICTURE.convert("L")
+    assert difference(load_image(saved(Image.fromarray(np.uint16(grey) * 257), name)), grey) == 0
+
+
+@pytest.mark.parametrize(("orientation", "degrees"), [(1, 0), (3, 180), (6, 90), (8, 270)])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
+def test_photos_are_turned_upright(orientation, degrees, name):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(PICTURE.rotate(degrees, expand=True), name, exif=exif)
+    assert difference(load_image(file), PICTURE) < 4
+    assert difference(load_image(Image.open(io.BytesIO(file.content))), PICTURE) < 4
+
+
+def test_transparency_becomes_white():
+    assert load_image(np.uint8([[[9, 9, 9, 0], [0, 0, 0, 255]]])).tobytes() == bytes([255] * 3 + [0] * 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "not an image"),
+        (saved(PICTURE, "a.jpg").content[:-20], "truncated"),
+        (saved(PICTURE.convert("F"), "a.tif").content, "floating point"),
+        (b"P5 9000 9000 255 ", "limit of 80,000,000 pixels"),  # a header alone, so nothing can have been decoded
+        (b"P5 90000 90000 255 ", "limit of 80,000,000 pixels"),
+    ],
+)
+def test_unreadable_images_are_named_with_the_cause(content, reason):
+    with pytest.raises(UnreadableImageError, match=f"heron.jpg: .*{reason}"):
+        load_image(EncodedImage("heron.jpg", content))
+
+
+def test_heic_without_the_extra_says_so(monkeypatch):
+    monkeypatch.setattr(images, "_FORMATS", ["PNG"])
+    with pytest.raises(UnreadableImageError, match=r"\[heic\] extra"):
+        load_image(saved(PICTURE, "a.heic"))
+
+
+def test_paths_pil_images_and_arrays_agree(tmp_path):
+    PICTURE.save(path := tmp_path / "a.png")
+    model = tiny.make_model("simplecil")
+    pixels = model.preprocess([path, str(path), PICTURE, np.array(PICTURE)])
+    assert pixels.dtype == torch.float32 and (pixels == pixels[0]).all()
+    with pytest.raises(ValueError, match="must be uint8"):
+        model.preprocess([np.array(PICTURE) / 255])
+    with pytest.raises(ValueError, match=r"not \[3, 64, 96\]"):
+        model.preprocess([np.array(PICTURE).transpose(2, 0, 1)])
+
+
+def pixel_values(image, processor, image_size=None, center_crop=True):
+    steps = Preprocessing.from_processor(processor, image_size, center_crop)
+    return steps.pixel_values([steps.frame(image)])
+
+
+DINO = transformers.BitImageProcessorPil(size={"shortest_edge": 256}, crop_size={"height": 224, "width": 224})
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [DINO, transformers.CLIPImageProcessorPil(), transformers.ViTImageProcessorPil(do_normalize=False)],
+    ids=["dinov2", "clip", "vit"],
+)
+@pytest.mark.parametrize("size", [(640, 427), (301, 500), (256, 256)])
+def test_preprocessing_is_the_processors(processor, size):
+    image = tiny.pictures("heron", 1)[0].resize(size)
+    assert_close(pixel_values(image, processor), processor(image, return_tensors="pt").pixel_values, atol=0.04, rtol=0)
+
+
+def test_small_images_and_center_crop_false_keep_the_whole_frame():
+    small, large = PICTURE.resize((32, 32)), PICTURE.resize((600, 400))
+    for image, center_crop in [(small, True), (large, False)]:
+        expected = DINO(image, size={"height": 112, "width": 112}, do_center_crop=False, return_tensors="pt")
+        assert_close(pixel_values(image, DINO, 112, center_crop), expected.pixel_values)
+
+
+def test_a_sliver_of_an_image_is_not_blown_up():
+    assert pixel_values(Image.new("RGB", (1, 1_000_000)), DINO).shape == (1, 3, 224, 224)

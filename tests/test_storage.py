@@ -1,0 +1,169 @@
+import contextlib
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from markdown_it import MarkdownIt
+from torch.testing import assert_close
+from transformers import AutoModel
+
+from continual_prompts import AutoContinualModel, ContinualModel
+from continual_prompts.methods.registry import METHODS
+
+from . import tiny
+from .tiny import TASKS, edit_manifest, files_in, probe, teach
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+@pytest.fixture
+def model(base_folders):
+    return teach(tiny.make_model(base=AutoModel.from_pretrained(base_folders["vit"])), TASKS[:1])
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def fail_at_call(number, monkeypatch, on_failure):
+    """Make the `number`th change to the disk fail, as a full disk would."""
+    calls = []
+
+    def failing(original):
+        def call(*arguments, **options):
+            calls.append(original)
+            if len(calls) == number:
+                on_failure()
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return original(*arguments, **options)
+
+        return call
+
+    for name in ("fsync", "replace", "unlink"):
+        monkeypatch.setattr(os, name, failing(getattr(os, name)))
+    return calls
+
+
+@pytest.mark.parametrize("first_save", [False, True])
+def test_a_kill_or_a_full_disk_at_any_point_leaves_the_old_model_or_the_new(
+    first_save, model, folder, tmp_path, monkeypatch
+):
+    old, outcomes = probe(model), set()
+    new = probe(teach(model, TASKS[1:2]))
+    model.save_pretrained(tmp_path / "clean" / "model")
+    for number in range(1, 100):
+        full, killed = tmp_path / f"full-{number}" / "model", tmp_path / f"killed-{number}" / "model"
+        full.mkdir(parents=True) if first_save else shutil.copytree(folder, full)
+        with monkeypatch.context() as patch:
+            # The copy is the folder as a kill would leave it, before any of our clean-up.
+            calls = fail_at_call(number, patch, lambda full=full, killed=killed: shutil.copytree(full, killed))
+            with contextlib.suppress(OSError):
+                model.save_pretrained(full)
+        if len(calls) < number:
+            break
+        for place in (full, killed):
+            if first_save and not (place / "continual_config.json").exists():
+                outcomes.add("old")
+            else:
+                logits = probe(AutoContinualModel.from_pretrained(place))
+                assert torch.equal(logits, old) or torch.equal(logits, new)
+                outcomes.add("old" if torch.equal(logits, old) else "new")
+            model.save_pretrained(place)
+            assert files_in(place) == files_in(tmp_path / "clean" / "model")
+            assert not list(place.rglob("*.partial"))
+    assert outcomes == {"old", "new"} and number > 15
+
+
+@pytest.mark.parametrize("name", ["README.md", "model.safetensors", "tasks/todo.txt", "tasks"])
+def test_saving_never_overwrites_something_else(name, model, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(FileExistsError, match="holds something else"):
+        model.save_pretrained(tmp_path)
+    assert files_in(tmp_path) == {name: b"mine"}
+
+
+def test_saving_never_loses_a_task(model, folder):
+    teach(AutoContinualModel.from_pretrained(folder), TASKS[1:2]).save_pretrained(folder)
+    before = files_in(folder)
+    for behind in (lambda: model, lambda: teach(model, TASKS[2:])):
+        with pytest.raises(FileExistsError, match="task-2"):
+            behind().save_pretrained(folder)
+    with pytest.raises(FileExistsError, match="another model"):
+        teach(tiny.make_model("simplecil")).save_pretrained(folder)
+    assert files_in(folder) == before
+
+
+def test_peoples_own_files_and_words_in_the_folder_are_kept(model, folder):
+    (folder / "shared-notes.safetensors").write_text("mine")
+    (folder / "README.md").write_text((folder / "README.md").read_text() + "\nAsk the lab first.\n")
+    teach(model, TASKS[1:2]).save_pretrained(folder)
+    card = (folder / "README.md").read_text()
+    assert card.endswith("Ask the lab first.\n") and card.count("task-1") == card.count("task-2") == 1
+    assert (folder / "shared-notes.safetensors").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda manifest: manifest.update(format_version=2, tasks=7), "format 2, newer.*Upgrade"),
+        (lambda manifest: manifest["shared"].update(path="../shared-0123456789abcdef.safetensors"), "not a name"),
+        (lambda manifest: manifest["training"].update(path="/somewhere/else"), "not a name"),
+        (lambda manifest: manifest.update(method="this.s"), "no method 'this.s'"),
+        (lambda manifest: manifest["base"].update(architecture="BertModel"), "no supported architecture"),
+        (lambda manifest: manifest["config"].update(prompt_lenght=2), "Did you mean 'prompt_length'"),
+        (lambda manifest: manifest["preprocessing"].update(size=10**6), "size must be"),
+        (lambda manifest: manifest.pop("tasks"), "damaged: tasks is missing"),
+        (lambda manifest: manifest["tasks"][0]["classes"].pop(), "damaged"),
+        (lambda manifest: manifest["tasks"].clear(), "damaged"),
+    ],
+)
+def test_a_config_that_is_newer_or_tampered_with_is_refused(edit, message, folder):
+    edit_manifest(folder, edit)
+    with pytest.raises(ValueError, match=message):
+        AutoContinualModel.from_pretrained(folder)
+
+
+def test_a_base_that_moved_is_named_and_can_be_given(tmp_path):
+    model = teach(tiny.make_model(base=AutoModel.from_pretrained(tiny.save_base("vit", tmp_path / "old"))), TASKS[:1])
+    model.save_pretrained(tmp_path / "model")
+    (tmp_path / "old").rename(tmp_path / "new")
+    with pytest.raises(FileNotFoundError, match="old, which is gone"):
+        AutoContinualModel.from_pretrained(tmp_path / "model")
+    moved = ContinualModel.from_pretrained(AutoModel.from_pretrained(tmp_path / "new"), tmp_path / "model")
+    moved.save_pretrained(tmp_path / "model")
+    assert_close(probe(AutoContinualModel.from_pretrained(tmp_path / "model")), probe(model))
+
+
+def test_the_card_keeps_names_as_text_and_its_example_runs(model, tmp_path, monkeypatch, capsys):
+    names = ["<img src=x>", "a|b", "[link](http://x.y)", "*a* _b_ `c`", "maple_tree", "&amp; \\", "~~x~~ <!--"]
+    trainer = tiny.trainer_for(model)
+    trainer.train_task(tiny.dataset(names, 2), name="# <b>")
+    accuracy = trainer.evaluate(tiny.dataset(TASKS[0], seed=1)).accuracy
+    model.save_pretrained(tmp_path / "it's")
+    card = (tmp_path / "it's" / "README.md").read_text()
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(card)
+    cells = [token.children for token in tokens if token.type == "inline"][-3:]
+    assert [[(part.type, part.content) for part in cell] for cell in cells] == [
+        [("text", text)] for text in ("# <b>", "14", ", ".join(sorted(names)))
+    ]
+    assert f"Accuracy: {accuracy:.1%}, on 18" in card
+    monkeypatch.chdir(tmp_path)
+    exec(next(token.content for token in tokens if token.type == "fence"))
+    assert "'label':" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_format_1_opens_predicts_and_learns(method):
+    base = AutoModel.from_pretrained(FORMAT_1 / "base")
+    model = ContinualModel.from_pretrained(base, FORMAT_1 / method)
+    expected = json.loads((FORMAT_1 / "logits.json").read_text())[method]
+    pixels = torch.linspace(-20, 20, 2 * 3 * tiny.SIZE**2).sin().view(2, 3, tiny.SIZE, tiny.SIZE)
+    assert_close(model(pixels).logits, torch.tensor(expected), atol=1e-3, rtol=1e-3)
+    assert teach(model, TASKS[2:]).class_names == [name for names in TASKS for name in names]
