@@ -15,6 +15,7 @@ class Archive:
     def __init__(self, method: Method[Any], preprocessing: Preprocessing) -> None:
         self.method, self.preprocessing = method, preprocessing
         self.measurement: Measurement | None = None
+        self.steps_taken = 0
         self._memory_source: SavedModel | None = None  # set while the training file is still unread
 
     def bundle(self) -> Bundle:
@@ -38,6 +39,7 @@ class Archive:
             ),
             shared=shared,
             training=training,
+            steps_taken=self.steps_taken,
             measurement=self.measurement,
         )
         return Bundle(manifest, dict(zip((file.path for file in manifest.files), contents.values(), strict=True)))
@@ -47,7 +49,8 @@ class Archive:
         if not backbone.identity.fingerprint.matches(manifest.base.fingerprint):
             raise ValueError(
                 f"The base model {backbone.name or backbone.identity.architecture} has other weights than the one "
-                f"that this model learned on: {manifest.base.name or 'an unnamed ' + manifest.base.architecture}."
+                f"that this model learned on: {manifest.base.name or 'an unnamed ' + manifest.base.architecture}. "
+                "If it was changed after loading, rebuild it and call ContinualModel.from_pretrained(base, path)."
             )
         # Keep a name that still works. A folder may have moved, and then the new place is the better name.
         if manifest.base.revision or not backbone.identity.name:
@@ -60,7 +63,7 @@ class Archive:
         if self.method.reads_text:
             backbone.text.set_tokenizer(shared.pop("tokenizer").numpy().tobytes().decode())
         self.method.restore(Knowledge(tuple(tasks), task_tensors, shared, {}))
-        self.measurement, self._memory_source = manifest.measurement, saved
+        self.measurement, self.steps_taken, self._memory_source = manifest.measurement, manifest.steps_taken, saved
         if saved.is_local and saved.locate(manifest.training.path).exists():
             self.fetch_memory()  # now, since the next save into that folder deletes the file
 

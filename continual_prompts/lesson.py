@@ -70,12 +70,12 @@ class Lesson(nn.Module):
 
     def own_labels(self, labels: Tensor) -> Tensor:
         """From indices into all the model's classes, to indices into this task's."""
-        matches = labels.cpu().unsqueeze(1) == self.task.class_ids
-        if not matches.any(dim=1).all():
+        labels, (ids, places) = labels.cpu().long(), self.task.class_ids.sort()
+        if not torch.isin(labels, ids).all():
             raise ValueError(
                 f"labels must index class_names, and belong to the open task: {self.task.class_ids.tolist()!r:.200}."
             )
-        return matches.int().argmax(dim=1).to(self.method.backbone.device)
+        return places[torch.searchsorted(ids, labels)].to(self.method.backbone.device)
 
     def among_all_classes(self, logits: Tensor) -> Tensor:
         lowest = logits.new_full((len(logits), len(self.method.class_names)), torch.finfo(logits.dtype).min)
@@ -102,6 +102,9 @@ class Lesson(nn.Module):
                 self._compute_queries()
             with _full_precision(device):
                 tensors = method.end_task(self.task, self.data, self.learner) | lora
+                # Copies, which the caller's optimiser cannot reach. The digest lets a save tell diverged models apart.
+                tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+                tensors["data_digest"] = torch.tensor(list(bytes.fromhex(images.digest)), dtype=torch.uint8)
                 learned = method.snapshot()
                 method.restore(learned._replace(task_tensors=(*learned.task_tensors, tensors)))
                 if self.statistics:

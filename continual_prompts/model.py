@@ -26,7 +26,6 @@ from .methods.statistics_classifier import StatisticsClassifier
 from .processes import Processes, is_main_process
 from .settings import Count, Share, checked
 from .storage import folder, hub
-from .storage.files import SavedModel
 
 
 class Prediction(TypedDict):
@@ -184,13 +183,15 @@ class ContinualModel(nn.Module):
         token: hub.Token = None,
     ) -> Self:
         """Load onto `base`, which must have the weights that the model learned on."""
-        return cls._load(base, hub.open_model(path_or_repo, revision, token))
-
-    @classmethod
-    def _load(cls, base: nn.Module, saved: SavedModel) -> Self:
+        saved = hub.open_model(path_or_repo, revision, token)
         config = method_named(saved.manifest.method).config_class.from_dict(saved.manifest.config)
         model = cls(_build_method(base, config), saved.manifest.preprocessing)
-        model.archive.load(saved)
+        try:
+            model.archive.load(saved)
+        except FileNotFoundError:
+            if hub.open_model(path_or_repo, revision, token).manifest == saved.manifest:
+                raise
+            return cls.from_pretrained(base, path_or_repo, revision=revision, token=token)  # a save came in between
         return model
 
     def _require_idle(self, action: str) -> None:
@@ -212,9 +213,9 @@ class AutoContinualModel:
     def from_pretrained(
         path_or_repo: str | Path, *, revision: str | None = None, token: hub.Token = None
     ) -> ContinualModel:
-        saved = hub.open_model(path_or_repo, revision, token)
-        method_named(saved.manifest.method)  # fail before the base is downloaded
-        return ContinualModel._load(saved.manifest.base.load(token), saved)
+        manifest = hub.open_model(path_or_repo, revision, token).manifest
+        method_named(manifest.method)  # fail before the base is downloaded
+        return ContinualModel.from_pretrained(manifest.base.load(token), path_or_repo, revision=revision, token=token)
 
 
 def get_continual_model(model: nn.Module, config: MethodConfig, processor: Any = None) -> ContinualModel:

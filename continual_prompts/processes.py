@@ -21,6 +21,10 @@ class Processes(NamedTuple):
         """This process's part of `count` items. The parts follow each other, differ by one at most and may be empty."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
+    def check_agree(self, value: object) -> None:
+        if any(other != value for other in self.gather(value)):
+            raise ValueError("The processes differ in their model, data or settings. Give every machine the same.")
+
     def gather(self, value: Value) -> list[Value]:
         """Every process's value, in rank order."""
         values = [value] * self.size

@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import pytest
 from accelerate import Accelerator
 
 from continual_prompts import ContinualTrainer, TrainingConfig
@@ -55,5 +56,8 @@ if __name__ == "__main__":
         model, results[variant] = learn_and_measure(variant, accelerator)
         model.save_pretrained(own / variant)
     results["resumed"] = resume_after_interruption(accelerator, own / "checkpoints")
+    with pytest.raises(ValueError, match="processes differ"):
+        trainer = ContinualTrainer(tiny.make_model("simplecil"), accelerator=accelerator)
+        trainer.train_task(tiny.dataset(["ant"], seed=accelerator.process_index))
     (own / "results.json").write_text(json.dumps(results))
     accelerator.end_training()

@@ -149,3 +149,14 @@ def test_the_lora_trains_on_the_first_task_only():
     adapted = model.method.backbone.image(PIXELS)
     assert not torch.allclose(adapted, stock_features(tiny.make_base("vit")), atol=1e-4)
     assert torch.equal(tiny.teach(model, tiny.TASKS[1:]).method.backbone.image(PIXELS), adapted)
+
+
+def test_an_adapter_on_other_layers_is_never_trained_and_its_scale_counts():
+    def adapted(alpha):
+        torch.manual_seed(0)
+        return get_peft_model(tiny.make_base("vit"), LoraConfig(target_modules=["k_proj"], lora_alpha=alpha))
+
+    model = tiny.make_model(base=adapted(8))
+    model.begin_task(tiny.dataset(tiny.TASKS[0]))
+    assert not any(parameter.requires_grad for parameter in model.method.backbone.parameters())
+    assert [fingerprint(adapted(8)).matches(fingerprint(adapted(alpha))) for alpha in (8, 64)] == [True, False]

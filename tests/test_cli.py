@@ -108,16 +108,18 @@ def test_csv_holds_no_formula(run, tmp_path):
     tiny.write_folder(tmp_path / "odd", ["=1+1", "@a", "b;-2", 'c,"d"'], 1)
     run("learn model odd --base vit --method simplecil")
     (tmp_path / "+in").symlink_to("odd")
+    (tmp_path / "odd/=1+1/0.png").rename(tmp_path / "odd/=1+1/9\u202fAM.png")
     rows = list(csv.reader(io.StringIO(run("predict model +in --format csv").out)))
     assert [row[1] for row in rows] == ["label", "'=1+1", "'@a", "b;'-2", 'c,"d"']
-    assert rows[1][0] == "'+in/=1+1/0.png"
+    assert rows[1][0] == "'+in/=1+1/9\u202fAM.png"
 
 
 def test_trackers_receive_the_losses(run):
+    run("learn model autumn --base vit --epochs 1")
     report = json.loads(run("learn model spring --base vit --epochs 10 --tracker tensorboard --format json").out)
     events = EventAccumulator("runs/model").Reload()
     assert {"loss/classification", "loss/sparsity", "loss/matching"} <= set(events.Tags()["scalars"])
-    assert [event.step for event in events.Scalars("loss/total")] == [10, 20]
+    assert [event.step for event in events.Scalars("loss/total")] == [1 + 10, 1 + 20]
     assert events.Scalars("loss/total")[-1].value == pytest.approx(report["losses"]["total"])
 
 
@@ -145,3 +147,10 @@ def test_two_commands_at_once_keep_both_tasks(run):
     lines = [f"learn model {data} --base vit --name {data} --epochs 30".split() for data in ("spring", "autumn")]
     assert [process.wait() for process in [subprocess.Popen([*COMMAND, *line]) for line in lines]] == [0, 0]
     assert sorted(AutoContinualModel.from_pretrained("model").task_names) == ["autumn", "spring"]
+
+
+def test_only_our_own_checkpoints_are_removed(run, tmp_path):
+    (checkpoints := tmp_path / "model" / ".checkpoints").mkdir(parents=True)
+    (checkpoints / "mine.pt").touch()
+    run("learn model spring --base vit --epochs 1")
+    assert [path.name for path in checkpoints.iterdir()] == ["mine.pt"]

@@ -1,11 +1,12 @@
 import io
+import struct
 
 import numpy as np
 import pillow_heif
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.testing import assert_close
 
 from continual_prompts.data import images
@@ -76,6 +77,7 @@ def test_transparency_becomes_white():
         (b"", "not an image"),
         (saved(PICTURE, "a.jpg").content[:-20], "truncated"),
         (saved(PICTURE.convert("F"), "a.tif").content, "floating point"),
+        (saved(PICTURE.convert("I"), "a.tif").content, "32-bit"),
         (b"P5 9000 9000 255 ", "limit of 80,000,000 pixels"),  # a header alone, so nothing can have been decoded
         (b"P5 90000 90000 255 ", "limit of 80,000,000 pixels"),
     ],
@@ -130,3 +132,18 @@ def test_small_images_and_center_crop_false_keep_the_whole_frame():
 
 def test_a_sliver_of_an_image_is_not_blown_up():
     assert pixel_values(Image.new("RGB", (1, 1_000_000)), DINO).shape == (1, 3, 224, 224)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation_survives_a_mistyped_tag(orientation):
+    def exif(*tags):  # each is (id, type, count, value)
+        return (
+            b"Exif\0\0II*\0"
+            + struct.pack("<IH", 8, len(tags))
+            + b"".join(struct.pack("<HHII", *tag) for tag in tags)
+            + bytes(4)
+        )
+
+    turn, resolution_as_text = (0x0112, 3, 1, orientation), (0x011A, 2, 3, 0x3237)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(PICTURE, "a.jpg", exif=exif(turn)).content)))
+    assert difference(load_image(saved(PICTURE, "a.jpg", exif=exif(turn, resolution_as_text))), expected) == 0

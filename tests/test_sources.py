@@ -49,8 +49,19 @@ def test_a_folder_of_one_class_keeps_its_label(name, tmp_path):
     assert load_images(tiny.write_folder(tmp_path, [name])).class_names == [name]
 
 
-@pytest.mark.parametrize("folders", ["train/a train/b test/a", "Train val", "train/a", "train/a test/a extras"])
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "train/a train/b test/a",
+        "Train val",
+        "train/a",
+        "train/a test/a extras",
+        "train/a eval/a",
+        "training_set test_set",
+    ],
+)
 def test_splits_are_not_classes(folders, tmp_path):
+    (tmp_path / "annotations").mkdir()
     with pytest.raises(ValueError, match="holds splits"):
         load_images(tiny.write_folder(tmp_path, folders.split(), 1))
 
@@ -118,6 +129,8 @@ def test_json_lines(root):
         ("a.csv", CLEAN.encode("cp1252"), "not UTF-8"),
         ("a.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("a.csv", b"train/0.png,train\n", "needs a header"),
+        ("a.csv", b"file,label\ntrain/0.png,#N/A\n", "line 2 needs one label"),
+        ("a.csv", b"file,label\ntrain/0.png,3\ntrain/1.png,3.0\n", "'3' and '3.0' differ only"),
         ("a.csv", b"file,label\n", "no labelled images"),
         ("a.csv", b"file,label,class\ntrain/0.png,a,b\n", "which column"),
         ("a.csv", b"file,label\ntrain/0.png,\n", "line 2 needs one label"),
@@ -143,11 +156,15 @@ def test_data_sets_and_parquet(root, tmp_path):
     cifar = cifar.rename_columns({"image": "img", "label": "fine_label"}).add_column("coarse_label", [0] * 6)
     cifar.to_parquet(tmp_path / "a.parquet")
     paths = Dataset.from_dict({"file": [str(root / file) for file, _ in ROWS], "label": data["label"][:]})
+    archive = shutil.make_archive(tmp_path / "archive", "zip", root)
+    zipped = Dataset.from_dict({"file": [f"zip://{file}::{archive}" for file, _ in ROWS], "label": data["label"][:]})
     for source in (
         cifar.with_format("torch"),
         (tmp_path / "a.parquet").rename(root / "a.parquet"),
         DatasetDict(test=tiny.dataset(["other"]), train=data),
         paths,
+        paths.map(lambda row: {"file": row["file"].replace("/", "\\")}),
+        zipped.cast_column("file", datasets.Image()),
         paths.cast_column("file", datasets.Image()),
         data.select([5, 4, 3, 2, 1, 0]).select([5, 4, 3, 2, 1, 0]),
     ):

@@ -179,3 +179,18 @@ def test_metrics():
     known, unknown = torch.randint(2, 9, (50,)).float(), torch.randint(6, (30,)).float()
     expected = roc_auc_score([1] * 50 + [0] * 30, torch.cat([known, unknown]))
     assert metrics.auroc(known, unknown) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("first_images", "prompted"), [(6, False), (40, True)])
+def test_a_second_task_too_small_to_tell_goes_by_the_first_tasks_size(first_images, prompted):
+    trainer = tiny.trainer_for(tiny.make_model(), epochs=1)
+    trainer.train_task(tiny.dataset(tiny.TASKS[0], first_images))
+    trainer.train_task(tiny.dataset(tiny.TASKS[1], 1))
+    assert trainer.model.statistics.query_is_prompted == prompted
+
+
+@pytest.mark.parametrize("images", [1, 15])
+def test_ranpac_keeps_its_classes_after_a_small_task(images):
+    trainer = tiny.trainer_for(tiny.teach(tiny.make_model("ranpac"), tiny.TASKS))
+    trainer.train_task(tiny.dataset(list("pqrstuv"), images))
+    assert min(trainer.evaluate(tiny.dataset(trainer.model.class_names, seed=1)).per_task.values()) > 0.8

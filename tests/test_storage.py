@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModel
 
 from continual_prompts import AutoContinualModel, ContinualModel
+from continual_prompts.archive import Archive
 from continual_prompts.methods.registry import METHODS
 
 from . import tiny
@@ -167,3 +168,24 @@ def test_format_1_opens_predicts_and_learns(method):
     pixels = torch.linspace(-20, 20, 2 * 3 * tiny.SIZE**2).sin().view(2, 3, tiny.SIZE, tiny.SIZE)
     assert_close(model(pixels).logits, torch.tensor(expected), atol=1e-3, rtol=1e-3)
     assert teach(model, TASKS[2:]).class_names == [name for names in TASKS for name in names]
+
+
+def test_models_that_differ_only_in_their_images_do_not_overwrite_each_other(model, folder):
+    other = AutoContinualModel.from_pretrained(folder)
+    for seed, one in enumerate((model, other)):
+        tiny.trainer_for(one).train_task(tiny.dataset(["yak"], seed=seed))
+    other.save_pretrained(folder)
+    with pytest.raises(FileExistsError, match="task-2"):
+        model.save_pretrained(folder)
+
+
+def test_loading_survives_a_save_that_lands_meanwhile(model, folder, monkeypatch):
+    load = Archive.load
+
+    def save_first(archive, saved):
+        monkeypatch.undo()
+        teach(model, TASKS[1:2]).save_pretrained(folder)
+        load(archive, saved)
+
+    monkeypatch.setattr(Archive, "load", save_first)
+    assert torch.equal(probe(AutoContinualModel.from_pretrained(folder)), probe(model))

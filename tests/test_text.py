@@ -171,3 +171,11 @@ def test_rainbow_on_clip_learns_and_leaves_the_text_tower_alone():
 def test_text_methods_refuse_a_model_without_text():
     with pytest.raises(ValueError, match="needs a CLIPModel, not a ViTModel"):
         tiny.make_model("protps", tiny.make_base("vit"))
+
+
+def test_protps_encodes_each_image_once_unless_it_is_augmented():
+    for augmentation, expected in [(None, 18), ("flip", 18 * 3)]:
+        model, images = tiny.make_model("protps"), []
+        model.method.backbone.image.register_forward_hook(lambda *call, images=images: images.extend(call[-1]))
+        tiny.teach(model, tiny.TASKS[:1], augmentation=augmentation)
+        assert len(images) == expected

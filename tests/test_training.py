@@ -153,6 +153,8 @@ def test_evaluation_counts_each_image_once():
 
 def test_evaluating_again_reuses_features():
     trainer, data = trainer_for(teach(tiny.make_model())), dataset(TASKS[0], seed=1)
+    with torch.inference_mode():
+        trainer.evaluate(data.select([0]))
     report = trainer.evaluate(data)
     trainer.model.method.encode = lambda *_: pytest.fail("an image was encoded")
     assert trainer.evaluate(data) == report

@@ -109,6 +109,10 @@ def _weights(part: nn.Module) -> Iterator[Tensor]:
             yield from weight.chunk(2)
         elif name != "mask_token":  # unused, and absent from some checkpoints
             yield weight
+    for module in part.modules():
+        if isinstance(scales := getattr(module, "scaling", None), dict):  # a peft layer: how much each adapter counts
+            active = () if getattr(module, "disable_adapters", False) else getattr(module, "active_adapters", ())
+            yield torch.tensor([scale * (name in active) for name, scale in scales.items()], dtype=torch.float32)
 
 
 def _summarise(weight: Tensor) -> tuple[bytes, float]:

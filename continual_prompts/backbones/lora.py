@@ -10,7 +10,7 @@ from .vision import ImageEncoder
 
 
 def has_adapter(encoder: ImageEncoder) -> bool:
-    return any(not isinstance(encoder.get_submodule(path), nn.Linear) for path in _targets(encoder).values())
+    return any(type(module).__module__.startswith("peft.") for module in encoder.modules())
 
 
 def with_trainable_lora(encoder: ImageEncoder, rank: int) -> tuple[ImageEncoder, dict[str, nn.Parameter]]:

@@ -1,5 +1,6 @@
 """The `continual-prompts` command."""
 
+import io
 import logging
 import os
 import sys
@@ -14,6 +15,8 @@ from .output import complain
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)  # before any slow import
     _quieten_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     module, function = options.run.split(":")
     try:
         return getattr(import_module(module, __name__), function)(options) or 0

@@ -1,6 +1,5 @@
 """`continual-prompts learn`."""
 
-import shutil
 from argparse import Namespace
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -17,6 +16,7 @@ from ..methods.registry import method_for, method_named
 from ..model import AutoContinualModel, ContinualModel, get_continual_model
 from ..settings import checked, refuse_unknown
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
+from ..training.checkpoint import remove_checkpoints
 from ..training.config import TrainingConfig
 from ..training.trainer import ContinualTrainer, TaskReport, default_accelerator
 from .inputs import read_data, read_settings
@@ -53,7 +53,7 @@ def learn(options: Namespace) -> None:
         after = _accuracies(trainer, validation, None)
         model.save_pretrained(folder)
         if accelerator.is_main_process:
-            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+            remove_checkpoints(folder / CHECKPOINTS)
             _show_report(options, model, report, before, after)
     accelerator.end_training()
 

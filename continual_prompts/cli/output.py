@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unicodedata import category
 
 Row = Mapping[str, Any]
 
@@ -45,4 +46,5 @@ def _for_spreadsheet(cell: Any) -> Any:
 
 
 def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    """`text` with its control characters, and a file name's bytes that are not UTF-8, spelled out."""
+    return "".join(ascii(letter)[1:-1] if category(letter) in ("Cc", "Cs") else letter for letter in text)

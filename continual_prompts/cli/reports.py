@@ -36,7 +36,8 @@ def info(options: Namespace) -> None:
         {"task": task.name, "images": task.images, "bytes": task.file.size, "classes": ", ".join(task.classes)}
         for task in manifest.tasks
     ]
-    document = manifest.to_dict() | {"class_names": manifest.class_names}
+    document = manifest.to_dict()
+    document["class_names"] = manifest.class_names
     del document["base"]["fingerprint"]
     summary = [
         f"base:     {manifest.base.name or 'unnamed'} ({manifest.base.architecture})",

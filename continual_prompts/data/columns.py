@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+_NO_LABEL = ("", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")  # the rest are spreadsheets' errors
 _USUAL_NAMES = {
     "image": ("image", "img", "file", "filename", "path", "filepath", "imagepath", "imagefile"),
     "label": ("label", "labels", "finelabel", "class", "classname", "category", "target"),
@@ -43,7 +44,7 @@ def label_text(value: Any, where: str) -> str:
     """A label as a class name. Tables that passed through pandas spell whole numbers as 3.0."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if not isinstance(value, str | int) or not str(value).strip():
+    if not isinstance(value, str | int) or str(value).strip() in _NO_LABEL:
         raise ValueError(f"{where} needs one label, as text or a whole number, and has {value!r:.60}.")
     return str(value)
 

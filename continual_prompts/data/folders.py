@@ -1,6 +1,7 @@
 """Images in folders."""
 
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,24 +10,24 @@ from .images import SUFFIXES
 logger = logging.getLogger(__name__)
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_SPLIT = re.compile(
+    r"(train(ing)?|test(ing)?|val(id(ation)?)?|eval|dev)([ _-]?(set|data|images)|\d{4})?", re.IGNORECASE
+)
 
 
 def find_images(folder: Path) -> list[str]:
     """The images at any depth of `folder`, in the order of their paths."""
-    images, others = [], []
-    for path in _files(folder):
-        (images if _is_image(path) else others).append(str(path))
-    if others:
+    files = [(str(path), _is_image(path)) for path in _files(folder)]
+    if others := [file for file, is_image in files if not is_image]:
         logger.warning("Ignoring %d file(s) without an image's extension, such as %s.", len(others), others[0])
-    return images
+    return [file for file, is_image in files if is_image]
 
 
 def read_class_folders(root: Path) -> tuple[list[str], list[str]]:
     """The images under `root`, and for each the name of its top folder."""
     entries = _entries(root)
     folders = [path for path in entries if path.is_dir()]
-    _refuse_splits(root, folders)
+    _refuse_splits(root, [folder for folder in folders if any(map(_is_image, _files(folder)))])
     if loose := [path for path in entries if _is_image(path) and not path.is_dir()]:
         raise ValueError(f"{loose[0]} has no class: {root} must hold a folder per class, with the images inside.")
     images, labels = [], []
@@ -39,7 +40,7 @@ def read_class_folders(root: Path) -> tuple[list[str], list[str]]:
 
 
 def _refuse_splits(root: Path, folders: list[Path]) -> None:
-    splits = [folder for folder in folders if folder.name.lower() in _SPLITS]
+    splits = [folder for folder in folders if _SPLIT.fullmatch(folder.name)]
     nested = [split for split in splits if any(path.is_dir() for path in _entries(split))]
     # One folder called "train" among others is a class, whatever it holds.
     if (nested and len(splits) > 1) or (splits == folders and (nested or len(splits) > 1)):

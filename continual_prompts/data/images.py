@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 MAX_PIXELS = 80_000_000
 HEIC_SUFFIXES = (".heic", ".heif")
@@ -15,6 +15,15 @@ SUFFIXES = (
     *(".bmp", ".gif", ".ppm", ".pgm", ".pbm", *HEIC_SUFFIXES),
 )
 _FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM"]
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 
 if find_spec("pillow_heif"):
@@ -70,9 +79,12 @@ def _from_array(array: np.ndarray) -> Image.Image:
 def _upright_rgb(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:  # known from the header, before any decoding
         raise ValueError(_TOO_LARGE)
-    image = ImageOps.exif_transpose(image)
-    if image.mode == "F":
-        raise ValueError("its pixels are floating point, so their range is ambiguous; save it with 8 or 16 bits")
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):  # Pillow gives 16-bit PGM that mode
+        raise ValueError("its pixels are 32-bit or floating point, so their range is ambiguous; use 8 or 16 bits")
+    image.load()  # which turns a TIFF upright by itself
+    # Not ImageOps.exif_transpose, which also rewrites the other tags, and fails on those that cameras mistype.
+    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith("I"):
         image = _from_16_bit_grey(image)
     if image.has_transparency_data:  # what hides under a transparent pixel is arbitrary
@@ -83,8 +95,6 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 def _from_16_bit_grey(image: Image.Image) -> Image.Image:
     """Scale the levels, which Pillow's own conversion would clip to white."""
     levels = np.asarray(image).astype(np.int32)
-    if levels.min() < 0 or levels.max() > 65535:
-        raise ValueError("its grey levels do not fit 16 bits")
     levels[levels == image.info.get("transparency", -1)] = 65535
     return Image.fromarray(((levels + 128) // 257).astype(np.uint8))
 

@@ -46,10 +46,10 @@ def _json_rows(path: Path, columns: Columns) -> Iterator[Row]:
         try:
             row = json.loads(line)
         except json.JSONDecodeError as error:
-            raise ValueError(f"{where} is not JSON: {error.msg}.") from None
+            raise ValueError(f"{where} is not JSON: {error.msg}. Each line must be one whole object.") from None
         if not isinstance(row, dict):
             raise ValueError(f'{where} must be an object, such as {{"file": "a.jpg", "label": "heron"}}.')
-        yield where, *(row[columns.pick(role, list(row), where)] for role in ("image", "label"))
+        yield where, row[columns.pick("image", list(row), where)], row[columns.pick("label", list(row), where)]
 
 
 def _csv_rows(path: Path, columns: Columns) -> Iterator[Row]:

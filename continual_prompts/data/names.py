@@ -1,5 +1,6 @@
 """A class is its name, so names that only look different must not become different classes."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -22,9 +23,10 @@ def refuse_lookalikes(names: Iterable[str]) -> None:
     for name in names:
         letters = unicodedata.normalize("NFKC", name).casefold()
         key = "".join(letter for letter in letters if letter != " " and unicodedata.category(letter) != "Cf")
+        key = re.sub(r"^(\d+)\.0$", r"\1", key)  # as pandas writes whole numbers
         if seen.setdefault(key, name) != name:
             raise ValueError(
-                f"The class names {seen[key]!r} and {name!r} differ only in case, spaces or Unicode form. "
+                f"The class names {seen[key]!r} and {name!r} differ only in case, spaces or form. "
                 "Spell them alike if they are one class, or further apart if they are two."
             )
 

@@ -61,7 +61,8 @@ class Preprocessing(Settings):
     def pixel_values(self, frames: Sequence[Image.Image]) -> Tensor:
         """Float32 [images, 3, size, size]."""
         pixels = np.array([np.asarray(frame) for frame in frames], np.float32).reshape(-1, self.size, self.size, 3)
-        pixels = (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+        pixels -= np.array(self.mean, np.float32)
+        pixels /= np.array(self.std, np.float32)
         return torch.from_numpy(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2)))
 
     def _centre(self, width: int, height: int) -> Box:

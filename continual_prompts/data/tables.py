@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from datasets.utils.file_utils import xopen
 
 from ..settings import refuse_unknown
 from .columns import Columns, label_text
-from .images import EncodedImage, ImageSource
+from .images import EncodedImage, ImageSource, UnreadableImageError
 
 
 class ImageColumn(Sequence[ImageSource]):
@@ -30,8 +31,14 @@ class ImageColumn(Sequence[ImageSource]):
         cell = self.rows[index][self.column]
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
+        if isinstance(cell, str) and cell.startswith("zip://"):  # as datasets refers to a file in an archive
+            try:
+                with xopen(cell, "rb") as file:
+                    return EncodedImage(cell, file.read())
+            except (OSError, KeyError) as error:
+                raise UnreadableImageError(f"Cannot read {cell}: {error}.") from error
         if isinstance(cell, str):
-            return self.root / cell
+            return self.root / cell.replace("\\", "/")
         return EncodedImage(f"row {index} of the data set", cell or b"")
 
 

@@ -86,6 +86,8 @@ class Method(nn.Module, ABC, Generic[Config]):
         memory: What only further learning needs. It stays on the CPU.
     """
 
+    shared: TensorGroup
+
     default_base: ClassVar[str] = "facebook/dinov2-small"
     reads_text: ClassVar[bool] = False
     reads_queries: ClassVar[bool] = True  # whether `begin_task` and `end_task` use `data.queries`

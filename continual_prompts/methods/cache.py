@@ -31,6 +31,7 @@ class FeatureCache:
 
     def _keep(self, key: tuple[bytes, int], feature: Tensor) -> None:
         if not self._rows:  # memory is taken only as rows are written
-            self._table = feature.new_empty(MAX_BYTES // max(feature.nbytes, 1024), len(feature))
+            with torch.inference_mode(False):  # or it could not be written outside that mode
+                self._table = torch.empty(MAX_BYTES // max(feature.nbytes, 1024), len(feature))
         if len(self._rows) < len(self._table):
             self._table[self._rows.setdefault(key, len(self._rows))] = feature

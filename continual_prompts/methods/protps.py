@@ -111,7 +111,7 @@ class ProTPS(Method[ProTPSConfig]):
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         assert isinstance(learner, ProTPSLearner)
         tokens = nn.utils.rnn.pad_sequence([torch.tensor(name) for name in learner.names], True, _PADDING)
-        return {"prototypes": F.normalize(learner.prototypes), "prompts": learner.prompts.clone(), "tokens": tokens}
+        return {"prototypes": F.normalize(learner.prototypes), "prompts": learner.prompts, "tokens": tokens}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         features, encoder = self.features(pixel_values), self.backbone.text

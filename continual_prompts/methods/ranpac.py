@@ -17,6 +17,7 @@ from .probes import LoraLearner, linear
 from .registry import register_method
 
 PENALTIES = [10.0**power for power in range(8, -9, -1)]
+LEAST_SEARCH_IMAGES = 20  # held out
 SEARCH_IMAGES = 2000  # of a task, at most, choose the penalty
 
 
@@ -48,8 +49,7 @@ class RanPAC(Method[RanPACConfig]):
         penalty = self._penalty(data, statistics)
         self.memory |= statistics.tensors("ridge")
         self.share({"weights": Ridge(statistics, penalty, uniform_priors=False).weights})
-        # The mean gives the task's file a content of its own, by which saving tells diverged models apart.
-        return {"penalty": torch.tensor(penalty), "mean": data.queries.mean(dim=0)}
+        return {"penalty": torch.tensor(penalty)}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         return {"logits": DEFAULT_SCALE * linear(self._project(self.features(pixel_values)), self.shared["weights"])}
@@ -60,9 +60,12 @@ class RanPAC(Method[RanPACConfig]):
     def _penalty(self, data: TaskData, statistics: ClassStatistics) -> float:
         """The power of ten with the least squared error on a fifth of the task, after fitting on the rest."""
         rows = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[:SEARCH_IMAGES]
-        held_out = len(rows) // 5
-        if not held_out or len(data.labels.unique()) == 1:  # nothing to measure; a share of the variance is safe
+        asked, fitted = rows.tensor_split([len(rows) // 5])
+        asked = asked[torch.isin(data.labels[asked], data.labels[fitted])]
+        if len(asked) < LEAST_SEARCH_IMAGES or len(data.labels.unique()) == 1:
+            # Too little to measure, and the penalty governs all earlier classes too. A share of the variance is safe.
             return 0.1 * statistics.variance + 1e-6 * float(statistics.gram.trace())
+        rows, held_out = torch.cat([asked, fitted]), len(asked)
         features, targets = self._project(data.queries[rows]).double(), F.one_hot(data.labels[rows]).double()
         # In the dual form, one decomposition of an images × images matrix serves every penalty.
         values, vectors = torch.linalg.eigh(features[held_out:] @ features[held_out:].T)

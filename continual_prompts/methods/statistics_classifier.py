@@ -15,6 +15,8 @@ from ..heads.statistics import ClassStatistics
 from .base import Method
 
 PENALTY = 0.3  # times the features' variance
+TRUSTED_FIRST_TASK = 100  # images
+LEAST_HELD_OUT_IMAGES = 10
 HELD_OUT_IMAGES = 1000  # of a task, at most, are scored to calibrate and to choose the query
 
 
@@ -44,12 +46,16 @@ class StatisticsClassifier:
         def encode(prompted: bool) -> Tensor:
             return data.encode(lambda pixels: method.encode(pixels, _first_task(pixels) if prompted else None))
 
-        if not method.prompts_images or len(method.task_tensors) != 1 or self.query_is_prompted:
+        if not method.prompts_images or len(method.task_tensors) != 1:
             return encode(self.query_is_prompted)
         # So far the first statistics are unprompted, and the second are under the first prompt. That prompt has
         # seen none of the new images, so they show whether it helps beyond its own task.
         plain, prompted = encode(False), encode(True)
-        if self._held_out_error("second", prompted, data) >= self._held_out_error("first", plain, data):
+        if (data.labels.bincount()[data.labels] > 1).sum() >= LEAST_HELD_OUT_IMAGES:
+            helps = self._held_out_error("second", prompted, data) < self._held_out_error("first", plain, data)
+        else:  # too few to tell
+            helps = method.tasks[0].images >= TRUSTED_FIRST_TASK and len(method.tasks[0].class_names) > 1
+        if not helps:
             return plain
         method.memory |= self._statistics("second", ()).tensors("statistics/first")
         method.memory["statistics/evidence"] = calibration.no_evidence()

@@ -56,6 +56,7 @@ class Manifest(Settings):
     tasks: tuple[TaskRecord, ...]
     shared: FileRecord
     training: FileRecord
+    steps_taken: Index  # by all tasks, so that a tracker's curve goes on where it stopped
     measurement: Measurement | None
 
     @classmethod

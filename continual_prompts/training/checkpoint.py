@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors.torch
@@ -11,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..lesson import Lesson
-from ..storage.files import serialise, write_atomically
+from ..storage.files import PARTIAL_SUFFIX, serialise, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,13 @@ class Checkpoint:
             pass
         logger.warning("The checkpoint %s is damaged, so the task starts again.", self.path)
         return None
+
+
+def remove_checkpoints(folder: Path) -> None:
+    for path in [*folder.glob(PATTERN), *folder.glob(f".{PATTERN}{PARTIAL_SUFFIX}")]:
+        path.unlink()
+    with suppress(OSError):  # it is absent, or holds something else too
+        folder.rmdir()
 
 
 def _checksum(tensors: dict[str, Tensor]) -> Tensor:

@@ -48,7 +48,8 @@ def evaluate(
     if unknown and classes is None:
         logger.warning("Leaving out %d class(es) that the model has not learned, such as %r.", len(unknown), unknown[0])
 
-    candidates, classifiers = torch.tensor(sorted(ids.values()), device=model.device), []
+    candidates = torch.tensor(sorted(ids.values()), device=model.device)
+    classifiers: list[str] = []
 
     def answers(pixel_values: Tensor) -> Tensor:  # [images, classifiers]
         logits = model.classify(pixel_values)
@@ -57,7 +58,8 @@ def evaluate(
 
     data, labels = TaskData(images, labels, model.preprocessing, model.device, processes), labels[rows]
     hits = (data.encode(answers, rows) == labels.unsqueeze(1)).double()
-    by_classifier = dict(zip(max(processes.gather(classifiers), key=len), hits.T, strict=True))  # a process may be idle
+    names = processes.gather(classifiers)[-1]  # the last process is the one that always gets an image
+    by_classifier = dict(zip(names, hits.T, strict=True))
     right, counts = by_classifier.pop("logits"), labels.bincount(minlength=len(model.class_names))
     right_by_class = labels.bincount(right, minlength=len(counts))
     return EvaluationReport(

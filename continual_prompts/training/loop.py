@@ -52,8 +52,7 @@ class TrainingLoop:
     def run(self, first_logged_step: int) -> dict[str, float]:
         """Train, and return the mean losses of the last steps."""
         config, run, checkpoint = self.config, self._run_digest(), None
-        if len(set(self.processes.gather(run))) > 1:
-            raise ValueError("The processes differ in their model, data or settings. Give every machine the same.")
+        self.processes.check_agree(run)
         if config.checkpoint_dir:
             checkpoint = Checkpoint(config.checkpoint_dir, run, self.lesson, self.optimizer, self.scaler)
         start, losses = checkpoint.resume() if checkpoint else 0, {}

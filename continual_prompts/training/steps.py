@@ -41,7 +41,8 @@ class Steps:
         self, lesson: Lesson, seed: int, batch_size: int, accumulation: int, augmentation: Augmentation
     ) -> None:
         self.data, self.key = lesson.data, (seed, lesson.task.index)
-        self.labels, self.reads_pixels = lesson.own_labels(lesson.data.labels).cpu(), lesson.reads_pixels
+        self.labels = lesson.own_labels(lesson.data.labels).cpu()
+        self.reads_pixels = lesson.reads_pixels or augmentation != "none"
         self.accumulation, self.augmentation = accumulation, augmentation
         self.images_per_step = batch_size * accumulation * self.data.processes.size
 

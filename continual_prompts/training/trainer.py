@@ -43,7 +43,6 @@ class ContinualTrainer:
         self.accelerator = accelerator or default_accelerator()
         self.processes = _processes_of(self.accelerator)
         self.model, self.config = model.to(self.accelerator.device), config or TrainingConfig()
-        self._steps_taken = 0
         self._cache = FeatureCache()
 
     def train_task(self, data: Any, name: str | None = None) -> TaskReport:
@@ -51,18 +50,19 @@ class ContinualTrainer:
         model, config, started = self.model, replace(self.config), time.perf_counter()
         name = name_for_task(model.task_names, name)
         images, known = load_images(data), set(model.class_names)
+        self.processes.check_agree((images.digest, model.task_names, model.class_names))
         key, steps, losses = (config.seed, len(model.task_names)), 0, {}
         with seeded(*key, "begin"):
             model.begin_task(images, name, processes=self.processes)
         try:
             if model.lesson is not None and model.lesson.learner is not None:
                 loop = TrainingLoop(model.lesson, config, self.accelerator)
-                steps, losses = loop.step_count, loop.run(self._steps_taken)
+                steps, losses = loop.step_count, loop.run(model.archive.steps_taken)
             with seeded(*key, "end"):
                 model.end_task(images)
         finally:
             model.cancel_task()  # does nothing once the task has ended
-        self._steps_taken += steps
+        model.archive.steps_taken += steps
         return TaskReport(
             name=name,
             new_classes=[one for one in images.class_names if one not in known],
@@ -79,6 +79,7 @@ class ContinualTrainer:
         The model card quotes the last evaluation among all classes.
         """
         model, images = self.model, load_images(data, split=EVALUATION_SPLITS)
+        self.processes.check_agree((images.digest, model.task_names, model.class_names))
         model.method.cache = None if torch.is_autocast_enabled(model.device.type) else self._cache
         try:
             report = evaluate(model, images, classes, self.processes)

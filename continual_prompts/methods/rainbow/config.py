@@ -49,8 +49,6 @@ class RainbowPromptConfig(MethodConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.patch_dropout is None:
-            self.patch_dropout = 0.0 if self.classifier == "paper" else 0.5
         if self.prompt_length % 2:
             raise ValueError(f"prompt_length must be even, to split into keys and values, not {self.prompt_length}.")
         if self.layers == ():

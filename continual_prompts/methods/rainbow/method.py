@@ -28,6 +28,8 @@ class RainbowPrompt(Method[RainbowPromptConfig]):
     def __init__(self, config: RainbowPromptConfig, backbone: Backbone) -> None:
         if config.lora_rank is None:
             config.lora_rank = 0 if config.classifier == "paper" or has_adapter(backbone.image) else 8
+        if config.patch_dropout is None:
+            config.patch_dropout = 0.0 if config.classifier == "paper" else 0.5
         super().__init__(config, backbone)
         self.depth, self.width = backbone.image.depth, backbone.image.width
         if config.layers and max(config.layers) >= self.depth:
@@ -63,7 +65,9 @@ class RainbowPrompt(Method[RainbowPromptConfig]):
             return {"prompt": torch.zeros(self.depth, self.config.prompt_length, self.width), "gates": gates}
         base_prompts = torch.cat([learner.earlier_prompts, learner.base_prompt.unsqueeze(1)], dim=1)
         self.memory["base_prompts"] = base_prompts.cpu()
-        self.memory |= {f"evolver/{name}": weight.cpu() for name, weight in learner.evolver.state_dict().items()}
+        self.memory |= {
+            f"evolver/{name}": weight.to("cpu", copy=True) for name, weight in learner.evolver.state_dict().items()
+        }
         gates[list(learner.open_layers())] = True
         tensors = {"prompt": learner.evolved_prompt(), "gates": gates}
         if self.config.classifier == "paper":

@@ -1,0 +1,48 @@
+"""The example scripts and the docs' code, run on tiny base models."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from continual_prompts.cli import main
+
+from . import tiny
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, names in zip(("spring", "autumn", "held-out"), [*tiny.TASKS[:2], tiny.TASKS[0]], strict=True):
+        tiny.write_folder(tmp_path / "photos" / folder, names)
+    tiny.pictures("heron", 1)[0].save("heron.jpg")
+
+
+def test_the_example_scripts(photos, base_folders, capsys):
+    for data in ("photos/spring", "photos/autumn"):
+        runpy.run_path(ROOT / "examples/monthly_update.py")["main"]("wildlife", data, base_folders["vit"])
+    runpy.run_path(ROOT / "examples/own_loop.py")["main"]("photos/spring", base_folders["vit"])
+    output = capsys.readouterr().out
+    assert "task-2 added ['dog', 'eel']" in output and "'label': 'ant'" in output
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_docs_python(page, photos, base_folders):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    code = code.replace("facebook/dinov2-small", base_folders["vit"]).replace("me/wildlife", f"me/{page.stem}")
+    exec(code.replace("openai/clip-vit-base-patch32", base_folders["clip"]), names := {})
+    assert len(names["model"].predict(["heron.jpg"])[0]) == 1
+
+
+def test_the_docs_commands(photos, base_folders):
+    text = (ROOT / "docs/command-line.md").read_text().replace("facebook/dinov2-small", base_folders["vit"])
+    Path("settings.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
+    commands = re.findall(r"^continual-prompts (.*)", text.replace("--image-size 112", ""), re.MULTILINE)
+    assert commands and [main(shlex.split(line, comments=True)) for line in commands] == [0] * len(commands)
