@@ -16,7 +16,6 @@ from .methods.base import Batch, Method, Task, Tensors
 from .methods.statistics_classifier import StatisticsClassifier
 from .processes import Processes
 
-LORA_LEARNING_RATE = 0.5  # as a share of the method's
 
 
 class Lesson(nn.Module):
@@ -64,8 +63,8 @@ class Lesson(nn.Module):
         if self.learner is not None:
             self.learner.set_progress(share)
 
-    def parameter_groups(self, learning_rate: float) -> list[dict[str, Any]]:
-        groups = [(self.learner, learning_rate), (self.lora, learning_rate * LORA_LEARNING_RATE)]
+    def parameter_groups(self, learning_rate: float, lora_learning_rate: float) -> list[dict[str, Any]]:
+        groups = [(self.learner, learning_rate), (self.lora, lora_learning_rate)]
         return [{"params": list(part.parameters()), "lr": rate} for part, rate in groups if part]
 
     def own_labels(self, labels: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import pytest
 from continual_prompts.cli import main
 
 from . import tiny
+from .loopback_hub import TOKEN
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,7 +42,8 @@ def test_the_docs_python(page, photos, base_folders):
     assert len(names["model"].predict(["heron.jpg"])[0]) == 1
 
 
-def test_the_docs_commands(photos, base_folders):
+def test_the_docs_commands(photos, base_folders, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
     text = (ROOT / "docs/command-line.md").read_text().replace("facebook/dinov2-small", base_folders["vit"])
     Path("settings.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
     commands = re.findall(r"^continual-prompts (.*)", text.replace("--image-size 112", ""), re.MULTILINE)

@@ -193,4 +193,5 @@ def test_a_second_task_too_small_to_tell_goes_by_the_first_tasks_size(first_imag
 def test_ranpac_keeps_its_classes_after_a_small_task(images):
     trainer = tiny.trainer_for(tiny.teach(tiny.make_model("ranpac"), tiny.TASKS))
     trainer.train_task(tiny.dataset(list("pqrstuv"), images))
-    assert min(trainer.evaluate(tiny.dataset(trainer.model.class_names, seed=1)).per_task.values()) > 0.8
+    *earlier, newest = trainer.evaluate(tiny.dataset(trainer.model.class_names, seed=1)).per_task.values()
+    assert earlier == [1, 1, 1] and newest > 0.5  # RanPAC favours the classes with more images

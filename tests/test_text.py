@@ -147,7 +147,7 @@ def test_a_name_that_does_not_fit_is_refused_before_any_encoding(method):
 
 
 def test_the_longest_name_that_fits_is_learned():
-    assert tiny.probe(tiny.teach(tiny.make_model("protps", classifier="paper"), [["ant", "z" * 70]])).isfinite().all()
+    assert tiny.probe(tiny.teach(tiny.make_model("protps", classifier="paper"), [["ant", "z" * 66]])).isfinite().all()
 
 
 def test_a_float16_checkpoint_learns_and_reloads(tmp_path):

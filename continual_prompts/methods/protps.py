@@ -34,10 +34,10 @@ class ProTPSConfig(TextMethodConfig):
     """
 
     classifier: Classifier = "statistics"
-    prompt_length: Count = 4
+    prompt_length: Count = 8
     sampled_names: Index = 10
     contrastive_weight: Weight = 1.0
-    prototype_rate: Positive = 0.1
+    prototype_rate: Positive = 0.01
     text_candidates: Count = 5
     text_weight: Share = 0.2
 
@@ -91,7 +91,7 @@ class ProTPS(Method[ProTPSConfig]):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(epochs=4, batch_size=32, learning_rate=0.002, augmentation="none")
+        return Recipe(epochs=4, batch_size=32, learning_rate=0.06, augmentation="none")
 
     def check_task(self, task: Task) -> None:
         self._tokens(task)

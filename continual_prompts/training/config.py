@@ -22,6 +22,7 @@ class TrainingConfig(Settings):
         steps: Exactly this many optimiser steps for each task, in place of `epochs`.
         batch_size: Images in each forward pass of each process.
         learning_rate: Adam's rate at the start. It falls to 0 along a cosine.
+        lora_learning_rate: The same for a LoRA.
         augmentation: "none", "flip" (left to right) or "crop" (a random resized crop, and a flip).
         seed: With the data and the settings, it decides the result.
         precision: Of training steps. "auto" follows the `Accelerator`, and otherwise the hardware.
@@ -36,6 +37,7 @@ class TrainingConfig(Settings):
     steps: Count | None = None
     batch_size: Count | None = None
     learning_rate: Positive | None = None
+    lora_learning_rate: Positive = 0.001
     augmentation: Augmentation | None = None
     seed: Index = 0
     precision: Precision = "auto"

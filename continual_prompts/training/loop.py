@@ -43,7 +43,8 @@ class TrainingLoop:
         self.steps = Steps(lesson, config.seed, recipe.batch_size, accumulation, recipe.augmentation)
         self.step_count = config.step_count(recipe, len(lesson.data), self.steps.images_per_step)
         self.dtype = training_dtype(config.precision, accelerator.mixed_precision, device)
-        self.optimizer = torch.optim.Adam(lesson.parameter_groups(recipe.learning_rate), fused=True)
+        groups = lesson.parameter_groups(recipe.learning_rate, config.lora_learning_rate)
+        self.optimizer = torch.optim.Adam(groups, fused=True)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         # A process's Accelerator has one precision for good, so float16 may need a loss scaler of our own.
         self.scaler = accelerator.scaler or torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
@@ -126,7 +127,7 @@ class TrainingLoop:
 
     def _run_digest(self) -> str:
         lesson, config = self.lesson, self.config
-        schedule = (config.seed, config.max_grad_norm, self.recipe, self.step_count, self.steps.images_per_step)
+        schedule = (config.seed, config.max_grad_norm, self.peak_rates, self.recipe, self.step_count, self.steps.images_per_step)
         subject = (lesson.method.config, lesson.data.preprocessing, lesson.method.backbone.identity.fingerprint.signs)
         digest = hashlib.sha256(repr((schedule, subject, self.scaler.is_enabled(), lesson.data.images.digest)).encode())
         for tensors in lesson.before.task_tensors:

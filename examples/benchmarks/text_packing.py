@@ -15,7 +15,7 @@ from transformers import CLIPConfig, CLIPModel
 from continual_prompts.backbones.linear import speed_up_linears
 from continual_prompts.backbones.text import TextEncoder
 
-PROMPT_LENGTH, IMAGES, START, END = 4, 8, 49406, 49407
+PROMPT_LENGTH, IMAGES, START, END = 8, 8, 49406, 49407
 
 
 def megabytes(field):
