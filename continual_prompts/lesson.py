@@ -17,7 +17,6 @@ from .methods.statistics_classifier import StatisticsClassifier
 from .processes import Processes
 
 
-
 class Lesson(nn.Module):
     """Holds a task's trainable parameters and nothing frozen, so it is all that Accelerate has to wrap."""
 
@@ -28,7 +27,7 @@ class Lesson(nn.Module):
         preprocessing: Preprocessing,
         images: LabelledImages,
         name: str | None,
-        processes: Processes | None,
+        processes: Processes,
     ) -> None:
         super().__init__()
         self._method = [method]  # in a list, which keeps it from becoming a submodule
@@ -37,9 +36,7 @@ class Lesson(nn.Module):
         method.check_task(self.task)
         with self._undone_on_error():
             method.tasks.append(self.task)
-            self.data = TaskData(
-                images, self._labels(images), preprocessing, method.backbone.device, processes or Processes()
-            )
+            self.data = TaskData(images, self._labels(images), preprocessing, method.backbone.device, processes)
             self._compute_queries()
             self.learner = method.begin_task(self.task, self.data)
             trains_lora = self.learner is not None and method.trains_lora(self.task)

@@ -79,17 +79,13 @@ class ContinualModel(nn.Module):
             raise ValueError(f"pixel_values must be float [images, 3, {size}, {size}], as preprocess() makes them.")
         pixel_values = pixel_values.to(self.device, torch.float32)
         if self.lesson is not None:
-            logits, losses = self.lesson(
-                Batch(pixel_values, None if labels is None else self.lesson.own_labels(labels))
-            )
-            logits = self.lesson.among_all_classes(logits)
+            own_labels = None if labels is None else self.lesson.own_labels(labels)
+            own_logits, losses = self.lesson(Batch(pixel_values, own_labels))
+            logits = self.lesson.among_all_classes(own_logits)
         else:
-            logits = self.classify(pixel_values)["logits"]
-            losses = (
-                {}
-                if labels is None
-                else {"classification": nn.functional.cross_entropy(logits, labels.to(self.device))}
-            )
+            logits, losses = self.classify(pixel_values)["logits"], {}
+            if labels is not None:
+                losses["classification"] = nn.functional.cross_entropy(logits, labels.to(self.device))
         return ContinualOutput(logits) if labels is None else ContinualOutput(logits, sum_losses(losses), losses)
 
     def classify(self, pixel_values: Tensor) -> Tensors:
@@ -113,13 +109,9 @@ class ContinualModel(nn.Module):
         predictions: list[list[Prediction]] = []
         for pixel_values in in_threads(self.preprocess, batches):
             best = self.classify(pixel_values.to(self.device))["logits"].softmax(dim=1).topk(min(top_k, len(names)))
-            predictions += [
-                [
-                    {"label": names[i] if score >= threshold else None, "score": score}
-                    for score, i in zip(*top, strict=True)
-                ]
-                for top in zip(best.values.tolist(), best.indices.tolist(), strict=True)
-            ]
+            for scores, ids in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+                ranked = zip(scores, ids, strict=True)
+                predictions.append([{"label": names[i] if p >= threshold else None, "score": p} for p, i in ranked])
         return predictions
 
     # Learning. `ContinualTrainer` calls these, and so can a loop of your own.
@@ -128,7 +120,8 @@ class ContinualModel(nn.Module):
         """Add the task's classes and its trainable parameters. `processes` is for the trainer."""
         self._require_idle("begin another")
         self.archive.fetch_memory()
-        self.lesson = Lesson(self.method, self.statistics, self.preprocessing, load_images(data), name, processes)
+        images, processes = load_images(data), processes or Processes()
+        self.lesson = Lesson(self.method, self.statistics, self.preprocessing, images, name, processes)
         self.lesson.train(self.training)
 
     def set_progress(self, share: float) -> None:
@@ -239,8 +232,7 @@ def _build_method(base: nn.Module, config: MethodConfig) -> Method[Any]:
 
 
 def _listed(images: Any) -> list[ImageSource]:
-    if isinstance(images, str | os.PathLike | Image.Image | np.ndarray) and not (
-        isinstance(images, np.ndarray) and images.ndim == 4
-    ):
+    is_one_array = isinstance(images, np.ndarray) and images.ndim < 4
+    if is_one_array or isinstance(images, str | os.PathLike | Image.Image):
         raise TypeError("Pass a list of images, even for one: [image].")
     return list(images)

@@ -57,7 +57,10 @@ class StatisticsClassifier:
             helps = method.tasks[0].images >= TRUSTED_FIRST_TASK and len(method.tasks[0].class_names) > 1
         if not helps:
             return plain
-        method.memory |= self._statistics("second", ()).tensors("statistics/first")
+        method.memory |= {
+            f"statistics/first/{part}": method.memory[f"statistics/second/{part}"]
+            for part in ("counts", "sums", "gram")
+        }
         method.memory["statistics/evidence"] = calibration.no_evidence()
         method.share({"statistics/query_is_prompted": torch.tensor(True)})
         return prompted

@@ -127,7 +127,14 @@ class TrainingLoop:
 
     def _run_digest(self) -> str:
         lesson, config = self.lesson, self.config
-        schedule = (config.seed, config.max_grad_norm, self.peak_rates, self.recipe, self.step_count, self.steps.images_per_step)
+        schedule = (
+            config.seed,
+            config.max_grad_norm,
+            self.peak_rates,
+            self.recipe,
+            self.step_count,
+            self.steps.images_per_step,
+        )
         subject = (lesson.method.config, lesson.data.preprocessing, lesson.method.backbone.identity.fingerprint.signs)
         digest = hashlib.sha256(repr((schedule, subject, self.scaler.is_enabled(), lesson.data.images.digest)).encode())
         for tensors in lesson.before.task_tensors:
