@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .data.labelled import LabelledImages
 from .data.names import clean_name, refuse_lookalikes
 from .data.passes import TaskData
 from .data.preprocessing import Preprocessing
-from .data.sources import LabelledImages
-from .methods.base import Batch, Method, Task, Tensors
+from .methods.base import Batch, Method
+from .methods.knowledge import Task, Tensors
 from .methods.statistics_classifier import StatisticsClassifier
 from .processes import Processes
 

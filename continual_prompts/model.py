@@ -15,17 +15,22 @@ from .archive import Archive
 from .backbones import Backbone
 from .backbones.identity import load_processor, load_tokenizer
 from .data.batches import in_threads
-from .data.images import ImageSource, load_image
+from .data.images import ImageSource
+from .data.names import RETIRED, clean_name, refuse_lookalikes
 from .data.preprocessing import Preprocessing
 from .data.sources import load_images
+from .devices import send
 from .lesson import Lesson, sum_losses
-from .methods.base import Batch, Method, Tensors
+from .methods.base import Batch, Method
 from .methods.config import MethodConfig
+from .methods.knowledge import Tensors
 from .methods.registry import method_for, method_named
 from .methods.statistics_classifier import StatisticsClassifier
 from .processes import Processes, is_main_process
-from .settings import Count, Share, checked
+from .settings import Count, Share, checked, refuse_unknown
 from .storage import folder, hub
+from .storage.files import serialise
+from .upkeep import relabelled
 
 
 class Prediction(TypedDict):
@@ -69,13 +74,20 @@ class ContinualModel(nn.Module):
     # Predicting
 
     def preprocess(self, images: Sequence[ImageSource]) -> Tensor:
-        """Float32 pixel values on the CPU, for paths, PIL images or uint8 arrays."""
-        return self.preprocessing.pixel_values([self.preprocessing.frame(load_image(one)) for one in _listed(images)])
+        """Float32 pixel values on the CPU, for image or clip paths, PIL images or uint8 arrays.
+
+        They are [images, 3, size, size], or with a clip among them [images, frames, 3, size, size].
+        """
+        return self.preprocessing.pixel_values([self.preprocessing.frames(one) for one in _listed(images)])
 
     def forward(self, pixel_values: Tensor, labels: Tensor | None = None) -> ContinualOutput:
         """Logits, and the loss for `labels` that index `class_names`. During a task, only its classes compete."""
         size = self.preprocessing.size
-        if pixel_values.shape[1:] != (3, size, size) or not pixel_values.is_floating_point():
+        if (
+            pixel_values.ndim not in (4, 5)
+            or pixel_values.shape[-3:] != (3, size, size)
+            or not pixel_values.is_floating_point()
+        ):
             raise ValueError(f"pixel_values must be float [images, 3, {size}, {size}], as preprocess() makes them.")
         pixel_values = pixel_values.to(self.device, torch.float32)
         if self.lesson is not None:
@@ -91,7 +103,7 @@ class ContinualModel(nn.Module):
     def classify(self, pixel_values: Tensor) -> Tensors:
         """The "logits", and those of the method's partial classifiers."""
         self._require_idle("predict")
-        if not self.method.tasks:
+        if not self.class_names:
             raise ValueError("This model knows no classes yet. Teach it a task first.")
         if self.statistics:
             return {"logits": self.statistics.classify(pixel_values)}
@@ -108,7 +120,7 @@ class ContinualModel(nn.Module):
         batches = (images[start : start + batch_size] for start in range(0, len(images), batch_size))
         predictions: list[list[Prediction]] = []
         for pixel_values in in_threads(self.preprocess, batches):
-            best = self.classify(pixel_values.to(self.device))["logits"].softmax(dim=1).topk(min(top_k, len(names)))
+            best = self.classify(send(pixel_values, self.device))["logits"].softmax(dim=1).topk(min(top_k, len(names)))
             for scores, ids in zip(best.values.tolist(), best.indices.tolist(), strict=True):
                 ranked = zip(scores, ids, strict=True)
                 predictions.append([{"label": names[i] if p >= threshold else None, "score": p} for p, i in ranked])
@@ -134,7 +146,8 @@ class ContinualModel(nn.Module):
         lesson.check_same_classes(images)
         self.lesson = None
         lesson.finish(images)
-        self.archive.measurement = None
+        learned = repr((lesson.task.name, lesson.task.class_names)).encode()
+        self.archive.record("learn", learned + serialise(self.method.snapshot().task_tensors[-1]), lesson.before)
 
     def cancel_task(self) -> None:
         """Go back to how the model was before `begin_task`."""
@@ -148,6 +161,42 @@ class ContinualModel(nn.Module):
         note = "" if self.lesson is not None else " (a task's parameters exist from begin_task to end_task)"
         share = 100 * trainable / total
         print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {share:.4f}{note}")
+
+    # Looking after it
+
+    def rename_class(self, name: str, new_name: str) -> None:
+        """If `new_name` is another class of this model, the two become one."""
+        self._relabel(name, clean_name(new_name))
+
+    def retire_class(self, name: str) -> None:
+        """Never answer `name` again. If it is taught again later, it starts afresh."""
+        self._relabel(name, RETIRED)
+
+    def undo_task(self) -> None:
+        """Go back to before the last task, but keep what has been renamed or retired since."""
+        self._require_idle("undo")
+        if not self.task_names:
+            raise ValueError("This model has no task to undo.")
+        if (earlier := self.archive.before_last_task()) is None:
+            raise ValueError(f"{self.task_names[-1]} cannot be undone: a model keeps only one step back, now used.")
+        self.archive.fetch_memory()  # or it would be read later, over the earlier one
+        self.method.restore(earlier)
+        self.archive.record("undo", b"", None)
+
+    def _relabel(self, name: str, new_name: str) -> None:
+        self._require_idle("change a class")
+        name = clean_name(name)
+        refuse_unknown("class", [name], self.class_names)
+        others = [other for other in self.class_names if other != name]
+        if new_name != RETIRED:
+            refuse_lookalikes([*others, new_name])
+        elif not others:
+            raise ValueError(f"{name!r} is the model's only class, so it cannot be retired.")
+        self.archive.fetch_memory()
+        earlier, change = self.archive.before_last_task(), (name, new_name, self.method, self.statistics)
+        earlier = relabelled(earlier, *change) if earlier else None
+        self.method.restore(relabelled(self.method.snapshot(), *change))
+        self.archive.record("retire" if new_name == RETIRED else "rename", repr((name, new_name)).encode(), earlier)
 
     # Saving and loading
 

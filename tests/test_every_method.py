@@ -102,16 +102,18 @@ def test_earlier_task_files_never_change(model, folder):
     teach(model, TASKS[2:]).save_pretrained(folder)
     after = files_in(folder / "tasks")
     assert len(after) == 3 and before.items() <= after.items()
-    assert len(files_in(folder)) == 3 + 4  # with the shared and training files, the config and the card
+    assert len(files_in(folder)) <= 3 + 6  # with the config, the card, and two shared and training files each
 
 
 def test_learning_after_a_reload_equals_learning_without_one(case, model, folder):
     assert torch.equal(probe(teach(case.load(folder), TASKS[2:])), probe(teach(model, TASKS[2:])))
 
 
-@pytest.mark.parametrize("pattern", ["tasks/001-*", "shared-*", "training-*", "continual_config.json"])
-def test_a_damaged_or_missing_file_is_refused_by_name(case, folder, pattern):
-    (path,) = folder.glob(pattern)
+@pytest.mark.parametrize("role", ["task", "shared", "training", "config"])
+def test_a_damaged_or_missing_file_is_refused_by_name(case, model, folder, role):
+    manifest = model.archive.bundle().manifest
+    files = {"task": manifest.tasks[1].file, "shared": manifest.shared, "training": manifest.training}
+    path = folder / (files[role].path if role in files else "continual_config.json")
     content = path.read_bytes()
     path.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
     with pytest.raises(ValueError, match=f"{path.name} is damaged"):
@@ -122,7 +124,8 @@ def test_a_damaged_or_missing_file_is_refused_by_name(case, folder, pattern):
 
 
 def test_predicting_needs_no_training_file(case, model, folder):
-    next(folder.glob("training-*")).unlink()
+    for path in folder.glob("training-*"):
+        path.unlink()
     assert torch.equal(probe(case.load(folder)), probe(model))
 
 

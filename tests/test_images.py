@@ -106,7 +106,7 @@ def test_paths_pil_images_and_arrays_agree(tmp_path):
 
 def pixel_values(image, processor, image_size=None, center_crop=True):
     steps = Preprocessing.from_processor(processor, image_size, center_crop)
-    return steps.pixel_values([steps.frame(image)])
+    return steps.pixel_values([steps.frames(image)])
 
 
 DINO = transformers.BitImageProcessorPil(size={"shortest_edge": 256}, crop_size={"height": 224, "width": 224})

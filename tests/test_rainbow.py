@@ -100,7 +100,7 @@ def test_every_ablation_learns(switch):
     model = tiny.teach(tiny.make_model(classifier="paper", **switch), tiny.TASKS[:1], epochs=10, learning_rate=0.03)
     assert tiny.trainer_for(model).evaluate(tiny.dataset(tiny.TASKS[0], seed=1)).accuracy > 0.8
     if "layers" in switch:
-        assert model.method.task_tensors[0]["gates"].tolist() == [True, False, True]
+        assert model.method.task_tensors[0]["gates"].tolist() == [[True, False, True]]
 
 
 def test_the_three_losses_are_eq_7():
@@ -129,7 +129,9 @@ def test_each_image_picks_its_own_stored_prompt_and_the_evolver_stays_idle(monke
     for pixels in model.preprocess(tiny.probe_images()).split(1):
         task = max(tasks, key=lambda task: F.cosine_similarity(task["key"], encoder(pixels)))
         prefixes = {
-            i: Prefix(rows[None, :10], rows[None, 10:]) for i, rows in enumerate(task["prompt"]) if task["gates"][i]
+            i: Prefix(rows[None, :10], rows[None, 10:])
+            for i, rows in enumerate(task["prompt"][0])
+            if task["gates"][0, i]
         }
         feature = encoder(pixels, prefixes)[0]
         expected.append(torch.cat([one["head/weight"] @ feature + one["head/bias"] for one in tasks]))

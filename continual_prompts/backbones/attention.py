@@ -24,6 +24,11 @@ class Prefix(NamedTuple):
     value: Tensor  # [batch, rows, width]
     log_gate: Tensor | None = None  # [batch], added to the rows' attention logits; -inf removes them
 
+    def repeated(self, times: int) -> "Prefix":
+        """For a batch in which each image stands `times` times in a row."""
+        parts: list[Any] = [one if one is None or len(one) == 1 else one.repeat_interleave(times, 0) for one in self]
+        return Prefix(*parts)
+
 
 class _Active(threading.local):
     # Per thread, so that concurrent predictions cannot see each other's prompts. A forward keyword would be

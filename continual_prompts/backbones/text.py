@@ -8,6 +8,8 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..devices import send
+
 Tokens = Sequence[int]  # a text's token ids, without the start and the end token
 
 PACK_TOKENS = 128  # of names, in one sequence: attention is quadratic in it
@@ -41,7 +43,7 @@ class TextEncoder(nn.Module):
 
     def embed(self, tokens: Tokens | Sequence[Tokens]) -> Tensor:
         table = self.embeddings.token_embedding
-        return table(torch.tensor(tokens, dtype=torch.long, device=table.weight.device))
+        return table(send(torch.tensor(tokens, dtype=torch.long), table.weight.device))
 
     def all_pairs(self, prompts: Tensor, names: Sequence[Tokens]) -> Tensor:
         """Every prompt [prompts, length, width] before every name -> [prompts, names, feature size].
@@ -86,12 +88,12 @@ class TextEncoder(nn.Module):
         owner = torch.repeat_interleave(lengths)  # 0 for the context, then 1, 2, ... for the names
         visible = ((owner == 0) | (owner == owner[:, None])).tril()
         hidden = self._tower(torch.cat([contexts, names], dim=1), positions, visible)
-        return self.readout(hidden[:, lengths.cumsum(0)[1:] - 1]).float()
+        return self.readout(hidden[:, send(lengths.cumsum(0)[1:] - 1, hidden.device)]).float()
 
     def _tower(self, tokens: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
         # Not through the embeddings' own forward, which refuses a pack that is longer than one text may be.
-        hidden = tokens + self.embeddings.position_embedding(positions.to(tokens.device))
-        mask = visible[None, None].to(tokens.device)
+        hidden = tokens + self.embeddings.position_embedding(send(positions, tokens.device))
+        mask = send(visible[None, None], tokens.device)
         return self.encoder(inputs_embeds=hidden, attention_mask=mask).last_hidden_state
 
 

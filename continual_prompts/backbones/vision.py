@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..devices import send
 from .architectures import role_path, vision_parts
 from .attention import Prefix, accept_prefixes, prefixed
 
@@ -32,7 +33,14 @@ class ImageEncoder(nn.Module):
     def forward(
         self, pixel_values: Tensor, prefixes: Mapping[int, Prefix] | None = None, patch_dropout: float = 0.0
     ) -> Tensor:
-        """Features [batch, feature size], under `prefixes` by layer. `patch_dropout` is for training steps."""
+        """Features [batch, feature size], under `prefixes` by layer. `patch_dropout` is for training steps.
+
+        Clips are [batch, frames, 3, size, size], and their feature is the mean of their frames'.
+        """
+        if pixel_values.ndim == 5:
+            repeated = {layer: prefix.repeated(pixel_values.shape[1]) for layer, prefix in (prefixes or {}).items()}
+            features = self.forward(pixel_values.flatten(0, 1), repeated, patch_dropout)
+            return features.unflatten(0, pixel_values.shape[:2]).mean(dim=1)
         hidden = self.stem(self.embeddings(pixel_values, **self._embedding_options))
         if patch_dropout:
             hidden = _drop_patches(hidden, patch_dropout)
@@ -71,4 +79,4 @@ def _drop_patches(hidden: Tensor, share: float) -> Tensor:
     """Keep the class token and a random part of the patches, the same for the whole batch."""
     patches = hidden.shape[1] - 1
     kept = 1 + torch.randperm(patches)[: max(1, round(patches * (1 - share)))]
-    return hidden[:, torch.cat([kept.new_zeros(1), kept])]
+    return hidden[:, send(torch.cat([kept.new_zeros(1), kept]), hidden.device)]

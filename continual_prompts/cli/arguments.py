@@ -6,6 +6,7 @@ from typing import NoReturn
 from .. import __version__
 
 _DATA = "a folder per class, a CSV or JSON Lines list of files and labels, a Parquet file, or a Hub data set"
+_FOLDER = "the model's folder"
 _MODEL = "a saved model's folder, or its Hub repository"
 
 
@@ -28,7 +29,7 @@ def build_parser() -> ArgumentParser:
         subparser.add_argument("--format", choices=["table", "json", "csv"], default="table", help="of the results")
         return subparser
 
-    learn = command("learn", ".learn:learn", "Create a model, or add a task to one.", "the model's folder")
+    learn = command("learn", ".learn:learn", "Create a model, or add a task to one.", _FOLDER)
     _add_data(learn, "train")
     learn.add_argument("--name", help="the task's name (default: task-1, task-2, ...)")
     learn.add_argument("--base", help="a new model's base, by Hub name or folder (default: the method's)")
@@ -41,7 +42,7 @@ def build_parser() -> ArgumentParser:
     learn.add_argument("--tracker", metavar="NAME", help="log the losses to an Accelerate tracker, e.g. tensorboard")
     learn.add_argument("--log-dir", metavar="DIR", default="runs", help="the tracker's folder (default: runs)")
 
-    predict = command("predict", ".predict:predict", "Name the class of each image.")
+    predict = command("predict", ".predict:predict", "Name the class of each image or clip.")
     predict.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
     predict.add_argument("--top-k", type=int, metavar="K", default=1, help="classes for each image (default: 1)")
     predict.add_argument("--threshold", type=float, metavar="SCORE", help="give no label under this score, 0 to 1")
@@ -53,6 +54,29 @@ def build_parser() -> ArgumentParser:
     push = command("push", ".push:push", "Upload a model to the Hugging Face Hub.")
     push.add_argument("repo", metavar="REPO", help="such as me/wildlife")
     push.add_argument("--private", action="store_true", default=None, help="if the repository is new")
+
+    rename = command("rename", ".upkeep:rename", "Rename a class, or merge it into another.", _FOLDER)
+    rename.add_argument("name", metavar="CLASS")
+    rename.add_argument("new_name", metavar="NEW_NAME", help="if the model has this class, the two become one")
+    command("retire", ".upkeep:retire", "Stop answering a class.", _FOLDER).add_argument("name", metavar="CLASS")
+    command("undo", ".upkeep:undo", "Take back the last task.", _FOLDER)
+
+    explain = command("explain", ".explain:explain", "Draw where in an image a class is seen, by Grad-CAM.")
+    explain.add_argument("image", metavar="IMAGE")
+    explain.add_argument("--label", metavar="CLASS", help="default: the model's answer")
+    explain.add_argument("--output", metavar="FILE.png", help="default: the image's name, with -explained.png")
+
+    export = command("export", ".export:export", "Write a model as one ONNX file.")
+    export.add_argument("file", metavar="FILE.onnx")
+
+    benchmark = command("benchmark", ".benchmark:benchmark", "Compare methods, and write a report.", None)
+    benchmark.add_argument("recipe", metavar="RECIPE.toml")
+    benchmark.add_argument("--output", metavar="DIR", help="for the results, and to resume (default: results/RECIPE)")
+    benchmark.add_argument("--data", action="append", help="a Hub name or folder, once for each of the recipe's")
+    benchmark.add_argument("--base", help="in place of the recipe's, for every method")
+    benchmark.add_argument("--image-size", type=int, metavar="N", help="likewise")
+    benchmark.add_argument("--epochs", type=int, metavar="N", help="likewise")
+    benchmark.add_argument("--seeds", type=int, metavar="N", nargs="+", help="likewise")
 
     command("demo", ".demo:demo", "Learn handwritten digits in five tasks, save, reload and predict.", None)
     return parser

@@ -3,7 +3,6 @@
 import sys
 import tempfile
 from argparse import Namespace
-from importlib.util import find_spec
 
 import numpy as np
 from datasets import Dataset
@@ -18,6 +17,7 @@ from ..api import (
     TrainingConfig,
     get_continual_model,
 )
+from ..extras import require_extra
 from .output import show
 
 BASE, IMAGE_SIZE = "facebook/dinov2-small", 70
@@ -27,8 +27,7 @@ TRAINING_IMAGES, TEST_IMAGES = slice(0, 40), slice(40, 70)  # of each digit
 
 
 def demo(options: Namespace) -> None:
-    if not find_spec("sklearn"):
-        raise ModuleNotFoundError("The demo's digits come from scikit-learn. Install this package's [demo] extra.")
+    require_extra("demo", "sklearn", "The demo's digits")
     base, training = AutoModel.from_pretrained(BASE), TrainingConfig(augmentation="none")  # digits do not mirror
     model = get_continual_model(base, RainbowPromptConfig(image_size=IMAGE_SIZE))
     trainers = {

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..data.labelled import LabelledImages
 from ..data.lists import read_text
-from ..data.sources import LabelledImages, load_images
+from ..data.sources import load_images
 
 _FLAGS = ("base", "method", "image_size", "epochs", "seed")
 
@@ -17,17 +18,19 @@ def read_data(options: Namespace, data: str, split: str | Sequence[str]) -> Labe
     return load_images(data, split=split, skip_unreadable=options.skip_unreadable, **columns)
 
 
+def read_toml(path: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(Path(path).expanduser()))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(
+            f"{path} is not TOML: {error}. Lines look like epochs = 4, learning_rate = 0.001 "
+            "or base = 'C:\\models\\vit', with text in straight quotes."
+        ) from None
+
+
 def read_settings(options: Namespace) -> dict[str, Any]:
     """The settings file's values, overridden by the flags."""
-    settings = {}
-    if options.config:
-        try:
-            settings = tomllib.loads(read_text(Path(options.config).expanduser()))
-        except tomllib.TOMLDecodeError as error:
-            raise ValueError(
-                f"{options.config} is not TOML: {error}. Lines look like epochs = 4, learning_rate = 0.001 "
-                "or base = 'C:\\models\\vit', with text in straight quotes."
-            ) from None
+    settings = read_toml(options.config) if options.config else {}
     if options.epochs is not None:
         settings.pop("steps", None)
     return settings | {name: value for name in _FLAGS if (value := getattr(options, name)) is not None}

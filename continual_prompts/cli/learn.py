@@ -9,8 +9,9 @@ from typing import Any
 from accelerate import Accelerator
 
 from ..backbones.identity import load_base
+from ..data.labelled import LabelledImages
 from ..data.names import refuse_lookalikes
-from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, LabelledImages
+from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_for, method_named
 from ..model import AutoContinualModel, ContinualModel, get_continual_model

@@ -5,11 +5,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from ..data.batches import in_threads, progress_bar
 from ..data.folders import find_images
-from ..data.images import UnreadableImageError, load_image
+from ..data.frames import Frames
+from ..data.images import UnreadableImageError
 from ..model import AutoContinualModel
 from ..settings import Count, checked
 from ..training.trainer import default_accelerator
@@ -21,9 +20,9 @@ def predict(options: Namespace) -> int:
     batch_size = checked("--batch-size", options.batch_size, Count)
     model = AutoContinualModel.from_pretrained(options.model).to(default_accelerator().device)
 
-    def read(file: str) -> tuple[str, Image.Image | None]:
+    def read(file: str) -> tuple[str, Frames | None]:
         try:
-            return file, model.preprocessing.frame(load_image(file))
+            return file, model.preprocessing.frames(file)
         except UnreadableImageError as error:
             complain(error)
             return file, None

@@ -33,7 +33,7 @@ def evaluate(options: Namespace) -> None:
 def info(options: Namespace) -> None:
     manifest = open_model(options.model).manifest
     rows = [
-        {"task": task.name, "images": task.images, "bytes": task.file.size, "classes": ", ".join(task.classes)}
+        {"task": task.name, "images": task.images, "bytes": task.file.size, "classes": ", ".join(task.class_names)}
         for task in manifest.tasks
     ]
     document = manifest.to_dict()
@@ -47,4 +47,6 @@ def info(options: Namespace) -> None:
         f"shared:   {manifest.shared.size:,} bytes",
         f"training: {manifest.training.size:,} bytes, needed only to learn more",
     ]
+    if undo := manifest.undo:
+        summary.append(f"undo:     {undo.shared.size + undo.training.size:,} bytes, needed only to undo the last task")
     show(options.format, document, rows, "\n".join(summary))

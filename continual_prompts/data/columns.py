@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 _NO_LABEL = ("", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")  # the rest are spreadsheets' errors
 _USUAL_NAMES = {
-    "image": ("image", "img", "file", "filename", "path", "filepath", "imagepath", "imagefile"),
+    "image": ("image", "img", "file", "filename", "path", "filepath", "imagepath", "imagefile", "video", "clip"),
     "label": ("label", "labels", "finelabel", "class", "classname", "category", "target"),
 }
 

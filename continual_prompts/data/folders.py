@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .images import SUFFIXES
+from .frames import SUFFIXES
 
 logger = logging.getLogger(__name__)
 
@@ -16,10 +16,12 @@ _SPLIT = re.compile(
 
 
 def find_images(folder: Path) -> list[str]:
-    """The images at any depth of `folder`, in the order of their paths."""
+    """The images and clips at any depth of `folder`, in the order of their paths."""
     files = [(str(path), _is_image(path)) for path in _files(folder)]
     if others := [file for file, is_image in files if not is_image]:
-        logger.warning("Ignoring %d file(s) without an image's extension, such as %s.", len(others), others[0])
+        logger.warning(
+            "Ignoring %d file(s) without an image's or a clip's extension, such as %s.", len(others), others[0]
+        )
     return [file for file, is_image in files if is_image]
 
 

@@ -34,17 +34,18 @@ if find_spec("pillow_heif"):
 
 
 class EncodedImage(NamedTuple):
-    """An image file's content, as data sets hold it."""
+    """A file's content, as data sets hold it."""
 
     name: str
     content: bytes
+    is_clip: bool = False
 
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | EncodedImage
 
 
 class UnreadableImageError(ValueError):
-    """An image is missing, damaged, too large or of an unknown kind."""
+    """An image or a clip is missing, damaged, too large or of an unknown kind."""
 
 
 def load_image(source: ImageSource) -> Image.Image:
@@ -68,6 +69,11 @@ def load_image(source: ImageSource) -> Image.Image:
         raise UnreadableImageError(f"Cannot read {name}: {_reason(name, error)}.") from error
 
 
+def refuse_too_large(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(_TOO_LARGE)
+
+
 def _from_array(array: np.ndarray) -> Image.Image:
     if array.dtype != np.uint8:
         raise ValueError(f"An image array must be uint8, from 0 to 255: the range of {array.dtype} is ambiguous.")
@@ -77,8 +83,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    if image.width * image.height > MAX_PIXELS:  # known from the header, before any decoding
-        raise ValueError(_TOO_LARGE)
+    refuse_too_large(*image.size)  # known from the header, before any decoding
     if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):  # Pillow gives 16-bit PGM that mode
         raise ValueError("its pixels are 32-bit or floating point, so their range is ambiguous; use 8 or 16 bits")
     image.load()  # which turns a TIFF upright by itself

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 MAX_NAME_LENGTH = 255
+RETIRED = ""  # stands in a task's classes for one that was retired
 
 
 def clean_name(name: str) -> str:
@@ -29,6 +30,11 @@ def refuse_lookalikes(names: Iterable[str]) -> None:
                 f"The class names {seen[key]!r} and {name!r} differ only in case, spaces or form. "
                 "Spell them alike if they are one class, or further apart if they are two."
             )
+
+
+def distinct_classes(names: Iterable[str]) -> list[str]:
+    """Each class once, where it first occurs."""
+    return [name for name in dict.fromkeys(names) if name != RETIRED]
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:

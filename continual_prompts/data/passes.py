@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..devices import send
 from ..processes import Processes
 from .batches import in_threads, progress_bar
-from .images import load_image
+from .labelled import LabelledImages
 from .preprocessing import Preprocessing
-from .sources import LabelledImages
 
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 64  # a CPU is quickest while a batch fits its cache
 
@@ -39,7 +39,7 @@ class TaskData:
         own_pixels = in_threads(self._own_pixels, batches)
         for batch, pixel_values in zip(batches, progress_bar(own_pixels, description, len(batches)), strict=True):
             with torch.no_grad():
-                encoded = encode(pixel_values.to(self.device)).cpu() if len(pixel_values) else None
+                encoded = encode(send(pixel_values, self.device)).cpu() if len(pixel_values) else None
             yield batch, torch.cat([part for part in self.processes.gather(encoded) if part is not None])
 
     def encode(self, encode: Callable[[Tensor], Tensor], rows: Sequence[int] | None = None) -> Tensor:
@@ -58,5 +58,5 @@ class TaskData:
         return zip(self.queries.split(256), self.labels.split(256), strict=True)
 
     def _own_pixels(self, batch: Sequence[int]) -> Tensor:
-        images = (load_image(self.images.image(batch[index])) for index in self.processes.share(len(batch)))
-        return self.preprocessing.pixel_values([self.preprocessing.frame(image) for image in images])
+        sources = (self.images.image(batch[index]) for index in self.processes.share(len(batch)))
+        return self.preprocessing.pixel_values([self.preprocessing.frames(source) for source in sources])

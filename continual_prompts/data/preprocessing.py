@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ImageOps
 from torch import Tensor
 
 from ..settings import Count, Positive, Range, Settings
+from .frames import Frames, load_frames
+from .images import ImageSource
 
 Augmentation = Literal["none", "flip", "crop"]
 Box = tuple[float, float, float, float]
@@ -50,20 +52,26 @@ class Preprocessing(Settings):
             std=tuple(np.broadcast_to(std, 3) / scale),
         )
 
-    def frame(self, image: Image.Image) -> Image.Image:
-        return image.resize((self.size, self.size), self.resample, self._centre(*image.size))
+    def frames(
+        self, source: ImageSource | Frames, augmentation: Augmentation = "none", rng: random.Random | None = None
+    ) -> Frames:
+        """An image or a clip at the backbone's size. With `rng` it is augmented, all of a clip's frames alike."""
+        frames = load_frames(source, rng)
+        width, height = frames[0].size
+        box = _random_box(width, height, rng) if rng and augmentation == "crop" else self._centre(width, height)
+        # A clip may change its resolution midway.
+        resized = (frame.resize((width, height)) if frame.size != (width, height) else frame for frame in frames)
+        cut = [frame.resize((self.size, self.size), self.resample, box) for frame in resized]
+        return Frames(map(ImageOps.mirror, cut) if rng and augmentation != "none" and rng.random() < 0.5 else cut)
 
-    def augmented_frame(self, image: Image.Image, augmentation: Augmentation, rng: random.Random) -> Image.Image:
-        box = _random_box(*image.size, rng) if augmentation == "crop" else self._centre(*image.size)
-        frame = image.resize((self.size, self.size), self.resample, box)
-        return ImageOps.mirror(frame) if augmentation != "none" and rng.random() < 0.5 else frame
-
-    def pixel_values(self, frames: Sequence[Image.Image]) -> Tensor:
-        """Float32 [images, 3, size, size]."""
-        pixels = np.array([np.asarray(frame) for frame in frames], np.float32).reshape(-1, self.size, self.size, 3)
+    def pixel_values(self, items: Sequence[Frames]) -> Tensor:
+        """Float32 [images, 3, size, size]. With clips, [clips, frames, 3, size, size], and images are repeated."""
+        length = max(map(len, items), default=1)
+        arrays = [np.asarray(frame) for frames in items for frame in frames * (length // len(frames))]
+        pixels = np.array(arrays, np.float32).reshape(-1, length, self.size, self.size, 3)
         pixels -= np.array(self.mean, np.float32)
         pixels /= np.array(self.std, np.float32)
-        return torch.from_numpy(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2)))
+        return torch.from_numpy(np.ascontiguousarray(np.moveaxis(pixels, -1, -3))).squeeze(1)
 
     def _centre(self, width: int, height: int) -> Box:
         """What resizing and then cropping would keep. Resampling just this box is safe for any aspect ratio."""

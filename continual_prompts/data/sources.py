@@ -1,12 +1,10 @@
 """Every kind of labelled data, read into one form."""
 
-import hashlib
 import logging
 import os
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +12,16 @@ from . import lists
 from .batches import in_threads, progress_bar
 from .columns import Columns
 from .folders import read_class_folders
-from .images import SUFFIXES as IMAGE_SUFFIXES
-from .images import ImageSource, UnreadableImageError, load_image
+from .frames import SUFFIXES as IMAGE_SUFFIXES
+from .frames import load_frames
+from .images import ImageSource, UnreadableImageError
+from .labelled import LabelledImages
 from .names import clean_name, in_natural_order, refuse_lookalikes
 
 logger = logging.getLogger(__name__)
 
 TRAINING_SPLITS = ("train",)
 EVALUATION_SPLITS = ("test", "validation", "valid", "val")
-
-
-@dataclass(frozen=True, repr=False)
-class LabelledImages:
-    """Images that are known to be readable, with their classes. Only references are held, never pixels."""
-
-    sources: Sequence[ImageSource]
-    rows: Sequence[int]  # the sources in use
-    labels: Sequence[str]  # one for each of `rows`
-    class_names: Sequence[str]
-    digest: str  # of the pixels and labels
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def image(self, index: int) -> ImageSource:
-        return self.sources[self.rows[index]]
 
 
 def load_images(
@@ -49,7 +32,7 @@ def load_images(
     label_column: str | None = None,
     skip_unreadable: bool = False,
 ) -> LabelledImages:
-    """Read labelled images, and check that each one decodes.
+    """Read labelled images or clips, and check that each one decodes.
 
     `train_task` and `evaluate` call this themselves. Call it first, and hand them the result, to set its options.
 
@@ -72,8 +55,14 @@ def load_images(
     labels = [cleaned[raw_labels[row]] for row in checksums]
     position = {cleaned[name]: index for index, name in enumerate(order) if name in cleaned}
     class_names = sorted(in_natural_order(labels), key=lambda name: position.get(name, 0))
-    digest = hashlib.sha256(repr((list(checksums.values()), labels)).encode()).hexdigest()
-    return LabelledImages(sources, list(checksums), labels, class_names, digest)
+    return LabelledImages(sources, list(checksums), labels, list(checksums.values()), class_names)
+
+
+def read_column(data: Any, column: str, split: Sequence[str], image_column: str | None) -> list[str]:
+    """A further column of a list or a data set, such as a year: its value for each of the `sources`."""
+    if isinstance(data, str | os.PathLike) and Path(data).is_dir():
+        raise ValueError(f"{data} is a folder per class, which has no column {column!r}. Use a list or a data set.")
+    return [clean_name(value) for value in _read(data, Columns(image_column, column), split)[1]]
 
 
 def _read(data: Any, columns: Columns, splits: Sequence[str]) -> tuple[Sequence[ImageSource], list[str], list[str]]:
@@ -109,7 +98,7 @@ def _decode_all(sources: Sequence[ImageSource], skip_unreadable: bool) -> dict[i
 
     def decode(row: int) -> int | UnreadableImageError:
         try:
-            return zlib.crc32(load_image(sources[row]).tobytes())
+            return zlib.crc32(b"".join(frame.tobytes() for frame in load_frames(sources[row])))
         except UnreadableImageError as error:
             return UnreadableImageError(str(error))  # without the traceback, which holds the image
 

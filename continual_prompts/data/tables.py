@@ -12,6 +12,8 @@ from ..settings import refuse_unknown
 from .columns import Columns, label_text
 from .images import EncodedImage, ImageSource, UnreadableImageError
 
+_MEDIA = (datasets.Image, datasets.Video)
+
 
 class ImageColumn(Sequence[ImageSource]):
     """Reads one row at a time, so that the images stay on disk."""
@@ -19,10 +21,11 @@ class ImageColumn(Sequence[ImageSource]):
     def __init__(self, dataset: datasets.Dataset, column: str, root: Path) -> None:
         self.rows, self.column, self.root = dataset.select_columns(column), column, root
         feature = dataset.features[column]
-        if isinstance(feature, datasets.Image):
-            self.rows = self.rows.cast_column(column, datasets.Image(decode=False))
+        self.holds_clips = isinstance(feature, datasets.Video)
+        if isinstance(feature, _MEDIA):
+            self.rows = self.rows.cast_column(column, type(feature)(decode=False))
         elif not isinstance(feature, datasets.Value | dict):
-            raise ValueError(f"The column {column!r} must hold datasets.Image values, paths or bytes, not {feature}.")
+            raise ValueError(f"The column {column!r} must hold Image or Video values, paths or bytes, not {feature}.")
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -39,7 +42,7 @@ class ImageColumn(Sequence[ImageSource]):
                 raise UnreadableImageError(f"Cannot read {cell}: {error}.") from error
         if isinstance(cell, str):
             return self.root / cell.replace("\\", "/")
-        return EncodedImage(f"row {index} of the data set", cell or b"")
+        return EncodedImage(f"row {index} of the data set", cell or b"", self.holds_clips)
 
 
 def open_dataset(source: Any, splits: Sequence[str]) -> datasets.Dataset:
@@ -68,11 +71,11 @@ def open_dataset(source: Any, splits: Sequence[str]) -> datasets.Dataset:
 def read_dataset(dataset: datasets.Dataset, columns: Columns, root: Path) -> tuple[ImageColumn, list[str], list[str]]:
     """The images, their labels, and the order of classes if a `ClassLabel` gives one."""
 
-    def pick(role: str, feature_type: type) -> str:
+    def pick(role: str, feature_type: type | tuple[type, ...]) -> str:
         typed = [name for name, feature in dataset.features.items() if isinstance(feature, feature_type)]
         return columns.pick(role, dataset.column_names, "the data set", typed)
 
-    images, label = ImageColumn(dataset, pick("image", datasets.Image), root), pick("label", datasets.ClassLabel)
+    images, label = ImageColumn(dataset, pick("image", _MEDIA), root), pick("label", datasets.ClassLabel)
     values, names = dataset.select_columns(label)[:][label], getattr(dataset.features[label], "names", [])
     if names:
         by_id = dict(enumerate(names))  # -1 marks an unlabelled row

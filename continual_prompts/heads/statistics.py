@@ -1,7 +1,7 @@
 """Sums over labelled features, which add up to the same whichever way the features are split into tasks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -11,25 +11,28 @@ from torch import Tensor
 
 @dataclass
 class ClassStatistics:
-    counts: Tensor  # [classes]; all three are float64, on the CPU
+    counts: Tensor  # [classes]; all are float64, on the CPU
     sums: Tensor  # [classes, size]
     gram: Tensor  # [size, size]: the sum of every feature's outer product
+    retired: Tensor  # [1 + size]: the count and the sum of the features that are in `gram` but no longer in a class
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor], name: str, classes: int, size: int) -> Self:
         """A copy of what `tensors` holds under `name`, if anything, with room for `classes`."""
-        zeros = (torch.zeros(shape, dtype=torch.float64) for shape in ((classes,), (classes, size), (size, size)))
-        statistics = cls(*zeros)
+        shapes = ((classes,), (classes, size), (size, size), (1 + size,))
+        statistics = cls(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
         if f"{name}/counts" in tensors:
             known = len(tensors[f"{name}/counts"])
             statistics.counts[:known], statistics.sums[:known] = tensors[f"{name}/counts"], tensors[f"{name}/sums"]
-            for gram in (statistics.gram, statistics.gram.T):
-                gram.masked_scatter_(_upper_triangle(size), tensors[f"{name}/gram"])
+            statistics.retired += tensors[f"{name}/retired"]
+            for row, values in enumerate(tensors[f"{name}/gram"].split(list(range(size, 0, -1)))):
+                statistics.gram[row, row:] = statistics.gram[row:, row] = values
         return statistics
 
     def tensors(self, name: str) -> dict[str, Tensor]:
-        half = self.gram.masked_select(_upper_triangle(len(self.gram)))  # it is symmetric
-        return {f"{name}/counts": self.counts, f"{name}/sums": self.sums, f"{name}/gram": half}
+        half = torch.cat([values[row:] for row, values in enumerate(self.gram)])  # it is symmetric
+        parts = {"counts": self.counts, "sums": self.sums, "gram": half, "retired": self.retired}
+        return {f"{name}/{part}": tensor for part, tensor in parts.items()}
 
     def add(self, features: Tensor, labels: Tensor) -> None:
         features = features.double()
@@ -37,11 +40,22 @@ class ClassStatistics:
         self.sums.index_add_(0, labels, features)
         self.gram.addmm_(features.T, features)
 
+    def regrouped(self, destinations: Tensor) -> Self:
+        """With class i moved to `destinations[i]`, or retired at -1."""
+        rows = torch.column_stack([self.counts, self.sums])
+        kept = sum_by_class(rows, destinations, int(destinations.max()) + 1)
+        return replace(self, counts=kept[:, 0], sums=kept[:, 1:], retired=self.retired + rows[destinations < 0].sum(0))
+
     @property
     def variance(self) -> float:
         """The features' mean squared distance from their overall mean."""
-        total = self.counts.sum()
-        return float(self.gram.trace() / total - (self.sums.sum(dim=0) / total).square().sum())
+        count, total = self.counts.sum() + self.retired[0], self.sums.sum(dim=0) + self.retired[1:]
+        return float(self.gram.trace() / count - (total / count).square().sum())
+
+
+def sum_by_class(rows: Tensor, class_ids: Tensor, classes: int) -> Tensor:
+    """[classes, size]. Rows of the class -1 are left out."""
+    return rows.new_zeros(1 + classes, rows.shape[1]).index_add(0, 1 + class_ids, rows)[1:]
 
 
 def class_means(features: Tensor, labels: Tensor, class_ids: Tensor) -> Tensor:
@@ -53,7 +67,3 @@ def cosines(features: Tensor, directions: Tensor) -> Tensor:
     """[images, directions], in float32 also under autocast."""
     with torch.autocast(features.device.type, enabled=False):
         return F.normalize(features, dim=-1) @ F.normalize(directions, dim=-1).T
-
-
-def _upper_triangle(size: int) -> Tensor:
-    return torch.ones(size, size, dtype=torch.bool).triu()

@@ -1,9 +1,9 @@
 """What a method is: a way to make a learner for a task, to keep its result, and to classify with all results."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,27 +11,12 @@ from torch import Tensor, nn
 from ..backbones import Backbone
 from ..backbones.lora import has_adapter
 from ..data.passes import TaskData
+from ..devices import send
 from .cache import FeatureCache
 from .config import MethodConfig, Recipe
+from .knowledge import Knowledge, Task, TensorGroup, Tensors, classes_of
 
-Tensors = dict[str, Tensor]
 Config = TypeVar("Config", bound=MethodConfig)
-
-
-@dataclass(frozen=True)
-class Task:
-    index: int
-    name: str
-    class_names: tuple[str, ...]
-    class_ids: Tensor  # of `class_names`, among all the model's classes
-    images: int
-
-    @classmethod
-    def following(cls, earlier: Sequence["Task"], name: str, class_names: Sequence[str], images: int) -> Self:
-        """The task after `earlier`. Its known classes keep their ids, and its new ones take the next."""
-        every_name = dict.fromkeys([*(known for task in earlier for known in task.class_names), *class_names])
-        ids = {class_name: index for index, class_name in enumerate(every_name)}
-        return cls(len(earlier), name, tuple(class_names), torch.tensor([ids[one] for one in class_names]), images)
 
 
 class Batch(NamedTuple):
@@ -51,30 +36,6 @@ class Learner(nn.Module, ABC):
 
     def set_progress(self, share: float) -> None:
         """Called before each step, with the share of the task's steps that is done."""
-
-
-class TensorGroup(nn.Module):
-    """Named tensors that move between devices with the model, and never change."""
-
-    def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
-        super().__init__()
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor.detach().to(device))
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.get_buffer(name)
-
-    def as_dict(self) -> Tensors:
-        return dict(self.named_buffers(remove_duplicate=False))
-
-
-class Knowledge(NamedTuple):
-    """All that a method has learned. Tensors are replaced, never changed, so going back is keeping the old one."""
-
-    tasks: tuple[Task, ...]
-    task_tensors: tuple[Tensors, ...]
-    shared: Tensors
-    memory: Tensors
 
 
 class Method(nn.Module, ABC, Generic[Config]):
@@ -132,6 +93,28 @@ class Method(nn.Module, ABC, Generic[Config]):
         """A second opinion on images of which the statistics are unsure, if the method has one."""
         return logits
 
+    def regroup(self, destinations: Tensor) -> None:
+        """Classes were merged or retired: class i is now `destinations[i]`, or gone at -1.
+
+        Only a method with a row for each class in `shared` or `memory` has anything to do.
+        """
+
+    def describe_task(self, task: Task) -> dict[str, Any]:
+        """Facts about a finished task, for benchmark reports. They draw "gates" and "diversity"."""
+        return {}
+
+    def further_scores(self, pixel_values: Tensor, class_id: int) -> Tensors:
+        """Scores [images] for one class that are worth explaining beside the model's logit, by title."""
+        return {}
+
+    @contextmanager
+    def caching(self, cache: FeatureCache | None) -> Iterator[None]:
+        self.cache = cache
+        try:
+            yield
+        finally:
+            self.cache = None
+
     def features(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
         """`encode`, for classifiers: evaluation reuses these features from one task to the next."""
         return self.cache.fetch(self.encode, pixel_values, tasks) if self.cache else self.encode(pixel_values, tasks)
@@ -141,26 +124,33 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     @property
     def class_names(self) -> list[str]:
-        return list(dict.fromkeys(name for task in self.tasks for name in task.class_names))
+        return classes_of(self.tasks)
 
     def stacked(self, name: str) -> Tensor:
         """The tensors called `name` of all finished tasks, joined along their first dimension."""
-        return torch.cat([tensors.get_buffer(name) for tensors in self.task_tensors])
+        if (key := (name, self.backbone.device)) not in self._stacks:
+            with torch.inference_mode(False):  # or training could not use them later
+                self._stacks[key] = torch.cat([tensors.get_buffer(name) for tensors in self.task_tensors])
+        return self._stacks[key]
 
     def stacked_class_ids(self) -> Tensor:
-        """Every task's classes in turn. A class that returned appears more than once."""
-        return torch.cat([task.class_ids for task in self.tasks]).to(self.backbone.device)
+        """Every task's classes in turn. A class that returned appears more than once, and a retired one as -1."""
+        return send(torch.cat([task.class_ids for task in self.tasks]), self.backbone.device)
 
     def latest_entries(self) -> Tensor:
         """For each class, its last place in `stacked_class_ids`."""
-        ids = self.stacked_class_ids()
-        places = torch.arange(len(ids), device=ids.device)
-        return ids.new_zeros(len(self.class_names)).scatter_reduce(0, ids, places, "amax")
+        names = (name for task in self.tasks for name in task.class_names)
+        return self._by_class({name: entry for entry, name in enumerate(names)})
+
+    def latest_tasks(self) -> Tensor:
+        """For each class, the last task that taught it."""
+        latest = {name: task.index for task in self.tasks for name in task.class_names}
+        return self._by_class(latest)
 
     def best_by_class(self, scores: Tensor) -> Tensor:
         """[images, every task's classes in turn] -> [images, classes]: a class that returned scores by its best."""
-        lowest = scores.new_full((len(scores), len(self.class_names)), -torch.inf)
-        return lowest.scatter_reduce(1, self.stacked_class_ids().expand_as(scores), scores, "amax")
+        lowest = scores.new_full((scores.shape[0], 1 + len(self.class_names)), -torch.inf)  # retired ones go first
+        return lowest.scatter_reduce(1, (1 + self.stacked_class_ids()).expand_as(scores), scores, "amax")[:, 1:]
 
     def snapshot(self) -> Knowledge:
         task_tensors = tuple(dict(group.named_buffers(remove_duplicate=False)) for group in self.task_tensors)
@@ -171,5 +161,27 @@ class Method(nn.Module, ABC, Generic[Config]):
         self.tasks = list(knowledge.tasks)
         self.task_tensors = nn.ModuleList(TensorGroup(tensors, device) for tensors in knowledge.task_tensors)
         self.shared = TensorGroup(knowledge.shared, device)
+        self._stacks: dict[tuple[str, torch.device], Tensor] = {}
         self.memory = dict(knowledge.memory)
         self.backbone.freeze_lora(knowledge.task_tensors[0] if knowledge.task_tensors else {})
+
+    def _by_class(self, numbers: Mapping[str, int]) -> Tensor:
+        return send(torch.tensor([numbers[name] for name in self.class_names], dtype=torch.long), self.backbone.device)
+
+
+class TaskSelectingMethod(Method[Config]):
+    """A method whose own classifier first picks a task for each image, and then uses that task's prompt."""
+
+    prompts_images = True
+
+    @abstractmethod
+    def affinity(self, pixel_values: Tensor) -> Tensor:
+        """How well each image suits each task: [images, tasks]."""
+
+    @abstractmethod
+    def classify_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
+        """Logits [images, all classes], with each image under the prompt of its entry in `tasks`."""
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        tasks = self.affinity(pixel_values).argmax(dim=1)  # per image, never by vote
+        return {"logits": self.classify_under(pixel_values, tasks)}

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from ..backbones import Backbone
 from ..data.passes import TaskData
 from ..heads.statistics import class_means, cosines
-from .base import Batch, Learner, Task, Tensors
+from .base import Batch, Learner
+from .knowledge import Task, Tensors
 
 
 class LinearHead(nn.Module):

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from ..backbones import Backbone
 from ..backbones.text import Tokens
 from ..data.passes import TaskData
+from ..devices import send
 from ..heads.statistics import class_means, cosines
 from ..settings import Count, Index, Positive, Share, Weight
-from .base import Batch, Learner, Method, Task, Tensors
+from .base import Batch, Learner, Method
 from .class_text import DEFAULT_CLIP, TextMethodConfig
 from .config import Classifier, Recipe
+from .knowledge import Task, Tensors
 from .registry import register_method
 
+USUAL_PROMPT = "a photo of a"
 _PADDING = -1
 
 
@@ -65,16 +68,16 @@ class ProTPSLearner(Learner):
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         features = backbone.image(batch.pixel_values) if batch.queries is None else batch.queries
-        sampled = torch.randperm(len(self.old_names))[: self.config.sampled_names].tolist()
+        sampled = torch.randperm(len(self.old_names))[: self.config.sampled_names]
         vision = cosines(features, self.prototypes)
         strength, chosen = vision.max(dim=1)
-        names = [*self.names, *(self.old_names[index] for index in sampled)]
+        names = [*self.names, *(self.old_names[index] for index in sampled.tolist())]
         texts = backbone.text.all_pairs(scaled(self.prompts[chosen], strength), names)  # [images, names, size]
         text, scale = text_cosines(features, texts), backbone.text.logit_scale
         logits = scale * (vision + text[:, : len(self.names)]) / 2
         if batch.labels is None:
             return logits, {}
-        prototypes = torch.cat([self.prototypes, self.old_prototypes[sampled]])
+        prototypes = torch.cat([self.prototypes, self.old_prototypes[send(sampled, features.device)]])
         return logits, {
             "vision": F.cross_entropy(scale * vision, batch.labels),  # eq. 1
             "text": F.cross_entropy(scale * text, batch.labels),  # eq. 2
@@ -99,12 +102,12 @@ class ProTPS(Method[ProTPSConfig]):
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         text, length = self.backbone.text, self.config.prompt_length
         means = class_means(data.queries, data.labels, task.class_ids)
-        first_prompt = text.embed((list(text.tokenize("a photo of a")) * length)[-length:])
+        first_prompt = text.embed((list(text.tokenize(USUAL_PROMPT)) * length)[-length:])
         old_names, old_prototypes = [], means[:0]
         if self.task_tensors:
-            names, own = self._stored_names(), set(task.class_ids.tolist())
+            names, skipped = self._stored_names(), {-1, *task.class_ids.tolist()}
             old_ids = self.stacked_class_ids()[: len(names)].tolist()
-            entries = list({class_id: entry for entry, class_id in enumerate(old_ids) if class_id not in own}.values())
+            entries = list({one: entry for entry, one in enumerate(old_ids) if one not in skipped}.values())
             old_names, old_prototypes = [names[entry] for entry in entries], self.stacked("prototypes")[entries]
         return ProTPSLearner(self.config, means, first_prompt, self._tokens(task), old_names, old_prototypes)
 
@@ -134,6 +137,18 @@ class ProTPS(Method[ProTPSConfig]):
         mixed = (1 - weight) * best + weight * encoder.logit_scale * text_cosines(queries, texts)
         return logits.scatter(1, candidates, mixed.log_softmax(dim=1) + best.logsumexp(dim=1, keepdim=True))
 
+    def further_scores(self, pixel_values: Tensor, class_id: int) -> Tensors:
+        """Figure 1: the class's name behind its own learned prompt, and behind CLIP's usual one."""
+        encoder, entry = self.backbone.text, int(self.latest_entries()[class_id])
+        features, name = self.backbone.image(pixel_values), [self._stored_names()[entry]]
+        strength = F.cosine_similarity(features.detach(), self.stacked("prototypes")[entry, None])
+        learned = encoder.all_pairs(scaled(self.stacked("prompts")[entry], strength), name)
+        usual = encoder.all_pairs(encoder.embed([encoder.tokenize(USUAL_PROMPT)]), name)
+        return {
+            "learned prompt": text_cosines(features, learned)[:, 0],
+            "plain CLIP": text_cosines(self.backbone.plain_image(pixel_values), usual)[:, 0],
+        }
+
     def _tokens(self, task: Task) -> list[Tokens]:
         config = self.config
         return [config.tokens(self.backbone.text, name, "{}.", config.prompt_length) for name in task.class_names]
@@ -156,6 +171,6 @@ def text_cosines(features: Tensor, texts: Tensor) -> Tensor:
 def contrastive_loss(texts: Tensor, prototypes: Tensor, labels: Tensor) -> Tensor:
     """Eq. 3. The sum over all pairs of a text and a prototype is the product of two sums, so no pair is formed."""
     texts, prototypes = F.normalize(texts, dim=-1), F.normalize(prototypes, dim=-1)
-    positive = (texts[torch.arange(len(labels)), labels] * prototypes[labels]).sum(dim=-1)
+    positive = (texts[torch.arange(len(labels), device=labels.device), labels] * prototypes[labels]).sum(dim=-1)
     negatives = (texts.sum(dim=1) * prototypes.sum(dim=0)).sum(dim=-1) - positive
     return (1 - positive + negatives / max(1, len(prototypes) ** 2 - 1)).mean()

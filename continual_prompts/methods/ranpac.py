@@ -11,8 +11,9 @@ from ..data.passes import TaskData
 from ..heads.calibration import DEFAULT_SCALE
 from ..heads.ridge import Ridge, random_signs
 from ..heads.statistics import ClassStatistics
-from .base import Learner, Method, Task, Tensors
+from .base import Learner, Method
 from .config import MethodConfig
+from .knowledge import Task, Tensors
 from .probes import LoraLearner, linear
 from .registry import register_method
 
@@ -47,12 +48,19 @@ class RanPAC(Method[RanPACConfig]):
         for queries, labels in data.query_chunks():
             statistics.add(self._project(queries), labels)
         penalty = self._penalty(data, statistics)
-        self.memory |= statistics.tensors("ridge")
-        self.share({"weights": Ridge(statistics, penalty, uniform_priors=False).weights})
-        return {"penalty": torch.tensor(penalty)}
+        self._keep(statistics, penalty)
+        return {"penalty": torch.tensor([penalty])}
+
+    def regroup(self, destinations: Tensor) -> None:
+        statistics = ClassStatistics.restore(self.memory, "ridge", len(destinations), self.size)
+        self._keep(statistics.regrouped(destinations), self.stacked("penalty")[-1].item())
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         return {"logits": DEFAULT_SCALE * linear(self._project(self.features(pixel_values)), self.shared["weights"])}
+
+    def _keep(self, statistics: ClassStatistics, penalty: float) -> None:
+        self.memory |= statistics.tensors("ridge")
+        self.share({"weights": Ridge(statistics, penalty, uniform_priors=False).weights})
 
     def _project(self, features: Tensor) -> Tensor:
         return linear(features, self.shared["projection"].to(features).T).relu()

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..data.passes import TaskData
-from ..heads.statistics import class_means, cosines
-from .base import Learner, Method, Task, Tensors
+from ..heads.statistics import class_means, cosines, sum_by_class
+from .base import Learner, Method
 from .config import MethodConfig
+from .knowledge import Task, Tensors
 from .probes import CosineHead, LoraLearner
 from .registry import register_method
 
@@ -30,5 +31,5 @@ class SimpleCIL(Method[SimpleCILConfig]):
     def classify(self, pixel_values: Tensor) -> Tensors:
         # A class that returned has a mean in several tasks. Their weighted sum points along its overall mean.
         parts = self.stacked("means") * self.stacked("counts").unsqueeze(1)
-        sums = parts.new_zeros(len(self.class_names), parts.shape[1]).index_add(0, self.stacked_class_ids(), parts)
+        sums = sum_by_class(parts, self.stacked_class_ids(), len(self.class_names))
         return {"logits": CosineHead.SCALE * cosines(self.features(pixel_values), sums)}

@@ -1,7 +1,9 @@
 """`classifier="statistics"`: choosing among the classes of all tasks, for any method."""
 
 import copy
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -37,7 +39,7 @@ class StatisticsClassifier:
 
     @property
     def query_is_prompted(self) -> bool:
-        return bool(self.method.shared.as_dict().get("statistics/query_is_prompted", False))
+        return "statistics/query_is_prompted" in self.method.shared.as_dict()
 
     def queries(self, data: TaskData) -> Tensor:
         """The new task's queries. The second task also decides, for good, whether the first prompt makes them."""
@@ -58,8 +60,7 @@ class StatisticsClassifier:
         if not helps:
             return plain
         method.memory |= {
-            f"statistics/first/{part}": method.memory[f"statistics/second/{part}"]
-            for part in ("counts", "sums", "gram")
+            name.replace("/second/", "/first/"): tensor for name, tensor in method.memory.items() if "/second/" in name
         }
         method.memory["statistics/evidence"] = calibration.no_evidence()
         method.share({"statistics/query_is_prompted": torch.tensor(True)})
@@ -71,7 +72,8 @@ class StatisticsClassifier:
         if len(method.tasks) == 1:
             signs = random_signs(method.backbone.image.feature_size, self.config.projection_size)
             method.share({"statistics/projection": signs})
-        ridge, counts = self._fit("first", data.query_chunks())
+        statistics = self._statistics("first", data.query_chunks())
+        ridge, counts = self._keep("first", statistics), statistics.counts
         evidence = memory.get("statistics/evidence", calibration.no_evidence())
         rows = _held_out_rows(data, counts)
         if len(counts) > 1 and len(rows):
@@ -82,20 +84,36 @@ class StatisticsClassifier:
         if method.prompts_images:
             newest = method.tasks[-1].index
             stream = data.stream(lambda pixels: method.encode(pixels, _first_task(pixels) + newest))
-            self._fit("second", ((features, data.labels[list(rows)]) for rows, features in stream))
+            batches = ((features, data.labels[list(rows)]) for rows, features in stream)
+            self._keep("second", self._statistics("second", _in_chunks(batches)))
+
+    def regroup(self, destinations: Tensor) -> None:
+        """Classes were merged or retired. A merged class is exactly as if its images had always had one name."""
+        for name in ("first", "second") if self.method.prompts_images else ("first",):
+            statistics = ClassStatistics.restore(self.method.memory, f"statistics/{name}", len(destinations), self.size)
+            self._keep(name, statistics.regrouped(destinations))
 
     def classify(self, pixel_values: Tensor) -> Tensor:
-        method, threshold = self.method, self.config.second_pass_threshold
-        queries = method.features(pixel_values, _first_task(pixel_values) if self.query_is_prompted else None)
-        logits = self._logits("first", queries)
-        unsure = (logits.softmax(dim=1).amax(dim=1) < threshold) | (threshold == 1)
-        if not unsure.any():
+        queries, logits = self.first_pass(pixel_values)
+        if not len(rows := self.is_unsure(logits).nonzero().flatten()):
             return logits
-        revised = logits[unsure]
+        return logits.index_copy(0, rows, self.second_pass(pixel_values[rows], queries[rows], logits[rows]))
+
+    def first_pass(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+        """The queries, and their logits."""
+        queries = self.method.features(pixel_values, _first_task(pixel_values) if self.query_is_prompted else None)
+        return queries, self._logits("first", queries)
+
+    def is_unsure(self, logits: Tensor) -> Tensor:
+        threshold = self.config.second_pass_threshold
+        return logits.softmax(dim=1).amax(dim=1) < (math.inf if threshold == 1 else threshold)
+
+    def second_pass(self, pixel_values: Tensor, queries: Tensor, logits: Tensor) -> Tensor:
+        method = self.method
         if method.prompts_images:
-            features = method.features(pixel_values[unsure], self._latest_tasks()[revised.argmax(dim=1).cpu()])
-            revised = (revised + self._logits("second", features)) / 2
-        return logits.index_put((unsure,), method.reconsider(queries[unsure], revised))
+            tasks = method.latest_tasks()[logits.argmax(dim=1)]
+            logits = (logits + self._logits("second", method.features(pixel_values, tasks))) / 2
+        return method.reconsider(queries, logits)
 
     def _logits(self, name: str, features: Tensor) -> Tensor:
         shared = self.method.shared
@@ -119,12 +137,11 @@ class StatisticsClassifier:
         penalty = PENALTY * max(statistics.variance, 1e-6)  # one image alone has no variance
         return Ridge(statistics, penalty, uniform_priors=self.config.priors == "uniform")
 
-    def _fit(self, name: str, batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Ridge, Tensor]:
-        statistics = self._statistics(name, batches)
+    def _keep(self, name: str, statistics: ClassStatistics) -> Ridge:
         ridge = self._ridge(statistics)
         self.method.memory |= statistics.tensors(f"statistics/{name}")
         self.method.share({f"statistics/{name}/weights": ridge.weights})
-        return ridge, statistics.counts
+        return ridge
 
     def _held_out_error(self, name: str, features: Tensor, data: TaskData) -> float:
         data = copy.copy(data)
@@ -134,16 +151,16 @@ class StatisticsClassifier:
         scores = self._ridge(statistics).held_out_scores(self._expand(features[rows]), data.labels[rows])
         return float((scores - F.one_hot(data.labels[rows], scores.shape[1])).square().sum())
 
-    def _latest_tasks(self) -> Tensor:
-        """For each class, the last task that taught it."""
-        latest = torch.zeros(len(self.method.class_names), dtype=torch.long)
-        for task in self.method.tasks:
-            latest[task.class_ids] = task.index
-        return latest
-
 
 def _first_task(pixel_values: Tensor) -> Tensor:
-    return torch.zeros(len(pixel_values), dtype=torch.long)
+    return pixel_values.new_zeros(pixel_values.shape[0], dtype=torch.long)
+
+
+def _in_chunks(batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each addition rewrites the whole Gram matrix, so several batches share one."""
+    while chunk := list(islice(batches, 16)):
+        features, labels = zip(*chunk, strict=True)
+        yield torch.cat(features), torch.cat(labels)
 
 
 def _held_out_rows(data: TaskData, counts: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from torch import Tensor
 from ..backbones.text import Tokens
 from ..data.passes import TaskData
 from ..heads.statistics import cosines
-from .base import Learner, Method, Task, Tensors
+from .base import Learner, Method
 from .class_text import DEFAULT_CLIP, TextMethodConfig
+from .knowledge import Task, Tensors
 from .registry import register_method
 
 

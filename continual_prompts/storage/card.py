@@ -33,7 +33,7 @@ def _body(manifest: Manifest, location: str) -> str:
     if measured:
         accuracy = f"{measured.accuracy:.1%}, on {measured.images} of the author's images in {measured.classes} classes"
     rows = "".join(
-        f"| {_as_text(task.name)} | {task.images} | {', '.join(map(_as_text, task.classes))} |\n"
+        f"| {_as_text(task.name)} | {task.images} | {', '.join(map(_as_text, task.class_names))} |\n"
         for task in manifest.tasks
     )
     where = repr(location).replace("<", r"\x3c")  # so that it cannot spell the end of our part

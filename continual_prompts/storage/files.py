@@ -29,6 +29,9 @@ class SavedModel(NamedTuple):
     locate: Callable[[str], Path]  # a file's place on this machine, after fetching it if need be
     is_local: bool
 
+    def is_on_disk(self, record: FileRecord) -> bool:
+        return self.is_local and self.locate(record.path).exists()
+
     def bundle(self) -> Bundle:
         return Bundle(self.manifest, {record.path: self.content(record) for record in self.manifest.files})
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -37,10 +37,14 @@ def refuse_occupied(folder: Path) -> None:
             raise FileExistsError(f"{folder} holds something else ({path.name}). A model needs a new or empty folder.")
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """One writer at a time. The lock can be nested, and ends with its process."""
+def locked(folder: Path) -> AbstractContextManager[None]:
     refuse_occupied(folder)
+    return exclusive(folder)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """One writer at a time. The lock can be nested, and ends with its process."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.resolve() / ".lock", is_singleton=True)
     try:

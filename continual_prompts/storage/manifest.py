@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..backbones import BaseIdentity
+from ..data.names import distinct_classes
 from ..data.preprocessing import Preprocessing
 from ..settings import Count, Index, Settings, Share
 
@@ -32,9 +33,21 @@ class FileRecord(Settings):
 @dataclass(kw_only=True)
 class TaskRecord(Settings):
     name: str
-    classes: tuple[str, ...]
+    classes: tuple[str, ...]  # one for each row of the task's tensors, so merged ones repeat and a retired one is ""
     images: Count
     file: FileRecord
+
+    @property
+    def class_names(self) -> list[str]:
+        return distinct_classes(self.classes)
+
+
+@dataclass(kw_only=True)
+class UndoRecord(Settings):
+    """The files that the last task replaced."""
+
+    shared: FileRecord
+    training: FileRecord
 
 
 @dataclass(kw_only=True)
@@ -56,6 +69,8 @@ class Manifest(Settings):
     tasks: tuple[TaskRecord, ...]
     shared: FileRecord
     training: FileRecord
+    undo: UndoRecord | None
+    history: tuple[str, ...]  # each change's kind and digest, by which a save knows what it may replace
     steps_taken: Index  # by all tasks, so that a tracker's curve goes on where it stopped
     measurement: Measurement | None
 
@@ -90,18 +105,22 @@ class Manifest(Settings):
 
     @property
     def files(self) -> list[FileRecord]:
-        return [*(task.file for task in self.tasks), self.shared, self.training]
+        earlier = [self.undo.shared, self.undo.training] if self.undo else []
+        return [*(task.file for task in self.tasks), self.shared, self.training, *earlier]
 
     @property
     def class_names(self) -> list[str]:
-        return list(dict.fromkeys(name for task in self.tasks for name in task.classes))
+        return distinct_classes(name for task in self.tasks for name in task.classes)
 
     def check_replaces(self, stored: "Manifest", place: str) -> None:
-        """Refuse, unless this model has learned everything that the `stored` one has."""
+        """Refuse, unless this model has gone through every change that the `stored` one has."""
         if (self.method, self.base.fingerprint.signs) != (stored.method, stored.base.fingerprint.signs):
             raise FileExistsError(f"{place} holds another model. Choose a new place.")
-        if lost := [task.name for task in stored.tasks if task not in self.tasks]:
+        if self.history[: len(stored.history)] != stored.history:
+            own = [(task.name, task.file) for task in self.tasks]
+            lost = ", ".join(task.name for task in stored.tasks if (task.name, task.file) not in own)
+            tasks = f"tasks that this model has not learned, or has learned otherwise: {lost}"
             raise FileExistsError(
-                f"{place} holds tasks that this model has not learned, or has learned otherwise: {', '.join(lost)}. "
-                "Load the model from there and teach that one, or choose a new place."
+                f"{place} holds {tasks if lost else 'changes to its classes or tasks that this model lacks'}. "
+                "Load the model from there and go on with that one, or choose a new place."
             )

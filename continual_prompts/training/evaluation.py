@@ -1,15 +1,15 @@
 """Accuracy on labelled images."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..data.labelled import LabelledImages
 from ..data.names import clean_name, refuse_lookalikes
 from ..data.passes import TaskData
-from ..data.sources import LabelledImages
 from ..model import ContinualModel
 from ..processes import Processes
 from ..settings import refuse_unknown
@@ -49,17 +49,9 @@ def evaluate(
         logger.warning("Leaving out %d class(es) that the model has not learned, such as %r.", len(unknown), unknown[0])
 
     candidates = torch.tensor(sorted(ids.values()), device=model.device)
-    classifiers: list[str] = []
-
-    def answers(pixel_values: Tensor) -> Tensor:  # [images, classifiers]
-        logits = model.classify(pixel_values)
-        classifiers[:] = logits
-        return torch.stack([candidates[one[:, candidates].argmax(dim=1)] for one in logits.values()], dim=1)
-
     data, labels = TaskData(images, labels, model.preprocessing, model.device, processes), labels[rows]
-    hits = (data.encode(answers, rows) == labels.unsqueeze(1)).double()
-    names = processes.gather(classifiers)[-1]  # the last process is the one that always gets an image
-    by_classifier = dict(zip(names, hits.T, strict=True))
+    answers = classify_rows(model, data, rows, lambda logits: candidates[logits[:, candidates].argmax(dim=1)])
+    by_classifier = {name: (answer == labels).double() for name, answer in answers.items()}
     right, counts = by_classifier.pop("logits"), labels.bincount(minlength=len(model.class_names))
     right_by_class = labels.bincount(right, minlength=len(counts))
     return EvaluationReport(
@@ -67,11 +59,27 @@ def evaluate(
         images=len(rows),
         per_class={name: float(right_by_class[i] / counts[i]) for name, i in ids.items() if counts[i]},
         per_task={
-            task.name: float(right_by_class[task.class_ids].sum() / counts[task.class_ids].sum())
+            task.name: float(right_by_class[task.live_ids].sum() / counts[task.live_ids].sum())
             for task in model.method.tasks
-            if counts[task.class_ids].any()
+            if counts[task.live_ids].any()
         },
         per_classifier={name: float(column.mean()) for name, column in by_classifier.items()},
         images_per_class={name: int(counts[i]) for name, i in ids.items() if counts[i]},
         unknown_classes=unknown,
     )
+
+
+def classify_rows(
+    model: ContinualModel, data: TaskData, rows: Sequence[int], keep: Callable[[Tensor], Tensor]
+) -> dict[str, Tensor]:
+    """What `keep` makes of the logits of the images in `rows`, for "logits" and each partial classifier."""
+    classifiers: list[str] = []
+
+    def classify(pixel_values: Tensor) -> Tensor:  # [images, classifiers, ...]
+        logits = model.classify(pixel_values)
+        classifiers[:] = logits
+        return torch.stack([keep(one) for one in logits.values()], dim=1)
+
+    kept = data.encode(classify, rows)
+    names = data.processes.gather(classifiers)[-1]  # the last process is the one that always gets an image
+    return dict(zip(names, kept.unbind(dim=1), strict=True))

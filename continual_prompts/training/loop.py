@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ..data.batches import progress_bar
 from ..lesson import Lesson, sum_losses
-from ..methods.base import Batch, Tensors
+from ..methods.base import Batch
+from ..methods.knowledge import Tensors
 from ..storage.files import serialise
 from .checkpoint import Checkpoint
 from .config import TrainingConfig, training_dtype
@@ -136,7 +137,8 @@ class TrainingLoop:
             self.steps.images_per_step,
         )
         subject = (lesson.method.config, lesson.data.preprocessing, lesson.method.backbone.identity.fingerprint.signs)
-        digest = hashlib.sha256(repr((schedule, subject, self.scaler.is_enabled(), lesson.data.images.digest)).encode())
+        classes = (lesson.method.class_names, lesson.data.images.digest)
+        digest = hashlib.sha256(repr((schedule, subject, self.scaler.is_enabled(), classes)).encode())
         for tensors in lesson.before.task_tensors:
             digest.update(serialise(tensors))
         return digest.hexdigest()

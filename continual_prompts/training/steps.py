@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..data.batches import in_threads
-from ..data.images import load_image
 from ..data.preprocessing import Augmentation
+from ..devices import send
 from ..lesson import Lesson
 from ..methods.base import Batch
 from ..processes import Processes
@@ -73,9 +73,7 @@ class Steps:
             return Batch(None, self.labels[rows], self.data.queries[rows])
         preprocessing, images = self.data.preprocessing, self.data.images
         frames = [
-            preprocessing.augmented_frame(
-                load_image(images.image(row)), self.augmentation, _random(*self.key, epoch, row)
-            )
+            preprocessing.frames(images.image(row), self.augmentation, _random(*self.key, epoch, row))
             for row in rows.tolist()
         ]
         return Batch(preprocessing.pixel_values(frames), self.labels[rows])
@@ -86,4 +84,4 @@ def _random(*keys: object) -> random.Random:
 
 
 def _to(tensor: Tensor | None, device: torch.device) -> Tensor | None:
-    return None if tensor is None else tensor.to(device)
+    return None if tensor is None else send(tensor, device)

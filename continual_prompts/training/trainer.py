@@ -43,7 +43,7 @@ class ContinualTrainer:
         self.accelerator = accelerator or default_accelerator()
         self.processes = _processes_of(self.accelerator)
         self.model, self.config = model.to(self.accelerator.device), config or TrainingConfig()
-        self._cache = FeatureCache()
+        self._caches: dict[int, FeatureCache] = {}
 
     def train_task(self, data: Any, name: str | None = None) -> TaskReport:
         """Learn the classes in `data`. If that fails or is interrupted, the model stays as it was."""
@@ -80,15 +80,19 @@ class ContinualTrainer:
         """
         model, images = self.model, load_images(data, split=EVALUATION_SPLITS)
         self.processes.check_agree((images.digest, model.task_names, model.class_names))
-        model.method.cache = None if torch.is_autocast_enabled(model.device.type) else self._cache
-        try:
+        with model.method.caching(self._cache()):
             report = evaluate(model, images, classes, self.processes)
-        finally:
-            model.method.cache = None
         if classes is None:
             measured = {"images": report.images, "classes": len(report.per_class)}
             model.archive.measurement = Measurement(accuracy=report.accuracy, **measured)
         return report
+
+    def _cache(self) -> FeatureCache | None:
+        if torch.is_autocast_enabled(self.model.device.type):
+            return None
+        undone = self.model.archive.undone_tasks  # after an undo, a task's number stands for another prompt
+        self._caches = {undone: self._caches.get(undone) or FeatureCache()}
+        return self._caches[undone]
 
 
 def default_accelerator(**options: Any) -> Accelerator:

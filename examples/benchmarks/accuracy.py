@@ -120,7 +120,7 @@ def run_method(options, base, train, test, seed):
     del logits["logits"]
     result |= {name: (part.argmax(dim=1) == labels).double().mean().item() for name, part in logits.items()}
     if "gates" in model.method.task_tensors[0].as_dict():  # one digit for each layer, from the lowest
-        result["gates"] = ["".join(map(str, task["gates"].int().tolist())) for task in model.method.task_tensors]
+        result["gates"] = ["".join(map(str, task["gates"][0].int().tolist())) for task in model.method.task_tensors]
     return result
 
 

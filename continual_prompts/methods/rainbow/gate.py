@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...devices import send
+
 LOGIT_BOUND = 6.0  # the sparsity loss has no floor, so unbounded logits would close every gate in the end
 INITIAL_LOGIT = 3.0  # open, so that a task too short to move the gates loses few layers to chance
 
@@ -27,7 +29,7 @@ class Gate(nn.Module):
 
     def log_gates(self) -> Tensor:
         """The log of eq. 6. A Gumbel-softmax of two outcomes is a sigmoid, and two Gumbels differ by a logistic."""
-        noise = torch.rand(self.position.shape).logit(eps=1e-6).to(self.position.device) if self.training else 0
+        noise = send(torch.rand(self.position.shape).logit(eps=1e-6), self.position.device) if self.training else 0
         return F.logsigmoid((self.logits + noise) / self.temperature)
 
     def sparsity_loss(self) -> Tensor:

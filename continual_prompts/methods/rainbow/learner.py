@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backbones import Backbone, Prefix
-from ..base import Batch, Learner, Tensors
+from ..base import Batch, Learner
+from ..knowledge import Tensors
 from .config import RainbowPromptConfig
 from .evolver import Evolver
 from .gate import Gate

@@ -1,5 +1,7 @@
 """RainbowPrompt from task to task: what is stored, and how it predicts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,9 @@ from ...backbones import Backbone
 from ...backbones.lora import has_adapter
 from ...data.passes import TaskData
 from ...heads.statistics import cosines
-from ..base import Learner, Method, Task, Tensors
+from ..base import Learner, TaskSelectingMethod
 from ..config import Recipe
+from ..knowledge import Task, Tensors
 from ..probes import CosineHead, LinearHead, linear
 from ..registry import register_method
 from .config import RainbowPromptConfig
@@ -17,13 +20,11 @@ from .learner import RainbowLearner, as_prefix
 
 
 @register_method("rainbow", RainbowPromptConfig)
-class RainbowPrompt(Method[RainbowPromptConfig]):
+class RainbowPrompt(TaskSelectingMethod[RainbowPromptConfig]):
     """Each task stores its evolved `prompt` and its `gates`; the paper's classifier adds a `key` and a head.
 
     The base prompts and the evolver are needed only to learn, so they stay in `memory`.
     """
-
-    prompts_images = True
 
     def __init__(self, config: RainbowPromptConfig, backbone: Backbone) -> None:
         if config.lora_rank is None:
@@ -58,18 +59,18 @@ class RainbowPrompt(Method[RainbowPromptConfig]):
         return RainbowLearner(config, self._evolver(), self.memory.get("base_prompts", no_prompts), data.queries, head)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
-        gates = torch.zeros(self.depth, dtype=torch.bool)
+        gates = torch.zeros(1, self.depth, dtype=torch.bool)
         if not isinstance(learner, RainbowLearner):  # nothing was trained, so the previous prompt serves
             if self.task_tensors:
                 return {name: self.task_tensors[-1].get_buffer(name) for name in ("prompt", "gates")}
-            return {"prompt": torch.zeros(self.depth, self.config.prompt_length, self.width), "gates": gates}
+            return {"prompt": torch.zeros(1, self.depth, self.config.prompt_length, self.width), "gates": gates}
         base_prompts = torch.cat([learner.earlier_prompts, learner.base_prompt.unsqueeze(1)], dim=1)
         self.memory["base_prompts"] = base_prompts.cpu()
         self.memory |= {
             f"evolver/{name}": weight.to("cpu", copy=True) for name, weight in learner.evolver.state_dict().items()
         }
-        gates[list(learner.open_layers())] = True
-        tensors = {"prompt": learner.evolved_prompt(), "gates": gates}
+        gates[0, list(learner.open_layers())] = True
+        tensors = {"prompt": learner.evolved_prompt().unsqueeze(0), "gates": gates}
         if self.config.classifier == "paper":
             tensors |= {"key": learner.embedding.unsqueeze(0), **learner.head.state_dict(prefix="head/")}
         return tensors
@@ -77,20 +78,20 @@ class RainbowPrompt(Method[RainbowPromptConfig]):
     def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
         if tasks is None:
             return self.backbone.plain_image(pixel_values)  # the LoRA goes with the prompts
-        chosen = [self.task_tensors[task] for task in tasks.tolist()]
-        prompts = torch.stack([tensors.get_buffer("prompt") for tensors in chosen], dim=1)  # [layers, images, ...]
-        gates = torch.stack([tensors.get_buffer("gates") for tensors in chosen], dim=1)
-        prefixes = {
-            layer: as_prefix(prompts[layer], None if all(open_) else gates[layer].float().log())
-            for layer, open_ in enumerate(gates.tolist())
-            if any(open_)
-        }
+        prompts, log_gates = self.stacked("prompt")[tasks], self.stacked("gates")[tasks].float().log()
+        prefixes = {layer: as_prefix(prompts[:, layer], log_gates[:, layer]) for layer in range(self.depth)}
         return self.backbone.image(pixel_values, prefixes)
 
-    def classify(self, pixel_values: Tensor) -> Tensors:
-        tasks = cosines(self.features(pixel_values), self.stacked("key")).argmax(dim=1)  # per image, never by vote
-        scores = linear(self.features(pixel_values, tasks), self.stacked("head/weight"), self.stacked("head/bias"))
-        return {"logits": self.best_by_class(scores)}
+    def affinity(self, pixel_values: Tensor) -> Tensor:
+        return cosines(self.features(pixel_values), self.stacked("key"))
+
+    def classify_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
+        features = self.features(pixel_values, tasks)
+        return self.best_by_class(linear(features, self.stacked("head/weight"), self.stacked("head/bias")))
+
+    def describe_task(self, task: Task) -> dict[str, Any]:
+        prompt, gates = self.stacked("prompt")[task.index], self.stacked("gates")[task.index]
+        return {"gates": gates.tolist(), "diversity": torch.linalg.matrix_norm(prompt[-1], "nuc").item()}  # figure 2
 
     def _evolver(self) -> Evolver:
         evolver = Evolver(self.depth, self.width, self.config)

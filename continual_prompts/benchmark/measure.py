@@ -1,0 +1,104 @@
+"""What a model scores on a scenario's test images, after one of its tasks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.passes import TaskData
+from ..methods.base import TaskSelectingMethod
+from ..metrics import auroc, calibration_error
+from ..model import ContinualModel
+from ..processes import Processes
+from ..training.evaluation import classify_rows
+from .scenario import Scenario
+
+VOTING_BATCH_SIZE = 32
+
+
+class Examination:
+    """Asks about the test images of all classes taught so far. No answer is given the image's task."""
+
+    def __init__(self, model: ContinualModel, scenario: Scenario, processes: Processes) -> None:
+        self.model, self.scenario, self.task_count = model, scenario, len(model.task_names)
+        self.ids = {name: index for index, name in enumerate(model.class_names)}
+        labels = torch.tensor([self.ids.get(label, -1) for label in scenario.test.labels])
+        self.data = TaskData(scenario.test, labels, model.preprocessing, model.device, processes)
+        self.rows = (labels >= 0).nonzero().flatten()
+        self.labels, self.tasks = labels[self.rows], scenario.test_tasks[self.rows]
+        self.partial_logits = self._logits(self.rows)
+        self.logits = self.partial_logits.pop("logits")
+        self.scores, self.answers = self.logits.softmax(dim=1).max(dim=1)
+        self.right = self.answers == self.labels
+        method = model.method
+        self.selector = method if isinstance(method, TaskSelectingMethod) and not model.statistics else None
+        self.affinity = self.data.encode(self.selector.affinity, self.rows.tolist()) if self.selector else None
+
+    def measures(self) -> dict[str, Any]:
+        picked, in_a_task = self._picked_tasks(), (self.tasks >= 0) & (self.tasks < self.task_count)
+        of_task = [self.tasks == task for task in range(self.task_count)]
+        return {
+            "accuracy": _mean(self.right),
+            "per_task": [_mean(self.right[own]) for own in of_task],
+            "per_class_mean": _mean(self.labels.bincount(self.right.double()) / self.labels.bincount()),
+            "per_classifier": {name: self._accuracy(logits) for name, logits in self.partial_logits.items()},
+            "per_dataset": self._per_dataset(),
+            "calibration_error": calibration_error(self.scores, self.right),
+            "right_task": _mean((picked == self.tasks)[in_a_task]),
+            "task_confusion": [picked[own].bincount(minlength=self.task_count).tolist() for own in of_task],
+        }
+
+    def unknown_auroc(self) -> float | None:
+        """How well the top score tells these images from those of the classes that are still to come."""
+        if not len(unknown := (self.data.labels < 0).nonzero().flatten()):
+            return None
+        return auroc(self.scores, self._logits(unknown)["logits"].softmax(dim=1).amax(dim=1))
+
+    def accuracy_with_batch_voting(self) -> float | None:
+        """As in the authors' code: a batch of one task's images shares the prompt that suits it best, which leaks."""
+        if self.selector is None or self.affinity is None:
+            return None
+        votes, logits = torch.empty_like(self.tasks), torch.empty_like(self.logits)
+        for task in self.tasks.unique():
+            own = (self.tasks == task).nonzero().flatten()
+            mixed = own[torch.randperm(len(own), generator=torch.Generator().manual_seed(0))]
+            for batch in mixed.split(VOTING_BATCH_SIZE):
+                votes[batch] = self.affinity[batch].mean(dim=0).argmax()
+        for vote in votes.unique().tolist():
+            logits[votes == vote] = self._logits_under(self.selector, vote, self.rows[votes == vote])
+        return self._accuracy(logits)
+
+    def _picked_tasks(self) -> Tensor:
+        """The task whose prompt was selected, or else the answer's: the image's own if that taught it too."""
+        if self.affinity is not None:
+            return self.affinity.argmax(dim=1)
+        picked = self.model.method.latest_tasks().cpu()[self.answers]
+        for task in self.model.method.tasks:
+            picked[(self.tasks == task.index) & torch.isin(self.answers, task.class_ids)] = task.index
+        return picked
+
+    def _per_dataset(self) -> dict[str, float]:
+        """On each data set that has been taught in full, with its own classes alone to choose from."""
+        accuracies = {}
+        for dataset, names in self.scenario.classes.items():
+            if all(name in self.ids for name in names):
+                ids = torch.tensor([self.ids[name] for name in names])
+                own = torch.isin(self.labels, ids)
+                accuracies[dataset] = _mean(ids[self.logits[own][:, ids].argmax(dim=1)] == self.labels[own])
+        return accuracies
+
+    def _logits(self, rows: Tensor) -> dict[str, Tensor]:
+        return classify_rows(self.model, self.data, rows.tolist(), lambda logits: logits)
+
+    def _logits_under(self, method: TaskSelectingMethod[Any], task: int, rows: Tensor) -> Tensor:
+        def classify(pixel_values: Tensor) -> Tensor:
+            return method.classify_under(pixel_values, torch.full((len(pixel_values),), task, device=self.model.device))
+
+        return self.data.encode(classify, rows.tolist())
+
+    def _accuracy(self, logits: Tensor) -> float:
+        return _mean(logits.argmax(dim=1) == self.labels)
+
+
+def _mean(values: Tensor) -> float:
+    return float(values.double().nanmean())

@@ -1,0 +1,125 @@
+"""A benchmark's recipe, as its TOML file gives it."""
+
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, Literal, NamedTuple
+
+from ..methods.config import MethodConfig
+from ..methods.registry import method_named
+from ..settings import Count, Index, Settings, Share, checked, refuse_unknown
+from ..training.config import TrainingConfig
+
+BASELINE = {"name": "No prompts (class means)", "method": "simplecil"}
+_PROMPT_FREE = ("simplecil", "ranpac")
+_ROW_SETTINGS = ("name", "method", "base", "seeds", "joint")
+
+
+@dataclass(kw_only=True)
+class DataRecipe(Settings):
+    """One data set, and how it is cut into tasks. docs/benchmarks.md explains each setting."""
+
+    name: str
+    source: str
+    image_column: str | None = None
+    label_column: str | None = None
+    test_share: Share | None = None
+    class_texts: dict[str, str] = field(default_factory=dict)
+    class_order: Literal["listed", "seeded"] | tuple[str | int, ...] = "listed"
+    classes: Count | None = None
+    tasks: Count | None = None
+    first_task_classes: Count | None = None
+    task_column: str | None = None
+    task_values: tuple[str | int, ...] = ()
+    task_classes: tuple[tuple[Index, ...], ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.tasks is None) == (self.task_column is None):
+            raise ValueError(f"The data {self.name} needs either tasks, a count, or task_column.")
+        if self.first_task_classes and (self.tasks or 1) == 1:
+            raise ValueError("first_task_classes needs tasks of 2 or more.")
+        if self.task_values and not self.task_column:
+            raise ValueError("task_values needs task_column.")
+        if self.task_classes and [len(span) for span in self.task_classes] != [2] * len(self.task_values):
+            raise ValueError("task_classes needs a pair [first, last] for each of task_values.")
+        if self.test_share in (0, 1):
+            raise ValueError("test_share must leave images for both training and testing.")
+
+
+class Contestant(NamedTuple):
+    """One row of the results."""
+
+    name: str
+    method: str
+    base: str
+    seeds: tuple[int, ...]
+    joint: bool  # whether it learns all tasks as one, as a bound
+    config: MethodConfig
+    training: TrainingConfig
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.method in _PROMPT_FREE and not self.joint and not self.config.lora_rank
+
+    @property
+    def sees(self) -> tuple[str, int | None, bool]:
+        return self.base, self.config.image_size, self.config.center_crop
+
+
+@dataclass(kw_only=True)
+class BenchmarkRecipe(Settings):
+    title: str = "Benchmark"
+    seeds: tuple[Index, ...] = (0,)
+    batch_voting: bool = False
+    imports: tuple[str, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    data: tuple[DataRecipe, ...]
+    methods: tuple[dict[str, Any], ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.data) not in (1, 2) or len({data.name for data in self.data}) < len(self.data):
+            raise ValueError("A recipe has one [[data]] table, or two with different names for a cross-dataset run.")
+        if not self.methods:
+            raise ValueError("A recipe needs at least one [[methods]] table.")
+
+    def contestants(self) -> list[Contestant]:
+        """The recipe's methods, and a prompt-free baseline for each base and image size that lacks one."""
+        for module in self.imports:  # which registers its methods
+            import_module(module)
+        rows = [self._contestant(row) for row in self.methods]
+        known = [name for row in rows for name in row.config.field_names()]
+        refuse_unknown("setting", self.settings, ["base", *known, *TrainingConfig.field_names()])
+        views = list(dict.fromkeys(row.sees for row in rows))
+        # The baseline draws no random numbers, so only another class order would give it another result.
+        seeds = self.seeds if any(data.class_order == "seeded" for data in self.data) else self.seeds[:1]
+        for base, image_size, center_crop in views:
+            if not any(row.is_baseline and row.sees == (base, image_size, center_crop) for row in rows):
+                view = {"base": base, "image_size": image_size, "center_crop": center_crop}
+                row = self._contestant({**BASELINE, **view, "seeds": seeds, "lora_rank": 0, "classifier": "paper"})
+                rows.append(row._replace(name=f"{row.name}, {len(rows) + 1}") if len(views) > 1 else row)
+        names = [row.name for row in rows]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"Two methods are called {repeated[0]!r}. Give each a name of its own.")
+        return rows
+
+    def _contestant(self, row: dict[str, Any]) -> Contestant:
+        method = method_named(checked("method", row.get("method"), str))
+        own, of_training = method.config_class.field_names(), TrainingConfig.field_names()
+        refuse_unknown("setting", row, [*_ROW_SETTINGS, *own, *of_training])
+        shared = dict(self.settings)
+        if "epochs" in row or "steps" in row:
+            shared |= {"epochs": None, "steps": None}
+        values = {"seeds": self.seeds, **shared, **row}
+        seeds = checked("seeds", values["seeds"], tuple[Index, ...])
+        if not seeds or len(set(seeds)) < len(seeds) or "seed" in values:
+            raise ValueError("Give the seeds as a list without repeats, such as seeds = [0, 1, 2].")
+        return Contestant(
+            name=checked("name", row.get("name", method.name), str),
+            method=method.name,
+            base=checked("base", values.get("base", method.method_class.default_base), str),
+            seeds=seeds,
+            joint=checked("joint", row.get("joint", False), bool),
+            config=method.config_class(**{name: values[name] for name in own if name in values}),
+            training=TrainingConfig(**{name: values[name] for name in of_training if name in values}),
+        )

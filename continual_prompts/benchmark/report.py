@@ -1,0 +1,79 @@
+"""The results as one HTML page, which needs no other file and runs no script."""
+
+import base64
+import json
+from html import escape
+from typing import Any
+
+from .plots import Picture, pictures
+from .summary import BATCH_VOTING, table_of
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1040px; margin: 2em auto; padding: 0 1em }
+div, pre { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .35em .7em; border-bottom: 1px solid #d5dae1; text-align: right }
+td { white-space: nowrap }
+tr > :nth-child(-n+2) { text-align: left; white-space: normal }
+img { max-width: 100% }
+p, dl { color: #4a5565 }
+dl { display: grid; grid-template-columns: auto 1fr; gap: 0 1em; font-size: 13px }
+dd { margin: 0 }
+"""
+_MEANINGS = {
+    "final accuracy": "On all test images of the taught classes, after the last task.",
+    "per-class mean": "The same with every class counting equally.",
+    "mean accuracy": "The mean of the accuracies after each task.",
+    "forgetting": "How far each earlier task ends below its best, on average.",
+    "right task": "How often the key that was picked, or else the answer, belongs to the image's task.",
+    "unknown AUROC": "Halfway: the chance that an image of a taught class scores higher than one of a class to come.",
+    BATCH_VOTING: "Each batch holds one task and shares one prompt. No deployed model could do that.",
+    "calibration error": "The expected gap between the top score and the accuracy.",
+    "forward transfer": "The second data set's accuracy, less that of a model that learned it alone.",
+    "backward transfer": "The first data set's accuracy at the end, less that before the second began.",
+}
+
+
+def report_files(results: dict[str, Any]) -> dict[str, bytes]:
+    """The page, and each of its pictures once more as a file."""
+    drawn = list(pictures(results["methods"]))
+    return {"report.html": _page(results, drawn).encode()} | {f"pictures/{one.name}.svg": one.svg for one in drawn}
+
+
+def _page(results: dict[str, Any], drawn: list[Picture]) -> str:
+    title, rows = escape(results["recipe"]["title"]), table_of(results, with_spread=True)
+    body = "".join(f"<tr>{_cells('td', row.values())}</tr>\n" for row in rows)
+    meanings = "".join(f"<dt>{name}</dt><dd>{text}</dd>" for name, text in _MEANINGS.items() if name in rows[0])
+    settings = {name: results[name] for name in ("recipe", "environment")}
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>{_STYLE}</style>
+<h1>{title}</h1>
+<p>{escape(_subject(results))} Figures are in percent, with the standard deviation over seeds.</p>
+<div><table><tr>{_cells("th", rows[0])}</tr>
+{body}</table></div>
+<dl>{meanings}</dl>
+{"".join(map(_section, drawn))}
+<h2>Settings</h2>
+<details><summary>The recipe and the versions</summary><pre>{escape(json.dumps(settings, indent=2))}</pre></details>
+</html>
+"""
+
+
+def _subject(results: dict[str, Any]) -> str:
+    runs = (method["runs"][0] for method in results["methods"])
+    bases = dict.fromkeys(f"{run['base']['name']} at {run['config']['image_size']} px" for run in runs)
+    return f"{', then '.join(data['name'] for data in results['recipe']['data'])}, on {' and '.join(bases)}."
+
+
+def _cells(tag: str, values: Any) -> str:
+    return "".join(f"<{tag}>{escape('-' if value is None else str(value))}</{tag}>" for value in values)
+
+
+def _section(picture: Picture) -> str:
+    source = f"data:image/svg+xml;base64,{base64.b64encode(picture.svg).decode()}"
+    return f'<h2>{picture.title}</h2>\n<p>{picture.caption}</p>\n<img alt="{picture.title}" src="{source}">\n'

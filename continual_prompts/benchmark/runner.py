@@ -1,0 +1,67 @@
+"""Every run of a recipe."""
+
+import functools
+import platform
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from .. import __version__
+from ..backbones.identity import load_base
+from .recipe import BenchmarkRecipe
+from .run import Run
+from .scenario import Scenario
+from .splits import load_splits
+from .summary import measures_of, spread_of
+
+_PACKAGES = ("torch", "transformers", "accelerate", "peft", "datasets", "numpy", "pillow")
+
+
+def run_benchmark(recipe: BenchmarkRecipe, folder: Path, accelerator: Accelerator) -> dict[str, Any]:
+    """The results, which only the main process has in full."""
+    contestants, crosses = recipe.contestants(), len(recipe.data) == 2
+    splits = [load_splits(data) for data in recipe.data]
+    bases = {contestant.base: None for contestant in contestants}
+    bases = {name: load_base(name) for name in bases}
+
+    @functools.cache
+    def scenarios(seed: int) -> list[Scenario]:
+        """The whole scenario. Across data sets also the second alone, to measure what the first gave it."""
+        pairs = zip(recipe.data, splits, strict=True)
+        parts = [Scenario.of(data, *split, seed, qualified=crosses) for data, split in pairs]
+        return [parts[0].followed_by(parts[1]), parts[1]] if crosses else parts
+
+    rows = []
+    for contestant in contestants:
+        runs = []
+        for seed in contestant.seeds:
+            if accelerator.is_main_process:
+                print(f"{contestant.name!r}, seed {seed}", file=sys.stderr)
+            whole, *alone = (
+                Run(contestant, seed, scenario, bases[contestant.base], folder).complete(
+                    accelerator, batch_voting=recipe.batch_voting
+                )
+                for scenario in scenarios(seed)[: 1 if contestant.joint else None]
+            )
+            if accelerator.is_main_process:
+                run = {"seed": seed, **whole, "second_data_alone": alone[0] if alone else None}
+                runs.append(run | {"measures": measures_of(run, recipe.batch_voting)})
+        about = {"name": contestant.name, "method": contestant.method, "classifier": contestant.config.classifier}
+        rows.append({**about, "joint": contestant.joint, "summary": spread_of(runs), "runs": runs})
+    return {"recipe": recipe.to_dict(), "environment": _environment(accelerator), "methods": rows}
+
+
+def _environment(accelerator: Accelerator) -> dict[str, Any]:
+    on_gpu = accelerator.device.type == "cuda"
+    return {
+        "continual-prompts": __version__,
+        "python": platform.python_version(),
+        **{package: version(package) for package in _PACKAGES},
+        "device": torch.cuda.get_device_name() if on_gpu else f"{accelerator.device.type} ({platform.machine()})",
+        "threads": torch.get_num_threads(),
+        "processes": accelerator.num_processes,
+    }

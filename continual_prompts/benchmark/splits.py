@@ -1,0 +1,56 @@
+"""A data set's training and test images."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..data.labelled import LabelledImages
+from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, load_images, read_column
+from .recipe import DataRecipe
+
+_LAYOUTS = ("{}", "{}.parquet", "{}.csv", "{}.jsonl")
+
+
+class Split(NamedTuple):
+    images: LabelledImages
+    task_values: Sequence[str]  # of the task column, for each of `images.sources`; empty without one
+
+
+def load_splits(data: DataRecipe) -> tuple[Split, Split]:
+    if data.test_share is None:
+        train, test = (_load(data, _locate(data, names), names) for names in (TRAINING_SPLITS, EVALUATION_SPLITS))
+        return train, test
+    whole = _load(data, data.source, (*TRAINING_SPLITS, *EVALUATION_SPLITS))
+    for_test = _draw_test_images(whole.images, data.test_share)
+    train, test = (
+        whole.images.where((index in for_test) == side for index in range(len(whole.images))) for side in (0, 1)
+    )
+    return whole._replace(images=train), whole._replace(images=test)
+
+
+def _locate(data: DataRecipe, names: Sequence[str]) -> str:
+    root = Path(data.source).expanduser()
+    if not root.exists():
+        return data.source  # a Hub name, or a mistake that loading will name
+    for path in (root / layout.format(name) for name in names for layout in _LAYOUTS):
+        if path.exists():
+            return str(path)
+    options = ", ".join(layout.format(names[0]) for layout in ("{}/", *_LAYOUTS[1:]))
+    raise FileNotFoundError(f"{root} holds none of {options}. For data that comes without splits, set test_share.")
+
+
+def _load(data: DataRecipe, source: str, names: Sequence[str]) -> Split:
+    values = read_column(source, data.task_column, names, data.image_column) if data.task_column else []
+    images = load_images(source, split=names, image_column=data.image_column, label_column=data.label_column)
+    return Split(images, values)
+
+
+def _draw_test_images(images: LabelledImages, share: float) -> set[int]:
+    """The same share of each class, and the same images for every seed. Each class keeps one to train on."""
+    by_class, rng = defaultdict(list), random.Random(0)
+    for index, label in enumerate(images.labels):
+        by_class[label].append(index)
+    drawn = (rng.sample(own, min(len(own) - 1, round(share * len(own)))) for own in by_class.values())
+    return {index for indices in drawn for index in indices}

@@ -1,0 +1,58 @@
+"""`continual-prompts benchmark`."""
+
+import json
+from argparse import Namespace
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..benchmark.recipe import BenchmarkRecipe
+from ..benchmark.runner import run_benchmark
+from ..benchmark.summary import table_of
+from ..extras import require_extra
+from ..storage.files import write_atomically
+from ..storage.folder import exclusive
+from ..training.trainer import default_accelerator
+from .inputs import read_toml
+from .output import show
+
+
+def benchmark(options: Namespace) -> None:
+    require_extra("benchmark", "matplotlib", "The report's pictures")
+    from ..benchmark.report import report_files
+
+    recipe = _read_recipe(options)
+    folder = Path(options.output or f"results/{Path(options.recipe).stem}").expanduser()
+    if not (folder / "runs").is_dir() and any(not path.name.startswith(".") for path in folder.glob("*")):
+        raise FileExistsError(f"{folder} holds something else. Results need a new or empty folder: see --output.")
+    accelerator = default_accelerator()
+    with exclusive(folder) if accelerator.is_main_process else nullcontext():
+        results = run_benchmark(recipe, folder, accelerator)
+        if accelerator.is_main_process:
+            write_atomically(folder / "results.json", json.dumps(results, indent=1).encode())
+            for name, content in report_files(results).items():
+                write_atomically(folder / name, content)
+            summary = f"{recipe.title}, in percent. The report is {folder / 'report.html'}."
+            show(options.format, results, table_of(results, with_spread=options.format == "table"), summary)
+    accelerator.end_training()
+
+
+def _read_recipe(options: Namespace) -> BenchmarkRecipe:
+    """The file's recipe, overridden by the flags."""
+    recipe = BenchmarkRecipe.from_dict(read_toml(options.recipe))
+    if options.data:
+        if len(options.data) != len(recipe.data):
+            raise ValueError(f"The recipe has {len(recipe.data)} data set(s), so give --data as often.")
+        recipe.data = tuple(replace(data, source=new) for data, new in zip(recipe.data, options.data, strict=True))
+    flags: dict[str, Any] = {"base": options.base, "image_size": options.image_size, "epochs": options.epochs}
+    flags = {name: value for name, value in flags.items() if value is not None}
+    replaced = {*flags, *(["steps"] if "epochs" in flags else []), *(["seeds"] if options.seeds else [])}
+
+    def without_replaced(settings: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in settings.items() if name not in replaced}
+
+    settings, methods = without_replaced(recipe.settings) | flags, tuple(map(without_replaced, recipe.methods))
+    recipe = replace(recipe, settings=settings, methods=methods, seeds=options.seeds or recipe.seeds)
+    recipe.contestants()  # a mistake here leaves no folder behind
+    return recipe
