@@ -47,7 +47,7 @@ def test_a_push_is_one_commit_of_the_new_files(hub, repo, model):
     sha, files = hub.head(repo)
     assert len(hub.repos[repo]) == 3 and url.endswith(sha)  # the repository's creation, and two pushes
     assert kinds(hub.committed) == ["README.md", "continual_config.json", "shared", "tasks/001", "training"]
-    assert kinds(files) == sorted([".gitattributes", "tasks/000", *kinds(hub.committed)])
+    assert kinds(files) == sorted([".gitattributes", "tasks/000", "shared", "training", *kinds(hub.committed)])
     assert_close(probe(load(repo)), probe(model))
 
 

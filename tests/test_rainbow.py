@@ -82,8 +82,9 @@ def test_soft_gates_are_a_gumbel_softmax():
     gate = Gate(50_000, rate=10, temperature=0.5)
     alpha = gate.logits.sigmoid().detach()
     expected = F.gumbel_softmax(torch.stack([alpha, 1 - alpha], dim=1).log(), tau=0.5)[:, 0]
-    levels = torch.tensor([0.05, 0.1, 0.25, 0.5, 0.75])
-    assert_close(gate.log_gates().exp().quantile(levels), expected.quantile(levels), atol=0.02, rtol=0)
+    levels = torch.tensor([0.02, 0.05, 0.1, 0.25, 0.5, 0.75])
+    shares_below = (gate.log_gates().exp().unsqueeze(1) < expected.quantile(levels)).float().mean(dim=0)
+    assert_close(shares_below, levels, atol=0.01, rtol=0)
     assert len(gate.decide()) / 50_000 == pytest.approx(alpha[0].item(), abs=0.01)
 
 

@@ -184,7 +184,7 @@ def test_loading_survives_a_save_that_lands_meanwhile(model, folder, monkeypatch
 
     def save_first(archive, saved):
         monkeypatch.undo()
-        teach(model, TASKS[1:2]).save_pretrained(folder)
+        teach(model, TASKS[1:]).save_pretrained(folder)  # two tasks, since the files before the last one are kept
         load(archive, saved)
 
     monkeypatch.setattr(Archive, "load", save_first)
