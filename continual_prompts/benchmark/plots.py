@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 
 Method = dict[str, Any]  # one of the results' "methods"
@@ -21,7 +22,7 @@ _STYLE: dict[Any, Any] = {
     "axes.titlesize": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.cycler(linestyle=["-", "--", ":"]) * matplotlib.rcParamsDefault["axes.prop_cycle"],
+    "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * matplotlib.rcParamsDefault["axes.prop_cycle"],
 }
 _LABELLED_CELLS = 10  # a wider matrix has no room for numbers
 
@@ -71,9 +72,8 @@ def _matrices(methods: Sequence[Method]) -> Figure:
     """Each task's accuracy in percent, among all classes taught so far. Means over seeds."""
     figure, panels = _panels(methods)
     for method, axes in panels:
-        size = len(method["runs"][0]["stages"])
-        rows = _by_seed(method, lambda stage, size=size: [*stage["per_task"], *[np.nan] * size][:size])  # type: ignore[misc]
-        _heatmap(axes, 100 * rows.mean(axis=0), "tested task", "after task")
+        matrices = [_square([stage["per_task"] for stage in run["stages"]]) for run in method["runs"]]
+        _heatmap(axes, 100 * np.mean(matrices, axis=0), "tested task", "after task")
     return figure
 
 
@@ -124,6 +124,10 @@ def _classifiers(methods: Sequence[Method]) -> Figure:
 def _mean_norms(stages: list[dict[str, Any]]) -> list[float]:
     picks = (np.sum(stage["task_confusion"], axis=0) for stage in stages)
     return [np.average([stage["diversity"] for stage in stages[: len(counts)]], weights=counts) for counts in picks]
+
+
+def _square(triangle: list[list[float]]) -> list[list[float]]:
+    return [row + [math.nan] * (len(triangle) - len(row)) for row in triangle]
 
 
 def _by_seed(method: Method, read: Callable[[dict[str, Any]], Any]) -> np.ndarray:

@@ -55,7 +55,7 @@ class Run:
                 write_atomically(record, json.dumps(stages).encode())
 
         for name, images in list(self.scenario.tasks.items())[len(stages) :]:
-            stage = {"recipe": asdict(self.training.applied_to(model.method.recipe))}
+            stage: Stage = {"recipe": asdict(self.training.applied_to(model.method.recipe))}
             stage |= asdict(trainer.train_task(images, name)) | model.method.describe_task(model.method.tasks[-1])
             with model.method.caching(cache):
                 examination = Examination(model, self.scenario, trainer.processes)

@@ -25,8 +25,7 @@ def run_benchmark(recipe: BenchmarkRecipe, folder: Path, accelerator: Accelerato
     """The results, which only the main process has in full."""
     contestants, crosses = recipe.contestants(), len(recipe.data) == 2
     splits = [load_splits(data) for data in recipe.data]
-    bases = {contestant.base: None for contestant in contestants}
-    bases = {name: load_base(name) for name in bases}
+    bases = {name: load_base(name) for name in dict.fromkeys(contestant.base for contestant in contestants)}
 
     @functools.cache
     def scenarios(seed: int) -> list[Scenario]:

@@ -34,7 +34,7 @@ class Scenario:
         tasks = {prefix + cut.name: train.images.where(cut.holds(train)).with_classes(names) for cut in cuts}
         taught = {name for task in tasks.values() for name in task.class_names}
         names = {name: full for name, full in names.items() if full in taught}
-        test = test._replace(images=test.images.where(label in names for label in test.images.labels))
+        test = test.where(label in names for label in test.images.labels)
         test_tasks = torch.full((len(test.images),), -1)
         for index, (cut, task) in enumerate(zip(cuts, tasks.values(), strict=True)):
             own = cut._replace(classes={name.removeprefix(prefix) for name in task.class_names}).holds(test)
@@ -73,7 +73,8 @@ def _class_order(data: DataRecipe, listed: Sequence[str], seed: int) -> list[str
     if data.class_order == "seeded":
         random.Random(seed).shuffle(order)
     elif data.class_order != "listed":  # a number is a place in the listed order
-        order = [listed[one] if one in range(len(listed)) else clean_name(str(one)) for one in data.class_order]  # type: ignore[call-overload]
+        by_place: dict[str | int, str] = dict(enumerate(listed))
+        order = [by_place.get(one) or clean_name(str(one)) for one in data.class_order]
         refuse_unknown("class", order, listed)
         if len(set(order)) < len(order):
             raise ValueError(f"The class_order of {data.name} names a class twice.")

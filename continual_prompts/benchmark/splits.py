@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,9 @@ class Split(NamedTuple):
     images: LabelledImages
     task_values: Sequence[str]  # of the task column, for each of `images.sources`; empty without one
 
+    def where(self, keep: Iterable[bool]) -> "Split":
+        return self._replace(images=self.images.where(keep))
+
 
 def load_splits(data: DataRecipe) -> tuple[Split, Split]:
     if data.test_share is None:
@@ -24,10 +27,8 @@ def load_splits(data: DataRecipe) -> tuple[Split, Split]:
         return train, test
     whole = _load(data, data.source, (*TRAINING_SPLITS, *EVALUATION_SPLITS))
     for_test = _draw_test_images(whole.images, data.test_share)
-    train, test = (
-        whole.images.where((index in for_test) == side for index in range(len(whole.images))) for side in (0, 1)
-    )
-    return whole._replace(images=train), whole._replace(images=test)
+    tested = [index in for_test for index in range(len(whole.images))]
+    return whole.where(not one for one in tested), whole.where(tested)
 
 
 def _locate(data: DataRecipe, names: Sequence[str]) -> str:
