@@ -16,6 +16,11 @@ from .scenario import Scenario
 VOTING_BATCH_SIZE = 32
 
 
+def selector_of(model: ContinualModel) -> TaskSelectingMethod[Any] | None:
+    """The model's method, if its classifier first picks a task."""
+    return model.method if isinstance(model.method, TaskSelectingMethod) and not model.statistics else None
+
+
 class Examination:
     """Asks about the test images of all classes taught so far. No answer is given the image's task."""
 
@@ -30,8 +35,7 @@ class Examination:
         self.logits = self.partial_logits.pop("logits")
         self.scores, self.answers = self.logits.softmax(dim=1).max(dim=1)
         self.right = self.answers == self.labels
-        method = model.method
-        self.selector = method if isinstance(method, TaskSelectingMethod) and not model.statistics else None
+        self.selector = selector_of(model)
         self.affinity = self.data.encode(self.selector.affinity, self.rows.tolist()) if self.selector else None
 
     def measures(self) -> dict[str, Any]:
@@ -54,10 +58,9 @@ class Examination:
             return None
         return auroc(self.scores, self._logits(unknown)["logits"].softmax(dim=1).amax(dim=1))
 
-    def accuracy_with_batch_voting(self) -> float | None:
+    def accuracy_with_batch_voting(self) -> float:
         """As in the authors' code: a batch of one task's images shares the prompt that suits it best, which leaks."""
-        if self.selector is None or self.affinity is None:
-            return None
+        assert self.selector is not None and self.affinity is not None
         votes, logits = torch.empty_like(self.tasks), torch.empty_like(self.logits)
         for task in self.tasks.unique():
             own = (self.tasks == task).nonzero().flatten()

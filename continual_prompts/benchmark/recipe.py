@@ -4,14 +4,17 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
+from ..data.names import clean_name
 from ..methods.config import MethodConfig
 from ..methods.registry import method_named
 from ..settings import Count, Index, Settings, Share, checked, refuse_unknown
 from ..training.config import TrainingConfig
 
-BASELINE = {"name": "No prompts (class means)", "method": "simplecil"}
+BASELINE = "No prompts (class means)"
 _PROMPT_FREE = ("simplecil", "ranpac")
-_ROW_SETTINGS = ("name", "method", "base", "seeds", "joint")
+_ROW_SETTINGS = ("name", "method", "joint")
+_TRAINING_SETTINGS = [name for name in TrainingConfig.field_names() if name not in ("seed", "checkpoint_dir")]
+_COMMON_SETTINGS = ("base", "seeds", *_TRAINING_SETTINGS)
 
 
 @dataclass(kw_only=True)
@@ -34,6 +37,7 @@ class DataRecipe(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.name = clean_name(self.name)
         if (self.tasks is None) == (self.task_column is None):
             raise ValueError(f"The data {self.name} needs either tasks, a count, or task_column.")
         if self.first_task_classes and (self.tasks or 1) == 1:
@@ -42,8 +46,23 @@ class DataRecipe(Settings):
             raise ValueError("task_values needs task_column.")
         if self.task_classes and [len(span) for span in self.task_classes] != [2] * len(self.task_values):
             raise ValueError("task_classes needs a pair [first, last] for each of task_values.")
+        if not self.source.strip():
+            raise ValueError(f"The source of {self.name} is empty. Give a Hub name or a folder.")
         if self.test_share in (0, 1):
             raise ValueError("test_share must leave images for both training and testing.")
+
+
+class View(NamedTuple):
+    """How a method sees the images. Only methods that share this can be compared fairly."""
+
+    base: str
+    image_size: int | None
+    center_crop: bool
+
+    @property
+    def label(self) -> str:
+        size = f" at {self.image_size} px" if self.image_size else ""
+        return f"{self.base}{size}{'' if self.center_crop else ', uncropped'}"
 
 
 class Contestant(NamedTuple):
@@ -62,8 +81,8 @@ class Contestant(NamedTuple):
         return self.method in _PROMPT_FREE and not self.joint and not self.config.lora_rank
 
     @property
-    def sees(self) -> tuple[str, int | None, bool]:
-        return self.base, self.config.image_size, self.config.center_crop
+    def view(self) -> View:
+        return View(self.base, self.config.image_size, self.config.center_crop)
 
 
 @dataclass(kw_only=True)
@@ -82,44 +101,52 @@ class BenchmarkRecipe(Settings):
             raise ValueError("A recipe has one [[data]] table, or two with different names for a cross-dataset run.")
         if not self.methods:
             raise ValueError("A recipe needs at least one [[methods]] table.")
+        if not all(part.isidentifier() for module in self.imports for part in module.split(".")):
+            raise ValueError(f'imports lists modules, such as "my_package.methods", unlike {list(self.imports)}.')
 
     def contestants(self) -> list[Contestant]:
         """The recipe's methods, and a prompt-free baseline for each base and image size that lacks one."""
         for module in self.imports:  # which registers its methods
             import_module(module)
         rows = [self._contestant(row) for row in self.methods]
-        known = [name for row in rows for name in row.config.field_names()]
-        refuse_unknown("setting", self.settings, ["base", *known, *TrainingConfig.field_names()])
-        views = list(dict.fromkeys(row.sees for row in rows))
-        # The baseline draws no random numbers, so only another class order would give it another result.
-        seeds = self.seeds if any(data.class_order == "seeded" for data in self.data) else self.seeds[:1]
-        for base, image_size, center_crop in views:
-            if not any(row.is_baseline and row.sees == (base, image_size, center_crop) for row in rows):
-                view = {"base": base, "image_size": image_size, "center_crop": center_crop}
-                row = self._contestant({**BASELINE, **view, "seeds": seeds, "lora_rank": 0, "classifier": "paper"})
-                rows.append(row._replace(name=f"{row.name}, {len(rows) + 1}") if len(views) > 1 else row)
+        known = dict.fromkeys(name for row in rows for name in row.config.field_names())
+        refuse_unknown("setting", self.settings, [*_COMMON_SETTINGS, *known])
+        views = dict.fromkeys(row.view for row in rows)
+        for view in views:
+            if not any(row.is_baseline for row in rows if row.view == view):
+                name = f"{BASELINE}, {view.label}" if len(views) > 1 else BASELINE
+                rows.append(self._baseline(name, [row for row in rows if row.view == view]))
         names = [row.name for row in rows]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"Two methods are called {repeated[0]!r}. Give each a name of its own.")
         return rows
 
+    def _baseline(self, name: str, rivals: list[Contestant]) -> Contestant:
+        seeds = list(dict.fromkeys(seed for rival in rivals for seed in rival.seeds))
+        # It draws no random numbers, so only another class order would give it another result.
+        seeds = seeds if any(data.class_order == "seeded" for data in self.data) else seeds[:1]
+        settings = {"method": "simplecil", "lora_rank": 0, "classifier": "paper", **rivals[0].view._asdict()}
+        return self._contestant({**settings, "seeds": seeds})._replace(name=name)
+
     def _contestant(self, row: dict[str, Any]) -> Contestant:
-        method = method_named(checked("method", row.get("method"), str))
-        own, of_training = method.config_class.field_names(), TrainingConfig.field_names()
-        refuse_unknown("setting", row, [*_ROW_SETTINGS, *own, *of_training])
+        if "method" not in row:
+            raise ValueError('Each [[methods]] table needs a method, such as method = "rainbow".')
+        method = method_named(checked("method", row["method"], str))
+        own = method.config_class.field_names()
+        refuse_unknown("setting", row, [*_ROW_SETTINGS, *_COMMON_SETTINGS, *own])
         shared = dict(self.settings)
         if "epochs" in row or "steps" in row:
             shared |= {"epochs": None, "steps": None}
         values = {"seeds": self.seeds, **shared, **row}
         seeds = checked("seeds", values["seeds"], tuple[Index, ...])
-        if not seeds or len(set(seeds)) < len(seeds) or "seed" in values:
+        if not seeds or len(set(seeds)) < len(seeds):
             raise ValueError("Give the seeds as a list without repeats, such as seeds = [0, 1, 2].")
         return Contestant(
-            name=checked("name", row.get("name", method.name), str),
+            name=clean_name(checked("name", row.get("name", method.name), str)),
             method=method.name,
             base=checked("base", values.get("base", method.method_class.default_base), str),
             seeds=seeds,
             joint=checked("joint", row.get("joint", False), bool),
             config=method.config_class(**{name: values[name] for name in own if name in values}),
-            training=TrainingConfig(**{name: values[name] for name in of_training if name in values}),
+            training=TrainingConfig(**{name: values[name] for name in _TRAINING_SETTINGS if name in values}),
         )

@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from .plots import Picture, pictures
-from .summary import BATCH_VOTING, table_of
+from .summary import BATCH_VOTING, Row, tables_of
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1040px; margin: 2em auto; padding: 0 1em }
@@ -31,6 +31,10 @@ _MEANINGS = {
     "calibration error": "The expected gap between the top score and the accuracy.",
     "forward transfer": "The second data set's accuracy, less that of a model that learned it alone.",
     "backward transfer": "The first data set's accuracy at the end, less that before the second began.",
+    "learning (F)": "Time per image and epoch. F is one plain forward of the base model, at the same precision.",
+    "prediction (F)": "Time per image, after the last task.",
+    "bytes per task": "The mean size of a task's file.",
+    "shared bytes": "The size of the file that all tasks share, which predicting also needs.",
 }
 
 
@@ -41,9 +45,7 @@ def report_files(results: dict[str, Any]) -> dict[str, bytes]:
 
 
 def _page(results: dict[str, Any], drawn: list[Picture]) -> str:
-    title, rows = escape(results["recipe"]["title"]), table_of(results, with_spread=True)
-    body = "".join(f"<tr>{_cells('td', row.values())}</tr>\n" for row in rows)
-    meanings = "".join(f"<dt>{name}</dt><dd>{text}</dd>" for name, text in _MEANINGS.items() if name in rows[0])
+    title = escape(results["recipe"]["title"])
     settings = {name: results[name] for name in ("recipe", "environment")}
     return f"""<!doctype html>
 <html lang="en">
@@ -53,10 +55,8 @@ def _page(results: dict[str, Any], drawn: list[Picture]) -> str:
 <title>{title}</title>
 <style>{_STYLE}</style>
 <h1>{title}</h1>
-<p>{escape(_subject(results))} Figures are in percent, with the standard deviation over seeds.</p>
-<div><table><tr>{_cells("th", rows[0])}</tr>
-{body}</table></div>
-<dl>{meanings}</dl>
+<p>{escape(_subject(results))} A figure after ± is the standard deviation over seeds.</p>
+{"".join(_table(heading, rows) for heading, rows in tables_of(results).items())}
 {"".join(map(_section, drawn))}
 <h2>Settings</h2>
 <details><summary>The recipe and the versions</summary><pre>{escape(json.dumps(settings, indent=2))}</pre></details>
@@ -68,6 +68,14 @@ def _subject(results: dict[str, Any]) -> str:
     runs = (method["runs"][0] for method in results["methods"])
     bases = dict.fromkeys(f"{run['base']['name']} at {run['config']['image_size']} px" for run in runs)
     return f"{', then '.join(data['name'] for data in results['recipe']['data'])}, on {' and '.join(bases)}."
+
+
+def _table(heading: str, rows: list[Row]) -> str:
+    body = "".join(f"<tr>{_cells('td', row.values())}</tr>\n" for row in rows)
+    meanings = "".join(f"<dt>{name}</dt><dd>{text}</dd>" for name, text in _MEANINGS.items() if name in rows[0])
+    return (
+        f"<h2>{heading}</h2>\n<div><table><tr>{_cells('th', rows[0])}</tr>\n{body}</table></div>\n<dl>{meanings}</dl>\n"
+    )
 
 
 def _cells(tag: str, values: Any) -> str:

@@ -12,11 +12,12 @@ from accelerate import Accelerator
 
 from .. import __version__
 from ..backbones.identity import load_base
+from ..model import get_continual_model
 from .recipe import BenchmarkRecipe
 from .run import Run
 from .scenario import Scenario
 from .splits import load_splits
-from .summary import measures_of, spread_of
+from .summary import costs_of, measures_of, spread_of
 
 _PACKAGES = ("torch", "transformers", "accelerate", "peft", "datasets", "numpy", "pillow")
 
@@ -24,8 +25,10 @@ _PACKAGES = ("torch", "transformers", "accelerate", "peft", "datasets", "numpy",
 def run_benchmark(recipe: BenchmarkRecipe, folder: Path, accelerator: Accelerator) -> dict[str, Any]:
     """The results, which only the main process has in full."""
     contestants, crosses = recipe.contestants(), len(recipe.data) == 2
+    bases = {name: load_base(name).to(accelerator.device) for name in dict.fromkeys(one.base for one in contestants)}
+    for contestant in contestants:  # a method that does not suit its base should say so now, and not hours later
+        get_continual_model(bases[contestant.base], contestant.config)
     splits = [load_splits(data) for data in recipe.data]
-    bases = {name: load_base(name) for name in dict.fromkeys(contestant.base for contestant in contestants)}
 
     @functools.cache
     def scenarios(seed: int) -> list[Scenario]:
@@ -48,7 +51,7 @@ def run_benchmark(recipe: BenchmarkRecipe, folder: Path, accelerator: Accelerato
             )
             if accelerator.is_main_process:
                 run = {"seed": seed, **whole, "second_data_alone": alone[0] if alone else None}
-                runs.append(run | {"measures": measures_of(run, recipe.batch_voting)})
+                runs.append(run | {"measures": measures_of(run, recipe.batch_voting), "costs": costs_of(run)})
         about = {"name": contestant.name, "method": contestant.method, "classifier": contestant.config.classifier}
         rows.append({**about, "joint": contestant.joint, "summary": spread_of(runs), "runs": runs})
     return {"recipe": recipe.to_dict(), "environment": _environment(accelerator), "methods": rows}

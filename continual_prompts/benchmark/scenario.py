@@ -73,8 +73,9 @@ def _class_order(data: DataRecipe, listed: Sequence[str], seed: int) -> list[str
     if data.class_order == "seeded":
         random.Random(seed).shuffle(order)
     elif data.class_order != "listed":  # a number is a place in the listed order
-        by_place: dict[str | int, str] = dict(enumerate(listed))
-        order = [by_place.get(one) or clean_name(str(one)) for one in data.class_order]
+        if beyond := [one for one in data.class_order if isinstance(one, int) and one not in range(len(listed))]:
+            raise ValueError(f"class_order counts from 0 to {len(listed) - 1}, and has {beyond[0]}. Quote names.")
+        order = [listed[one] if isinstance(one, int) else clean_name(one) for one in data.class_order]
         refuse_unknown("class", order, listed)
         if len(set(order)) < len(order):
             raise ValueError(f"The class_order of {data.name} names a class twice.")
@@ -98,5 +99,8 @@ def _cut_by_column(data: DataRecipe, order: list[str], train: Split) -> Iterator
     refuse_unknown(f"{data.task_column} value", values, present)
     if len(set(values)) < len(values):
         raise ValueError(f"The task_values of {data.name} name a value twice.")
-    for value, (first, last) in zip(values, data.task_classes or [(0, len(order))] * len(values), strict=True):
+    spans = data.task_classes or [(0, len(order) - 1)] * len(values)
+    for value, (first, last) in zip(values, spans, strict=True):
+        if not first <= last < len(order):
+            raise ValueError(f"task_classes are [first, last] from 0 to {len(order) - 1}, unlike [{first}, {last}].")
         yield _Cut(value, set(order[first : last + 1]), value)

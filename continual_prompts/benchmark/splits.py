@@ -1,5 +1,6 @@
 """A data set's training and test images."""
 
+import logging
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,9 @@ from ..data.labelled import LabelledImages
 from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, load_images, read_column
 from .recipe import DataRecipe
 
-_LAYOUTS = ("{}", "{}.parquet", "{}.csv", "{}.jsonl")
+logger = logging.getLogger(__name__)
+
+_LAYOUTS = ("{}/", "{}.parquet", "{}.csv", "{}.tsv", "{}.jsonl")
 
 
 class Split(NamedTuple):
@@ -24,6 +27,8 @@ class Split(NamedTuple):
 def load_splits(data: DataRecipe) -> tuple[Split, Split]:
     if data.test_share is None:
         train, test = (_load(data, _locate(data, names), names) for names in (TRAINING_SPLITS, EVALUATION_SPLITS))
+        if untaught := sorted({*test.images.class_names} - {*train.images.class_names}):
+            logger.warning("Leaving out %d class(es) without training images, such as %r.", len(untaught), untaught[0])
         return train, test
     whole = _load(data, data.source, (*TRAINING_SPLITS, *EVALUATION_SPLITS))
     for_test = _draw_test_images(whole.images, data.test_share)
@@ -38,7 +43,7 @@ def _locate(data: DataRecipe, names: Sequence[str]) -> str:
     for path in (root / layout.format(name) for name in names for layout in _LAYOUTS):
         if path.exists():
             return str(path)
-    options = ", ".join(layout.format(names[0]) for layout in ("{}/", *_LAYOUTS[1:]))
+    options = ", ".join(layout.format(names[0]) for layout in _LAYOUTS)
     raise FileNotFoundError(f"{root} holds none of {options}. For data that comes without splits, set test_share.")
 
 

@@ -1,11 +1,15 @@
 """From a run's stages to the figures that papers report, and their spread over seeds."""
 
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 from ..metrics import forgetting
 
 BATCH_VOTING = "batch voting (leaks the task)"
+COSTS = {"learning (F)": ".2f", "prediction (F)": ".2f", "bytes per task": ",.0f", "shared bytes": ",.0f"}  # formats
+
+Row = dict[str, Any]
 
 
 def measures_of(run: dict[str, Any], batch_voting: bool) -> dict[str, float]:
@@ -31,10 +35,27 @@ def measures_of(run: dict[str, Any], batch_voting: bool) -> dict[str, float]:
     return {name: value for name, value in measures.items() if value is not None}
 
 
+def costs_of(run: dict[str, Any]) -> dict[str, float]:
+    """Learning is over all tasks, and prediction after the last."""
+
+    def in_f(work: str, stages: list[dict[str, Any]]) -> float | None:
+        if not (timings := [stage[work] for stage in stages if work in stage]):
+            return None
+        return sum(timing["seconds"] for timing in timings) / sum(timing["plain_seconds"] for timing in timings)
+
+    costs = {
+        "learning (F)": in_f("learning", run["stages"]),
+        "prediction (F)": in_f("prediction", run["stages"][-1:]),
+        "bytes per task": statistics.fmean(run["task_bytes"]),
+        "shared bytes": run["shared_bytes"],
+    }
+    return {name: value for name, value in costs.items() if value is not None}
+
+
 def spread_of(runs: list[dict[str, Any]]) -> dict[str, dict[str, float | None]]:
-    """Each measure's mean over the runs, and with several its standard deviation."""
+    """Each measure's and cost's mean over the runs, and with several its standard deviation."""
     values: dict[str, list[float]] = {}
-    for name, value in (item for run in runs for item in run["measures"].items()):
+    for name, value in (item for run in runs for item in (run["measures"] | run["costs"]).items()):
         values.setdefault(name, []).append(value)
     return {
         name: {"mean": statistics.fmean(seen), "deviation": statistics.stdev(seen) if len(seen) > 1 else None}
@@ -42,21 +63,35 @@ def spread_of(runs: list[dict[str, Any]]) -> dict[str, dict[str, float | None]]:
     }
 
 
-def table_of(results: dict[str, Any], *, with_spread: bool) -> list[dict[str, Any]]:
-    """A row for each method. The cells are numbers, or `with_spread` text such as "81.2 ± 0.4", in percent."""
-    columns = dict.fromkeys(name for method in results["methods"] for name in method["summary"])
+def means_of(results: dict[str, Any]) -> list[Row]:
+    """A row of numbers for each method."""
+    return _table(results, _columns(results), lambda name, spread: spread["mean"])
 
-    def cell(spread: dict[str, Any] | None) -> Any:
-        if spread is None or not with_spread:
-            return spread and spread["mean"]
-        return " ± ".join(f"{100 * value:.1f}" for value in spread.values() if value is not None)
 
+def tables_of(results: dict[str, Any]) -> dict[str, list[Row]]:
+    """The measures and the costs for people to read, by heading."""
+    columns = _columns(results)
+    parts = {
+        "Results, in percent": [name for name in columns if name not in COSTS],
+        "Costs": [name for name in COSTS if name in columns],
+    }
+    return {heading: _table(results, names, _text) for heading, names in parts.items() if names}
+
+
+def _columns(results: dict[str, Any]) -> list[str]:
+    fullest_first = sorted((method["summary"] for method in results["methods"]), key=len, reverse=True)
+    return list(dict.fromkeys(name for summary in fullest_first for name in summary))
+
+
+def _table(results: dict[str, Any], columns: list[str], cell: Callable[[str, dict[str, Any]], Any]) -> list[Row]:
     return [
-        {
-            "method": method["name"],
-            "classifier": method["classifier"],
-            "seeds": len(method["runs"]),
-            **{name: cell(method["summary"].get(name)) for name in columns},
-        }
+        {"method": method["name"], "classifier": method["classifier"], "seeds": len(method["runs"])}
+        | {name: cell(name, method["summary"][name]) if name in method["summary"] else None for name in columns}
         for method in results["methods"]
     ]
+
+
+def _text(name: str, spread: dict[str, Any]) -> str:
+    if name in COSTS:
+        return format(spread["mean"], COSTS[name])
+    return " ± ".join(f"{100 * value:z.1f}" for value in spread.values() if value is not None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..benchmark.recipe import BenchmarkRecipe
 from ..benchmark.runner import run_benchmark
-from ..benchmark.summary import table_of
+from ..benchmark.summary import means_of, tables_of
 from ..extras import require_extra
 from ..storage.files import write_atomically
 from ..storage.folder import exclusive
@@ -33,9 +33,16 @@ def benchmark(options: Namespace) -> None:
             write_atomically(folder / "results.json", json.dumps(results, indent=1).encode())
             for name, content in report_files(results).items():
                 write_atomically(folder / name, content)
-            summary = f"{recipe.title}, in percent. The report is {folder / 'report.html'}."
-            show(options.format, results, table_of(results, with_spread=options.format == "table"), summary)
+            _show(options.format, results, f"{recipe.title}. The report is {folder / 'report.html'}.")
     accelerator.end_training()
+
+
+def _show(form: str, results: dict[str, Any], summary: str) -> None:
+    if form != "table":
+        return show(form, results, means_of(results))
+    show(form, results, [], summary)
+    for heading, rows in tables_of(results).items():
+        show(form, results, rows, f"\n{heading}")
 
 
 def _read_recipe(options: Namespace) -> BenchmarkRecipe:
