@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+CLIP_COLUMNS = ("video", "clip")
 _NO_LABEL = ("", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")  # the rest are spreadsheets' errors
 _USUAL_NAMES = {
-    "image": ("image", "img", "file", "filename", "path", "filepath", "imagepath", "imagefile", "video", "clip"),
+    "image": ("image", "img", "file", "filename", "path", "filepath", "imagepath", "imagefile", *CLIP_COLUMNS),
     "label": ("label", "labels", "finelabel", "class", "classname", "category", "target"),
 }
 

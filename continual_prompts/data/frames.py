@@ -20,12 +20,8 @@ def load_frames(source: ImageSource | Frames, rng: random.Random | None = None) 
     """`rng` is for training, which draws a clip's frames at random."""
     if isinstance(source, Frames):
         return source
-    if isinstance(source, EncodedImage) and (source.is_clip or _names_a_clip(source.name)):
+    if isinstance(source, EncodedImage) and source.is_clip:
         return Frames(clips.load_clip(source, rng))
-    if isinstance(source, str | os.PathLike) and _names_a_clip(os.fspath(source)):
+    if isinstance(source, str | os.PathLike) and clips.names_a_clip(os.fspath(source)):
         return Frames(clips.load_clip(Path(source), rng))
     return Frames([images.load_image(source)])
-
-
-def _names_a_clip(name: str) -> bool:
-    return name.lower().endswith(clips.SUFFIXES)

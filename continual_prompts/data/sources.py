@@ -8,12 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import lists
+from . import frames, lists
 from .batches import in_threads, progress_bar
 from .columns import Columns
 from .folders import read_class_folders
-from .frames import SUFFIXES as IMAGE_SUFFIXES
-from .frames import load_frames
 from .images import ImageSource, UnreadableImageError
 from .labelled import LabelledImages
 from .names import clean_name, in_natural_order, refuse_lookalikes
@@ -89,7 +87,7 @@ def _is_hub_name(data: str | os.PathLike[str]) -> bool:
         isinstance(data, str)
         and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) is not None
         and not Path(data).parent.exists()
-        and not data.lower().endswith((*lists.SUFFIXES, *IMAGE_SUFFIXES, ".parquet"))
+        and not data.lower().endswith((*lists.SUFFIXES, *frames.SUFFIXES, ".parquet"))
     )
 
 
@@ -98,7 +96,7 @@ def _decode_all(sources: Sequence[ImageSource], skip_unreadable: bool) -> dict[i
 
     def decode(row: int) -> int | UnreadableImageError:
         try:
-            return zlib.crc32(b"".join(frame.tobytes() for frame in load_frames(sources[row])))
+            return zlib.crc32(b"".join(frame.tobytes() for frame in frames.load_frames(sources[row])))
         except UnreadableImageError as error:
             return UnreadableImageError(str(error))  # without the traceback, which holds the image
 

@@ -9,7 +9,8 @@ import datasets
 from datasets.utils.file_utils import xopen
 
 from ..settings import refuse_unknown
-from .columns import Columns, label_text
+from .clips import names_a_clip
+from .columns import CLIP_COLUMNS, Columns, label_text
 from .images import EncodedImage, ImageSource, UnreadableImageError
 
 _MEDIA = (datasets.Image, datasets.Video)
@@ -21,7 +22,7 @@ class ImageColumn(Sequence[ImageSource]):
     def __init__(self, dataset: datasets.Dataset, column: str, root: Path) -> None:
         self.rows, self.column, self.root = dataset.select_columns(column), column, root
         feature = dataset.features[column]
-        self.holds_clips = isinstance(feature, datasets.Video)
+        self.holds_clips = isinstance(feature, datasets.Video) or column.casefold() in CLIP_COLUMNS
         if isinstance(feature, _MEDIA):
             self.rows = self.rows.cast_column(column, type(feature)(decode=False))
         elif not isinstance(feature, datasets.Value | dict):
@@ -32,17 +33,19 @@ class ImageColumn(Sequence[ImageSource]):
 
     def __getitem__(self, index: Any) -> Any:
         cell = self.rows[index][self.column]
-        if isinstance(cell, dict):
-            cell = cell.get("bytes") or cell.get("path")
-        if isinstance(cell, str) and cell.startswith("zip://"):  # as datasets refers to a file in an archive
+        if not isinstance(cell, dict):
+            cell = {"path" if isinstance(cell, str) else "bytes": cell}
+        content, path = cell.get("bytes") or b"", cell.get("path") or ""
+        is_clip = self.holds_clips or names_a_clip(path.partition("::")[0])
+        if content or not path:
+            return EncodedImage(f"row {index} of the data set", content, is_clip)
+        if path.startswith("zip://"):  # as datasets refers to a file in an archive: zip://FILE::ARCHIVE
             try:
-                with xopen(cell, "rb") as file:
-                    return EncodedImage(cell, file.read())
+                with xopen(path, "rb") as file:
+                    return EncodedImage(path, file.read(), is_clip)
             except (OSError, KeyError) as error:
-                raise UnreadableImageError(f"Cannot read {cell}: {error}.") from error
-        if isinstance(cell, str):
-            return self.root / cell.replace("\\", "/")
-        return EncodedImage(f"row {index} of the data set", cell or b"", self.holds_clips)
+                raise UnreadableImageError(f"Cannot read {path}: {error}.") from error
+        return self.root / path.replace("\\", "/")
 
 
 def open_dataset(source: Any, splits: Sequence[str]) -> datasets.Dataset:
