@@ -27,7 +27,8 @@ class Archive:
     def record(self, change: str, details: bytes, earlier: Knowledge | None) -> None:
         """Note a change that has been made, and what undoing the last task would now go back to."""
         self.history = (*self.history, f"{change} {hashlib.sha256(details).hexdigest()[:16]}")
-        self._earlier, self._earlier_source, self.measurement = earlier, None, None
+        self._earlier, self.measurement = earlier, None
+        self._memory_source = self._earlier_source = None  # those files describe the model before the change
 
     @property
     def undone_tasks(self) -> int:

@@ -179,7 +179,6 @@ class ContinualModel(nn.Module):
             raise ValueError("This model has no task to undo.")
         if (earlier := self.archive.before_last_task()) is None:
             raise ValueError(f"{self.task_names[-1]} cannot be undone: a model keeps only one step back, now used.")
-        self.archive.fetch_memory()  # or it would be read later, over the earlier one
         self.method.restore(earlier)
         self.archive.record("undo", b"", None)
 
