@@ -9,12 +9,16 @@ from .plots import Picture, pictures
 from .summary import BATCH_VOTING, Row, tables_of
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1040px; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1140px; margin: 2em auto; padding: 0 1em }
+h2 { margin: 1.8em 0 .4em; font-size: 20px }
 div, pre { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .35em .7em; border-bottom: 1px solid #d5dae1; text-align: right }
+table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
+th, td { padding: .4em .6em; border-bottom: 1px solid #d5dae1; text-align: right }
+th { vertical-align: bottom; line-height: 1.25; border-color: #1c2430 }
 td { white-space: nowrap }
-tr > :nth-child(-n+2) { text-align: left; white-space: normal }
+tr:nth-child(even) { background: #f5f7fa }
+tr > :nth-child(-n+2) { text-align: left }
+td:first-child { white-space: normal; min-width: 17em }
 img { max-width: 100% }
 p, dl { color: #4a5565 }
 dl { display: grid; grid-template-columns: auto 1fr; gap: 0 1em; font-size: 13px }
@@ -67,7 +71,8 @@ def _page(results: dict[str, Any], drawn: list[Picture]) -> str:
 def _subject(results: dict[str, Any]) -> str:
     runs = (method["runs"][0] for method in results["methods"])
     bases = dict.fromkeys(f"{run['base']['name']} at {run['config']['image_size']} px" for run in runs)
-    return f"{', then '.join(data['name'] for data in results['recipe']['data'])}, on {' and '.join(bases)}."
+    data = ", then ".join(data["name"] for data in results["recipe"]["data"])
+    return f"Data: {data}. Base model: {' and '.join(bases)}."
 
 
 def _table(heading: str, rows: list[Row]) -> str:
