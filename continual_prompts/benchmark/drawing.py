@@ -53,11 +53,11 @@ def pen(index: int) -> dict[str, str]:
     return {"color": _COLOURS[place], **_LINES[lap % len(_LINES)]}
 
 
-def panels(titles: Sequence[tuple[str, str]], width: float = 2.9) -> tuple[Figure, list[Any]]:
+def panels(titles: Sequence[tuple[str, str]], width: float = 3.2) -> tuple[Figure, list[Any]]:
     """A grid of axes, each under a title and a subtitle."""
     columns = min(len(titles), 3 if len(titles) in (5, 6, 9) else 4)
     rows = math.ceil(len(titles) / columns)
-    figure = Figure((width * columns, 3.1 * rows), layout="constrained")
+    figure = Figure((width * columns, 3.3 * rows), layout="constrained")
     texts = (f"{textwrap.fill(title, 34)}\n{subtitle}" for title, subtitle in titles)
     return figure, [figure.add_subplot(rows, columns, place, title=text) for place, text in enumerate(texts, start=1)]
 
@@ -97,7 +97,7 @@ def task_matrices(titles: Sequence[tuple[str, str]], matrices: Sequence[np.ndarr
         heatmap(axes, percent, across, down)
         if len(percent) <= _LABELLED_CELLS:
             for (row, column), value in np.ma.ndenumerate(np.ma.masked_invalid(percent)):
-                colour, size = "white" if value > 55 else _INK, 6.5 if len(percent) > 5 else 9
+                colour, size = "white" if value > 62 else _INK, 7 if len(percent) > 5 else 9
                 axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", size=size, color=colour)
     if max(map(len, matrices)) > _LABELLED_CELLS:
         figure.colorbar(grid[0].collections[0], ax=grid, location="top", shrink=0.3, aspect=30, pad=0.01, format="%d%%")

@@ -125,8 +125,8 @@ def _final_accuracy(method: Method) -> float:
 
 
 def _label(method: Method) -> str:
-    return f"{method['name']} ({method['classifier']} classifier)"
+    return f"{method['name']}, {method['classifier']} classifier"
 
 
 def _titles(methods: Sequence[Method]) -> list[tuple[str, str]]:
-    return [(method["name"], f"({method['classifier']} classifier)") for method in methods]
+    return [(method["name"], f"{method['classifier']} classifier") for method in methods]

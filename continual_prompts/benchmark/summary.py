@@ -71,8 +71,10 @@ def means_of(results: dict[str, Any]) -> list[Row]:
 def tables_of(results: dict[str, Any]) -> dict[str, list[Row]]:
     """The measures and the costs for people to read, by heading."""
     columns = _columns(results)
+    across = [name for name in columns if name.startswith("on ") or name.endswith(" transfer")]
     parts = {
-        "Results, in percent": [name for name in columns if name not in COSTS],
+        "Results, in percent": [name for name in columns if name not in (*across, *COSTS)],
+        "Each data set among its own classes, in percent": across,
         "Costs": [name for name in COSTS if name in columns],
     }
     return {heading: _table(results, names, _text) for heading, names in parts.items() if names}
