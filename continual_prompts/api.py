@@ -1,21 +1,42 @@
 """The public names. Import them from `continual_prompts`."""
 
 from .data.sources import load_images
+from .export import export_onnx
 from .methods.config import MethodConfig
 from .methods.protps import ProTPSConfig
 from .methods.rainbow import RainbowPromptConfig
-from .methods.ranpac import RanPACConfig
 from .methods.registry import register_method
-from .methods.simplecil import SimpleCILConfig
-from .methods.zero_shot import ZeroShotCLIPConfig
+from .methods.rivals import (
+    AttriCLIPConfig,
+    CodaPromptConfig,
+    ConvPromptConfig,
+    CoOpConfig,
+    CPromptConfig,
+    DualPromptConfig,
+    DualPromptPGPConfig,
+    HiDePromptConfig,
+    L2PConfig,
+    RanPACConfig,
+    SimpleCILConfig,
+    ZeroShotCLIPConfig,
+)
 from .model import AutoContinualModel, ContinualModel, get_continual_model
 from .training.config import TrainingConfig
 from .training.trainer import ContinualTrainer
 
 __all__ = [
+    "AttriCLIPConfig",
     "AutoContinualModel",
+    "CPromptConfig",
+    "CoOpConfig",
+    "CodaPromptConfig",
     "ContinualModel",
     "ContinualTrainer",
+    "ConvPromptConfig",
+    "DualPromptConfig",
+    "DualPromptPGPConfig",
+    "HiDePromptConfig",
+    "L2PConfig",
     "MethodConfig",
     "ProTPSConfig",
     "RainbowPromptConfig",
@@ -23,6 +44,7 @@ __all__ = [
     "SimpleCILConfig",
     "TrainingConfig",
     "ZeroShotCLIPConfig",
+    "export_onnx",
     "get_continual_model",
     "load_images",
     "register_method",

@@ -1,5 +1,6 @@
 """One task, from `begin_task` to `end_task`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from .data.labelled import LabelledImages
 from .data.names import clean_name, refuse_lookalikes
 from .data.passes import TaskData
 from .data.preprocessing import Preprocessing
-from .methods.base import Batch, Method
+from .methods.base import Batch, Learner, Method
 from .methods.knowledge import Task, Tensors
 from .methods.statistics_classifier import StatisticsClassifier
 from .processes import Processes
@@ -49,21 +50,29 @@ class Lesson(nn.Module):
         return self._method[0]
 
     @property
+    def trained(self) -> Learner:
+        if self.learner is None:
+            raise RuntimeError("This method has nothing to train for this task. Go on to end_task.")
+        return self.learner
+
+    @property
     def reads_pixels(self) -> bool:
         return self.learner is not None and (self.learner.reads_pixels or len(self.lora) > 0)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensors]:
-        if self.learner is None:
-            raise RuntimeError("This method has nothing to train for this task. Go on to end_task.")
-        return self.learner(self.method.backbone, batch)
+        return self.trained(self.method.backbone, batch)
 
     def set_progress(self, share: float) -> None:
         if self.learner is not None:
             self.learner.set_progress(share)
 
     def parameter_groups(self, learning_rate: float, lora_learning_rate: float) -> list[dict[str, Any]]:
-        groups = [(self.learner, learning_rate), (self.lora, lora_learning_rate)]
-        return [{"params": list(part.parameters()), "lr": rate} for part, rate in groups if part]
+        by_rate = defaultdict(list)
+        for name, parameter in self.trained.named_parameters():
+            by_rate[learning_rate * self.trained.relative_rate(name)].append(parameter)
+        for parameter in self.lora.values():
+            by_rate[lora_learning_rate].append(parameter)
+        return [{"params": parameters, "lr": rate} for rate, parameters in by_rate.items()]
 
     def own_labels(self, labels: Tensor) -> Tensor:
         """From indices into all the model's classes, to indices into this task's."""

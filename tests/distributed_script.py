@@ -19,7 +19,8 @@ def learn_and_measure(variant, accelerator, **training):
     """Steps of 4 images. The sizes are odd, and the last task leaves one of two processes without any image."""
     method, settings = tiny.variants()[variant]
     model = tiny.make_model(method, **settings)
-    config = TrainingConfig(epochs=2, batch_size=4 // accelerator.num_processes, precision="fp32", **training)
+    parts = 2 // accelerator.num_processes  # one process splits a step as two do, since a loss may compare images
+    config = TrainingConfig(epochs=2, batch_size=2, gradient_accumulation_steps=parts, precision="fp32", **training)
     trainer = ContinualTrainer(model, config, accelerator)
     tasks = [tiny.dataset(tiny.TASKS[0], 5), tiny.dataset(["cat", "dog", "eel"], 3, seed=2)]
     if model.statistics:

@@ -45,9 +45,10 @@ def folder(model, tmp_path):
     return tmp_path / "model"
 
 
-def test_it_learns(case, model):
-    if case.method == "zero-shot":
-        pytest.skip("a random text tower knows no names")
+def test_it_learns(case):
+    if case.method in ("zero-shot", "coop", "attriclip"):
+        pytest.skip("it classifies by text alone, and a random text tower knows no names")
+    model = teach(case.new_model(), epochs=8, augmentation="none")
     assert trainer_for(model).evaluate(dataset(model.class_names, seed=1)).accuracy > 0.5  # chance is 0.2
 
 

@@ -66,7 +66,7 @@ def test_the_evolver_follows_the_equations(switch, tasks):
         parameter.normal_(std=0.5)
     prompts, embedding = torch.randn(2, tasks, 4, 10).double(), torch.randn(10).double()
     expected = [evolve_by_hand(evolver, layer, list(prompts[layer]), embedding) for layer in range(2)]
-    assert_close(evolver(prompts, embedding), torch.stack(expected))
+    assert_close(evolver(prompts, embedding, tasks), torch.stack(expected))
 
 
 def test_the_parameter_count_is_the_papers():
@@ -153,3 +153,18 @@ def test_each_query_is_computed_once_however_many_epochs():
 def test_the_papers_classifier_refuses_a_task_of_one_class():
     with pytest.raises(ValueError, match="one class teaches nothing"):
         tiny.teach(tiny.make_model(classifier="paper"), [["ant"]])
+
+
+@torch.no_grad()
+def test_steps_sample_earlier_tasks_without_bias_and_the_stored_prompt_has_them_all():
+    model = tiny.teach(tiny.make_model(sampled_tasks=1, warm_start=False))
+    model.begin_task(data := tiny.dataset(tiny.TASKS[2]))
+    learner = model.lesson.learner.train()
+    everything = torch.cat([learner.earlier_prompts, learner.base_prompt.unsqueeze(1)], dim=1)
+    exact = learner.evolver(everything, learner.embedding, 3)
+    torch.manual_seed(0)
+    estimates = torch.stack([learner.evolved_prompt() for _ in range(12)]).unique(dim=0)
+    assert len(estimates) == 2
+    assert_close(estimates.mean(dim=0), exact)
+    model.end_task(data)
+    assert_close(model.method.task_tensors[2]["prompt"][0], exact)

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -203,3 +204,40 @@ def test_bad_settings_are_refused_by_name(config, settings, message):
 def test_settings_are_stored_as_plain_values():
     config = RainbowPromptConfig(layers=range(2), image_size=np.int64(16), gate_rate=3)
     assert RainbowPromptConfig.from_dict(json.loads(json.dumps(config.to_dict()))) == config
+
+
+def test_compiled_layers_give_the_same_model_from_a_few_graphs(monkeypatch):
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    expected = probe(teach(tiny.make_model(), TASKS, batch_size=6))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=record, fullgraph=True))
+    model = teach(tiny.make_model(), TASKS[:2], batch_size=6, compile=True)
+    compiled = len(graphs)
+    assert_close(probe(teach(model, TASKS[2:], batch_size=6, compile=True)), expected, atol=1e-3, rtol=0)
+    assert len(graphs) == compiled > 0  # a further task needs none
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "optimizer", "rates"),
+    [
+        ("l2p", {}, torch.optim.Adam, [[0.03 * 8 / 256]] * 5),
+        ("l2p", {"learning_rate": 0.1}, torch.optim.Adam, [[0.1]] * 5),
+        ("hide-prompt", {"learning_rate": 1}, torch.optim.Adam, [[1, 0.1]] * 3 + [[0.1, 0.01]] * 2),
+        ("cprompt", {}, torch.optim.SGD, [[0.01 * share] for share in (1, 0.9045, 0.6545, 0.3455, 0.0955)]),
+    ],
+)
+def test_a_methods_recipe_sets_the_optimiser(method, settings, optimizer, rates, monkeypatch):
+    seen, step = [], TrainingLoop._step
+
+    def record(loop, *arguments):
+        step(loop, *arguments)
+        seen.append([group["lr"] for group in loop.optimizer.param_groups])
+        assert type(loop.optimizer) is optimizer
+
+    monkeypatch.setattr(TrainingLoop, "_step", record)
+    teach(tiny.make_model(method), TASKS[:1], epochs=None, steps=5, **settings)
+    assert seen == [pytest.approx(one, rel=1e-3) for one in rates]

@@ -107,6 +107,17 @@ def test_a_retired_class_is_not_evaluated_and_can_be_taught_again():
     assert trainer.evaluate(held_out).per_task == {"task-1": 1, "task-3": 1}
 
 
+@pytest.mark.parametrize("variant", ["simplecil-statistics", "ranpac"])
+def test_retired_images_do_not_count_against_a_class_that_is_taught_again(variant):
+    method, settings = VARIANTS[variant]
+    trainer = trainer_for(model := tiny.make_model(method, **settings))
+    trainer.train_task(dataset(TASKS[0], count=60))
+    model.retire_class("cat")
+    trainer.train_task(dataset(["cat"], count=2, seed=2))
+    held_out = model(model.preprocess(tiny.pictures("cat", seed=1))).logits.softmax(dim=1)
+    assert held_out[:, 2].min() > 0.9
+
+
 def test_the_old_name_leaves_the_files(tmp_path):
     model = taught()
     model.rename_class("dog", "hound")

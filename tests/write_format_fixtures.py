@@ -13,7 +13,13 @@ from continual_prompts.methods.registry import METHODS
 
 from . import tiny
 
-SMALL = {"rainbow": {"prompt_length": 2, "projection_dim": 2, "alignment_dim": 2, "lora_rank": 1}}
+SMALL = {
+    "rainbow": {"prompt_length": 2, "projection_dim": 2, "alignment_dim": 2, "lora_rank": 1},
+    "l2p": {"prompt_length": 2},
+    "coda-prompt": {"components": 2},
+    "cprompt": {"prompt_length": 2},
+    "convprompt": {"prefix_length": 2, "kernel_size": 3, "generators": 2},
+}
 
 if __name__ == "__main__":
     root, base, logits = Path(__file__).parent / "format_1", tiny.make_base("clip").half(), {}

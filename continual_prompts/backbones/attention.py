@@ -4,30 +4,16 @@ import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from .prompts import Prefix
+
 IMPLEMENTATION = "continual_prompts"
-
-
-class Prefix(NamedTuple):
-    """Rows that join one layer's keys and values, after their projections.
-
-    A first dimension of 1 serves every image of the batch.
-    """
-
-    key: Tensor  # [batch, rows, width]
-    value: Tensor  # [batch, rows, width]
-    log_gate: Tensor | None = None  # [batch], added to the rows' attention logits; -inf removes them
-
-    def repeated(self, times: int) -> "Prefix":
-        """For a batch in which each image stands `times` times in a row."""
-        parts: list[Any] = [one if one is None or len(one) == 1 else one.repeat_interleave(times, 0) for one in self]
-        return Prefix(*parts)
 
 
 class _Active(threading.local):

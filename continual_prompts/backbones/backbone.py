@@ -1,6 +1,7 @@
 """The user's model, as the methods see it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +47,15 @@ class Backbone(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @contextmanager
+    def recording_patches(self) -> Iterator[list[Tensor]]:
+        """Collects, for each pass, the tokens that the last layer attends to. It is not for several threads."""
+        passes: list[Tensor] = []
+        with ExitStack() as hooks:
+            for place in {self.image.last_patches, self.plain_image.last_patches}:
+                hooks.enter_context(place.register_forward_hook(lambda module, inputs, tokens: passes.append(tokens)))
+            yield passes
 
     def start_lora(self, rank: int) -> dict[str, nn.Parameter]:
         """Give `image` a new LoRA, and return its matrices."""

@@ -9,7 +9,8 @@ class _OneDNNLinear(nn.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         plain = inputs.is_cpu and inputs.dtype == self.weight.dtype == torch.float32 and not inputs.requires_grad
-        if plain and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if plain and not traced and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu"):
             return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
         return super().forward(inputs)
 

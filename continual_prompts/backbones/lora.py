@@ -1,6 +1,5 @@
 """A LoRA on the image encoder's query and value projections."""
 
-import copy
 from collections.abc import Mapping
 
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ def with_trainable_lora(encoder: ImageEncoder, rank: int) -> tuple[ImageEncoder,
     """A twin of `encoder` into which peft has injected a LoRA, and that LoRA's matrices by layer and role."""
     from peft import LoraConfig, inject_adapter_in_model  # a slow import, which predicting never needs
 
-    twin, targets = _twin(encoder), _targets(encoder)
+    twin, targets = encoder.twin(), _targets(encoder)
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(targets.values())), twin)
     return twin, {
         f"{name}/{side}": twin.get_parameter(f"{path}.lora_{side.upper()}.default.weight")
@@ -28,7 +27,7 @@ def with_trainable_lora(encoder: ImageEncoder, rank: int) -> tuple[ImageEncoder,
 
 def with_merged_lora(encoder: ImageEncoder, tensors: Mapping[str, Tensor]) -> ImageEncoder:
     """A twin of `encoder` with the LoRA in `tensors` added to its weights, where it costs no time."""
-    twin = _twin(encoder)
+    twin = encoder.twin()
     for name, path in _targets(encoder).items():
         weight = twin.get_parameter(f"{path}.weight")
         change = tensors[f"{name}/b"].cpu().double() @ tensors[f"{name}/a"].cpu().double()
@@ -42,7 +41,3 @@ def _targets(encoder: ImageEncoder) -> dict[str, str]:
         for index, layer in enumerate(encoder.layers)
         for role in ("query", "value")
     }
-
-
-def _twin(encoder: ImageEncoder) -> ImageEncoder:
-    return copy.deepcopy(encoder, {id(parameter): parameter for parameter in encoder.parameters()})

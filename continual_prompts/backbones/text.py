@@ -52,8 +52,8 @@ class TextEncoder(nn.Module):
         `[start, prompt, name 1, end, name 2, end, ...]`, with restarting positions and a mask between the names.
         """
         contexts, ended = self._contexts(prompts), [[*name, self._end] for name in names]
-        # Past one chunk, activations are made again in the backward pass, so that they never pile up.
-        recompute = contexts.requires_grad and len(contexts) * sum(map(len, ended)) > CHUNK_TOKENS
+        # Past two chunks, activations are made again in the backward pass, so that they never pile up.
+        recompute = contexts.requires_grad and len(contexts) * sum(map(len, ended)) > 2 * CHUNK_TOKENS
         columns = []
         for pack in _packs(ended):
             rows = max(1, CHUNK_TOKENS // (contexts.shape[1] + sum(map(len, pack))))

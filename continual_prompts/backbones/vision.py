@@ -1,6 +1,7 @@
 """A frozen image encoder that takes prompts."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -9,59 +10,108 @@ from torch.utils.checkpoint import checkpoint
 
 from ..devices import send
 from .architectures import role_path, vision_parts
-from .attention import Prefix, accept_prefixes, prefixed
+from .attention import accept_prefixes, prefixed
+from .prompts import Prefix, Prompts, PromptTokens, repeated
+
+CLASS_TOKEN = slice(0, 1)
 
 
 class ImageEncoder(nn.Module):
-    """Runs the layers of a ViT, Dinov2 or CLIP vision model one by one, each with a prefix of its own."""
+    """Runs the layers of a ViT, Dinov2 or CLIP vision model one by one, each with a prompt of its own."""
 
     def __init__(self, model: Any, projection: nn.Module | None = None) -> None:
         super().__init__()
         self.embeddings, self._embedding_options, self.stem, self.layers, final_norm = vision_parts(model)
         self.readout = nn.Sequential(final_norm, projection or nn.Identity())
+        self.last_patches = nn.Identity()  # a place for hooks: the patches as the last layer's attention reads them
         config = getattr(model.config, "vision_config", model.config)
         self.width: int = config.hidden_size
         self.depth: int = config.num_hidden_layers
+        self.heads: int = config.num_attention_heads
         self.patch_size: int = config.patch_size
         self.gradient_checkpointing = any(getattr(part, "gradient_checkpointing", False) for part in model.modules())
+        self.compiles_layers = False
         self._layer_arguments = (None,) if model.config.model_type.startswith("clip") else ()  # CLIP wants a mask
-        self._paths = {role: role_path(self.layers[0], role) for role in ("norm", "key", "value")}
+        self._paths = {role: role_path(self.layers[0], role) for role in ("norm", "query", "key", "value")}
         for layer in self.layers:
             accept_prefixes(layer.get_submodule(self._paths["key"].rpartition(".")[0]))
         self.feature_size = self._probe()
 
     def forward(
-        self, pixel_values: Tensor, prefixes: Mapping[int, Prefix] | None = None, patch_dropout: float = 0.0
+        self,
+        pixel_values: Tensor,
+        prompts: Prompts | None = None,
+        patch_dropout: float = 0.0,
+        *,
+        read: slice = CLASS_TOKEN,
+        final_norm: bool = True,
     ) -> Tensor:
-        """Features [batch, feature size], under `prefixes` by layer. `patch_dropout` is for training steps.
+        """Features [batch, feature size]: the mean of the tokens in `read`. `patch_dropout` is for training steps.
 
         Clips are [batch, frames, 3, size, size], and their feature is the mean of their frames'.
         """
+        prompts = prompts or {}
         if pixel_values.ndim == 5:
-            repeated = {layer: prefix.repeated(pixel_values.shape[1]) for layer, prefix in (prefixes or {}).items()}
-            features = self.forward(pixel_values.flatten(0, 1), repeated, patch_dropout)
+            prompts = {layer: repeated(prompt, pixel_values.shape[1]) for layer, prompt in prompts.items()}
+            features = self.forward(
+                pixel_values.flatten(0, 1), prompts, patch_dropout, read=read, final_norm=final_norm
+            )
             return features.unflatten(0, pixel_values.shape[:2]).mean(dim=1)
         hidden = self.stem(self.embeddings(pixel_values, **self._embedding_options))
         if patch_dropout:
             hidden = _drop_patches(hidden, patch_dropout)
-        for index in range(self.depth):
-            prefix = [prefixes[index]] if prefixes and index in prefixes else []
-            if self.gradient_checkpointing and torch.is_grad_enabled():
-                hidden = checkpoint(self._run_layer, index, hidden, *prefix, use_reentrant=False)
-            else:
-                hidden = self._run_layer(index, hidden, *prefix)
-        return self.readout(hidden[:, 0]).float()
+        run_layer = self._layer_runner()
+        for index, layer in enumerate(self.layers):
+            prompt = prompts.get(index)
+            if isinstance(prompt, PromptTokens):
+                hidden = torch.cat([hidden[:, :1], prompt.rows.expand(len(hidden), -1, -1), hidden[:, 1:]], dim=1)
+            prefix = prompt(hidden) if callable(prompt) else prompt
+            needed = read.stop if index == self.depth - 1 else None
+            hidden = run_layer(layer, hidden, needed, *([prefix] if isinstance(prefix, Prefix) else []))
+        return (self.readout(hidden[:, read]) if final_norm else hidden[:, read]).float().mean(dim=1)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)  # frozen, so its dropout stays off
 
-    def _run_layer(self, index: int, hidden: Tensor, *prefixes: Prefix) -> Tensor:
+    def attention_queries(self, index: int, hidden: Tensor) -> Tensor:
+        """What a layer makes of the tokens that enter it: [batch, tokens, width], with the heads side by side."""
         layer = self.layers[index]
-        if index == self.depth - 1:
-            # Only the class token is read from the last layer, so the patches just lend it keys and values.
-            norm, key, value = (layer.get_submodule(path) for path in self._paths.values())
-            patches = norm(hidden[:, 1:])
-            hidden, prefixes = hidden[:, :1], (Prefix(key(patches), value(patches)), *prefixes)
+        return self._part(layer, "query")(self._part(layer, "norm")(hidden))
+
+    def twin(self) -> Self:
+        """New modules around the same weights."""
+        return copy.deepcopy(self, {id(parameter): parameter for parameter in self.parameters()})
+
+    def norms(self) -> Tensor:
+        """A copy of the gain and the bias of every LayerNorm: [norms, 2, width]."""
+        return torch.stack([torch.stack([norm.weight, norm.bias]) for norm in self._norms()])
+
+    def with_norms(self, norms: Tensor) -> Self:
+        """A twin that uses `norms`, and passes gradients on to them."""
+        twin = self.twin()
+        for norm, (weight, bias) in zip(twin._norms(), norms, strict=True):
+            del norm.weight, norm.bias  # or only a Parameter could take their place
+            norm.weight, norm.bias = weight, bias
+        return twin
+
+    def _norms(self) -> list[Any]:
+        return [module for module in self.modules() if isinstance(module, nn.LayerNorm)]
+
+    def _part(self, layer: nn.Module, role: str) -> nn.Module:
+        return layer.get_submodule(self._paths[role])
+
+    def _layer_runner(self) -> Callable[..., Tensor]:
+        # All layers and tasks share one compiled function. A graph of the whole step would be rebuilt for each task.
+        run = torch.compile(self._run_layer) if self.compiles_layers else self._run_layer
+        if self.gradient_checkpointing and torch.is_grad_enabled():
+            return lambda *arguments: checkpoint(run, *arguments, use_reentrant=False)
+        return run
+
+    def _run_layer(self, layer: nn.Module, hidden: Tensor, needed: int | None, *prefixes: Prefix) -> Tensor:
+        if needed:  # only the first so many tokens are read from the last layer, so the rest just lend keys and values
+            rest = self.last_patches(self._part(layer, "norm")(hidden[:, needed:]))
+            lent = Prefix(self._part(layer, "key")(rest), self._part(layer, "value")(rest))
+            hidden, prefixes = hidden[:, :needed], (lent, *prefixes)
         with prefixed(*prefixes):
             return layer(hidden, *self._layer_arguments)
 
@@ -70,7 +120,7 @@ class ImageEncoder(nn.Module):
         """Return the feature size, and prove that prefixes arrive: their route is private to transformers."""
         hidden = torch.zeros(1, 2, self.width, device=next(self.parameters()).device)
         poison = torch.full_like(hidden, torch.nan)
-        if not self._run_layer(0, hidden, Prefix(poison, poison)).isnan().any():
+        if not self._run_layer(self.layers[0], hidden, None, Prefix(poison, poison)).isnan().any():
             raise RuntimeError("This version of transformers ignores our attention function, so prompts cannot work.")
         return int(self.readout(hidden[:, 0]).shape[-1])
 

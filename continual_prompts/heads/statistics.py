@@ -14,24 +14,22 @@ class ClassStatistics:
     counts: Tensor  # [classes]; all are float64, on the CPU
     sums: Tensor  # [classes, size]
     gram: Tensor  # [size, size]: the sum of every feature's outer product
-    retired: Tensor  # [1 + size]: the count and the sum of the features that are in `gram` but no longer in a class
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor], name: str, classes: int, size: int) -> Self:
         """A copy of what `tensors` holds under `name`, if anything, with room for `classes`."""
-        shapes = ((classes,), (classes, size), (size, size), (1 + size,))
+        shapes = ((classes,), (classes, size), (size, size))
         statistics = cls(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
         if f"{name}/counts" in tensors:
             known = len(tensors[f"{name}/counts"])
             statistics.counts[:known], statistics.sums[:known] = tensors[f"{name}/counts"], tensors[f"{name}/sums"]
-            statistics.retired += tensors[f"{name}/retired"]
             for row, values in enumerate(tensors[f"{name}/gram"].split(list(range(size, 0, -1)))):
                 statistics.gram[row, row:] = statistics.gram[row:, row] = values
         return statistics
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         half = torch.cat([values[row:] for row, values in enumerate(self.gram)])  # it is symmetric
-        parts = {"counts": self.counts, "sums": self.sums, "gram": half, "retired": self.retired}
+        parts = {"counts": self.counts, "sums": self.sums, "gram": half}
         return {f"{name}/{part}": tensor for part, tensor in parts.items()}
 
     def add(self, features: Tensor, labels: Tensor) -> None:
@@ -41,15 +39,19 @@ class ClassStatistics:
         self.gram.addmm_(features.T, features)
 
     def regrouped(self, destinations: Tensor) -> Self:
-        """With class i moved to `destinations[i]`, or retired at -1."""
-        rows = torch.column_stack([self.counts, self.sums])
-        kept = sum_by_class(rows, destinations, int(destinations.max()) + 1)
-        return replace(self, counts=kept[:, 0], sums=kept[:, 1:], retired=self.retired + rows[destinations < 0].sum(0))
+        """With class i moved to `destinations[i]`, or retired at -1.
+
+        A retired class's mean leaves `gram`, or its images would count against the class if it were taught again.
+        Their scatter about that mean cannot be told from the others', and stays.
+        """
+        kept = sum_by_class(torch.column_stack([self.counts, self.sums]), destinations, int(destinations.max()) + 1)
+        counts, sums = self.counts[destinations < 0], self.sums[destinations < 0]
+        return replace(self, counts=kept[:, 0], sums=kept[:, 1:], gram=self.gram - sums.T / counts @ sums)
 
     @property
     def variance(self) -> float:
         """The features' mean squared distance from their overall mean."""
-        count, total = self.counts.sum() + self.retired[0], self.sums.sum(dim=0) + self.retired[1:]
+        count, total = self.counts.sum().clamp(min=1), self.sums.sum(dim=0)
         return float(self.gram.trace() / count - (total / count).square().sum())
 
 

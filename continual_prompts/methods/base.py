@@ -1,5 +1,6 @@
 """What a method is: a way to make a learner for a task, to keep its result, and to classify with all results."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,6 +25,10 @@ class Batch(NamedTuple):
     labels: Tensor | None  # indices into the task's own classes; None if only logits are wanted
     queries: Tensor | None = None  # the images' cached queries, where the caller has them
 
+    def features(self, backbone: Backbone) -> Tensor:
+        """The images' unprompted features, for a method that does not prompt images."""
+        return backbone.image(self.pixel_values) if self.queries is None else self.queries
+
 
 class Learner(nn.Module, ABC):
     """Holds everything that trains during one task, and exists only that long."""
@@ -36,6 +41,18 @@ class Learner(nn.Module, ABC):
 
     def set_progress(self, share: float) -> None:
         """Called before each step, with the share of the task's steps that is done."""
+
+    def schedule(self, share: float) -> float:
+        """The learning rate when `share` of the task's steps is done, as a multiple of the recipe's."""
+        return (1 + math.cos(math.pi * share)) / 2
+
+    def relative_rate(self, parameter_name: str) -> float:
+        """One parameter's learning rate, as a multiple of the others'."""
+        return 1.0
+
+    def tensors(self) -> Tensors:
+        """Every parameter, by its name with slashes for dots."""
+        return {name.replace(".", "/"): parameter for name, parameter in self.named_parameters()}
 
 
 class Method(nn.Module, ABC, Generic[Config]):
@@ -53,6 +70,7 @@ class Method(nn.Module, ABC, Generic[Config]):
     reads_text: ClassVar[bool] = False
     reads_queries: ClassVar[bool] = True  # whether `begin_task` and `end_task` use `data.queries`
     prompts_images: ClassVar[bool] = False  # whether `encode` depends on the task
+    exports_to_onnx: ClassVar[bool] = False  # whether `classify` and `encode` can be traced for any batch size
 
     def __init__(self, config: Config, backbone: Backbone) -> None:
         super().__init__()
@@ -64,7 +82,7 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe()
+        return Recipe(max_steps=2000)
 
     def trains_lora(self, task: Task) -> bool:
         """Only the first task may, and only if it has classes to tell apart."""
@@ -128,14 +146,30 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     def stacked(self, name: str) -> Tensor:
         """The tensors called `name` of all finished tasks, joined along their first dimension."""
+        if torch.compiler.is_exporting():  # a tracer's tensors must not be kept
+            return torch.cat([tensors.get_buffer(name) for tensors in self.task_tensors])
         if (key := (name, self.backbone.device)) not in self._stacks:
             with torch.inference_mode(False):  # or training could not use them later
                 self._stacks[key] = torch.cat([tensors.get_buffer(name) for tensors in self.task_tensors])
         return self._stacks[key]
 
+    def inherited(self, name: str, first: Tensor) -> Tensor:
+        """A copy of the previous task's tensor called `name`, to train further. The first task starts from `first`."""
+        return self.task_tensors[-1].get_buffer(name).to("cpu", copy=True) if self.task_tensors else first
+
     def stacked_class_ids(self) -> Tensor:
         """Every task's classes in turn. A class that returned appears more than once, and a retired one as -1."""
         return send(torch.cat([task.class_ids for task in self.tasks]), self.backbone.device)
+
+    def stacked_tasks(self) -> Tensor:
+        """The task of each entry of `stacked_class_ids`."""
+        sizes = torch.tensor([len(task.class_names) for task in self.tasks])
+        return send(torch.repeat_interleave(sizes), self.backbone.device)
+
+    def earlier_entries(self, task: Task) -> list[int]:
+        """For each class that the open `task` does not teach, its last place in `stacked_class_ids`."""
+        own = set(task.class_ids.tolist())
+        return [entry for class_id, entry in enumerate(self.latest_entries().tolist()) if class_id not in own]
 
     def latest_entries(self) -> Tensor:
         """For each class, its last place in `stacked_class_ids`."""

@@ -41,7 +41,11 @@ class Recipe:
 
     epochs: int = 4
     min_steps: int = 30
-    max_steps: int = 2000
+    max_steps: int | None = None
     batch_size: int = 16
+    optimizer: Literal["adam", "sgd"] = "adam"  # SGD has a momentum of 0.9
     learning_rate: float = 0.002
+    rate_batch_size: int | None = None  # if set, the rate is for a step of so many images, and scales with the step
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = 1.0
     augmentation: Augmentation = "flip"

@@ -13,14 +13,14 @@ from ..data.passes import TaskData
 from ..devices import send
 from ..heads.statistics import class_means, cosines
 from ..settings import Count, Index, Positive, Share, Weight
-from .base import Batch, Learner, Method
-from .class_text import DEFAULT_CLIP, TextMethodConfig
+from .base import Batch, Learner
+from .class_text import TextMethodConfig
 from .config import Classifier, Recipe
 from .knowledge import Task, Tensors
 from .registry import register_method
+from .text_prompts import TextPromptMethod, text_cosines
 
 USUAL_PROMPT = "a photo of a"
-_PADDING = -1
 
 
 @dataclass(kw_only=True)
@@ -67,7 +67,7 @@ class ProTPSLearner(Learner):
         self.register_buffer("old_prototypes", old_prototypes, persistent=False)
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
-        features = backbone.image(batch.pixel_values) if batch.queries is None else batch.queries
+        features = batch.features(backbone)
         sampled = torch.randperm(len(self.old_names))[: self.config.sampled_names]
         vision = cosines(features, self.prototypes)
         strength, chosen = vision.max(dim=1)
@@ -86,18 +86,16 @@ class ProTPSLearner(Learner):
 
 
 @register_method("protps", ProTPSConfig)
-class ProTPS(Method[ProTPSConfig]):
+class ProTPS(TextPromptMethod[ProTPSConfig]):
     """Each task stores, for each of its classes, one of the `prototypes` and `prompts`, and the name's `tokens`."""
-
-    default_base = DEFAULT_CLIP
-    reads_text = True
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(epochs=4, batch_size=32, learning_rate=0.06, augmentation="none")
+        return Recipe(epochs=4, max_steps=2000, batch_size=32, learning_rate=0.06, augmentation="none")
 
-    def check_task(self, task: Task) -> None:
-        self._tokens(task)
+    @property
+    def context_length(self) -> int:
+        return self.config.prompt_length
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         text, length = self.backbone.text, self.config.prompt_length
@@ -105,22 +103,19 @@ class ProTPS(Method[ProTPSConfig]):
         first_prompt = text.embed((list(text.tokenize(USUAL_PROMPT)) * length)[-length:])
         old_names, old_prototypes = [], means[:0]
         if self.task_tensors:
-            names, skipped = self._stored_names(), {-1, *task.class_ids.tolist()}
-            old_ids = self.stacked_class_ids()[: len(names)].tolist()
-            entries = list({one: entry for entry, one in enumerate(old_ids) if one not in skipped}.values())
+            names, entries = self.stored_names(), self.earlier_entries(task)
             old_names, old_prototypes = [names[entry] for entry in entries], self.stacked("prototypes")[entries]
-        return ProTPSLearner(self.config, means, first_prompt, self._tokens(task), old_names, old_prototypes)
+        return ProTPSLearner(self.config, means, first_prompt, self.name_tokens(task), old_names, old_prototypes)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         assert isinstance(learner, ProTPSLearner)
-        tokens = nn.utils.rnn.pad_sequence([torch.tensor(name) for name in learner.names], True, _PADDING)
-        return {"prototypes": F.normalize(learner.prototypes), "prompts": learner.prompts, "tokens": tokens}
+        return super().end_task(task, data, learner) | {"prototypes": F.normalize(learner.prototypes)}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         features, encoder = self.features(pixel_values), self.backbone.text
         vision = cosines(features, self.stacked("prototypes"))
         strength, chosen = vision.max(dim=1)
-        texts = encoder.all_pairs(scaled(self.stacked("prompts")[chosen], strength), self._stored_names())
+        texts = encoder.all_pairs(scaled(self.stacked("prompts")[chosen], strength), self.stored_names())
         vision, text = (
             encoder.logit_scale * self.best_by_class(one) for one in (vision, text_cosines(features, texts))
         )
@@ -128,7 +123,7 @@ class ProTPS(Method[ProTPSConfig]):
 
     def reconsider(self, queries: Tensor, logits: Tensor) -> Tensor:
         """The best class picks the prompt, and the text shares out the best classes' probability anew."""
-        encoder, names, weight = self.backbone.text, self._stored_names(), self.config.text_weight
+        encoder, names, weight = self.backbone.text, self.stored_names(), self.config.text_weight
         best, candidates = logits.topk(min(self.config.text_candidates, logits.shape[1]))
         entries = self.latest_entries()[candidates]  # [images, candidates]
         strength = F.cosine_similarity(queries, self.stacked("prototypes")[entries[:, 0]])
@@ -140,7 +135,7 @@ class ProTPS(Method[ProTPSConfig]):
     def further_scores(self, pixel_values: Tensor, class_id: int) -> Tensors:
         """Figure 1: the class's name behind its own learned prompt, and behind CLIP's usual one."""
         encoder, entry = self.backbone.text, int(self.latest_entries()[class_id])
-        features, name = self.backbone.image(pixel_values), [self._stored_names()[entry]]
+        features, name = self.backbone.image(pixel_values), [self.stored_names()[entry]]
         strength = F.cosine_similarity(features.detach(), self.stacked("prototypes")[entry, None])
         learned = encoder.all_pairs(scaled(self.stacked("prompts")[entry], strength), name)
         usual = encoder.all_pairs(encoder.embed([encoder.tokenize(USUAL_PROMPT)]), name)
@@ -149,23 +144,10 @@ class ProTPS(Method[ProTPSConfig]):
             "plain CLIP": text_cosines(self.backbone.plain_image(pixel_values), usual)[:, 0],
         }
 
-    def _tokens(self, task: Task) -> list[Tokens]:
-        config = self.config
-        return [config.tokens(self.backbone.text, name, "{}.", config.prompt_length) for name in task.class_names]
-
-    def _stored_names(self) -> list[Tokens]:
-        rows = (row for tensors in self.task_tensors for row in tensors.get_buffer("tokens").tolist())
-        return [[token for token in row if token != _PADDING] for row in rows]
-
 
 def scaled(prompts: Tensor, strength: Tensor) -> Tensor:
     """Each image's selected prompt [images, length, width], times the cosine λ that selected it."""
     return strength.view(-1, 1, 1) * prompts
-
-
-def text_cosines(features: Tensor, texts: Tensor) -> Tensor:
-    """Each image [images, size] against its own texts [images, names, size]."""
-    return F.cosine_similarity(features.unsqueeze(1), texts, dim=-1)
 
 
 def contrastive_loss(texts: Tensor, prototypes: Tensor, labels: Tensor) -> Tensor:

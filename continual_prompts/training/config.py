@@ -21,13 +21,14 @@ class TrainingConfig(Settings):
         epochs: Exactly this many passes over each task. Otherwise the recipe's, within its least and most steps.
         steps: Exactly this many optimiser steps for each task, in place of `epochs`.
         batch_size: Images in each forward pass of each process.
-        learning_rate: Adam's rate at the start. It falls to 0 along a cosine.
+        learning_rate: The optimiser's highest rate. For most methods it falls to 0 along a cosine.
         lora_learning_rate: The same for a LoRA.
         augmentation: "none", "flip" (left to right) or "crop" (a random resized crop, and a flip).
         seed: With the data and the settings, it decides the result.
         precision: Of training steps. "auto" follows the `Accelerator`, and otherwise the hardware.
         gradient_accumulation_steps: Forward passes in each optimiser step. By default, the `Accelerator`'s.
         gradient_checkpointing: Less memory, for about a third more time.
+        compile: Whether training steps run the backbone's layers through `torch.compile`.
         max_grad_norm: The gradient's norm is clipped to this.
         checkpoint_dir: Where to keep checkpoints. A task that finds its own there resumes from it.
         checkpoint_steps: Optimiser steps between checkpoints.
@@ -43,7 +44,8 @@ class TrainingConfig(Settings):
     precision: Precision = "auto"
     gradient_accumulation_steps: Count | None = None
     gradient_checkpointing: bool = False
-    max_grad_norm: Positive = 1.0
+    compile: bool = False
+    max_grad_norm: Positive | None = None
     checkpoint_dir: str | None = None
     checkpoint_steps: Count = 50
 
@@ -54,11 +56,12 @@ class TrainingConfig(Settings):
 
     def applied_to(self, recipe: Recipe) -> Recipe:
         given = {field.name: getattr(self, field.name, None) for field in fields(recipe)}
+        recipe = replace(recipe, rate_batch_size=None) if self.learning_rate else recipe
         return replace(recipe, **{name: value for name, value in given.items() if value is not None})
 
     def step_count(self, recipe: Recipe, images: int, images_per_step: int) -> int:
         steps = (self.epochs or recipe.epochs) * math.ceil(images / images_per_step)
-        return self.steps or (steps if self.epochs else min(max(steps, recipe.min_steps), recipe.max_steps))
+        return self.steps or (steps if self.epochs else max(min(steps, recipe.max_steps or steps), recipe.min_steps))
 
 
 def training_dtype(precision: Precision, launched_with: str, device: torch.device) -> torch.dtype:

@@ -3,12 +3,14 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.optim import SGD, Adam, Optimizer
 
 from ..data.batches import progress_bar
 from ..lesson import Lesson, sum_losses
@@ -20,6 +22,7 @@ from .config import TrainingConfig, training_dtype
 from .steps import Part, Steps, seeded
 
 REPORT_STEPS = 10  # reading a loss waits for the device, so it is not done at every step
+_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adam": Adam, "sgd": partial(SGD, momentum=0.9)}
 
 
 class _Objective(nn.Module):
@@ -44,8 +47,9 @@ class TrainingLoop:
         self.steps = Steps(lesson, config.seed, recipe.batch_size, accumulation, recipe.augmentation)
         self.step_count = config.step_count(recipe, len(lesson.data), self.steps.images_per_step)
         self.dtype = training_dtype(config.precision, accelerator.mixed_precision, device)
-        groups = lesson.parameter_groups(recipe.learning_rate, config.lora_learning_rate)
-        self.optimizer = torch.optim.Adam(groups, fused=True)
+        scale = self.steps.images_per_step / recipe.rate_batch_size if recipe.rate_batch_size else 1
+        groups = lesson.parameter_groups(scale * recipe.learning_rate, config.lora_learning_rate)
+        self.optimizer = _OPTIMIZERS[recipe.optimizer](groups, weight_decay=recipe.weight_decay, fused=True)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         # A process's Accelerator has one precision for good, so float16 may need a loss scaler of our own.
         self.scaler = accelerator.scaler or torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
@@ -77,7 +81,7 @@ class TrainingLoop:
     def _step(self, objective: nn.Module, step: int, parts: list[Part]) -> None:
         accelerator, scaler, progress = self.accelerator, self.scaler, step / self.step_count
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * (1 + math.cos(math.pi * progress)) / 2
+            group["lr"] = peak * self.lesson.trained.schedule(progress)
         with seeded(*self.steps.key, "progress", step):
             self.lesson.set_progress(progress)
         for part in parts:
@@ -92,7 +96,8 @@ class TrainingLoop:
             weighted = {name: value.detach() * part.weight for name, value in losses.items()}
             self.recent_losses.append(weighted | {"steps": torch.tensor(part.weight)})
         scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.lesson.parameters(), self.config.max_grad_norm)
+        if self.recipe.max_grad_norm:
+            nn.utils.clip_grad_norm_(self.lesson.parameters(), self.recipe.max_grad_norm)
         scaler.step(self.optimizer)
         scaler.update()
         self.optimizer.zero_grad()
@@ -118,11 +123,12 @@ class TrainingLoop:
         encoder = self.lesson.method.backbone.image
         was_checkpointing = encoder.gradient_checkpointing
         encoder.gradient_checkpointing |= self.config.gradient_checkpointing
+        encoder.compiles_layers = self.config.compile
         objective = self.accelerator.prepare(_Objective(self.lesson, self.dtype).train())
         try:
             yield objective
         finally:
-            encoder.gradient_checkpointing = was_checkpointing
+            encoder.gradient_checkpointing, encoder.compiles_layers = was_checkpointing, False
             # free_memory() would also drop whatever the caller has prepared on this Accelerator.
             self.accelerator._models[:] = [model for model in self.accelerator._models if model is not objective]
 
@@ -130,7 +136,6 @@ class TrainingLoop:
         lesson, config = self.lesson, self.config
         schedule = (
             config.seed,
-            config.max_grad_norm,
             self.peak_rates,
             self.recipe,
             self.step_count,

@@ -1,14 +1,12 @@
 """Packed text encoding against one 77-token sequence for each name, at the size of CLIP B/32's text tower.
 
-The weights are random. Both sides use the same matrix kernels. Peak memory is read from /proc, so this needs Linux.
+The weights are random. Both sides use the same matrix kernels.
 """
 
 import random
-import re
-import time
-from pathlib import Path
 
 import torch
+from measuring import measure, resident_megabytes
 from tokenizers import Tokenizer, models, processors
 from transformers import CLIPConfig, CLIPModel
 
@@ -16,18 +14,6 @@ from continual_prompts.backbones.linear import speed_up_linears
 from continual_prompts.backbones.text import TextEncoder
 
 PROMPT_LENGTH, IMAGES, START, END = 8, 8, 49406, 49407
-
-
-def megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def measure(function, *arguments):
-    """Seconds, and the process's peak memory."""
-    Path("/proc/self/clear_refs").write_text("5")
-    started = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - started, megabytes("VmHWM")
 
 
 def main():
@@ -53,7 +39,7 @@ def main():
     # Like CIFAR-100's names: mostly one token, sometimes two, and a full stop.
     names = [[random.randrange(START) for _ in range(random.choice([2, 2, 2, 3]))] for _ in range(1000)]
     packed_with_backward(names[:2])
-    resting = megabytes("VmRSS")
+    resting = resident_megabytes()
     for function, images in [(packed, IMAGES), (packed_with_backward, IMAGES), (literal, 1)]:
         for classes in (10, 100, 1000):
             seconds, peak = measure(function, names[:classes])

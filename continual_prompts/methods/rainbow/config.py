@@ -25,6 +25,7 @@ class RainbowPromptConfig(MethodConfig):
         sparsity_weight: λ_s (eq. 7).
         matching_weight: λ_m (eq. 7).
         warm_start: Whether a task's base prompt starts as the previous task's, and not at random.
+        sampled_tasks: The most earlier base prompts that a training step evolves. The stored prompt has them all.
         patch_dropout: The share of an image's patches that training steps leave out. By default half,
             but none with classifier="paper".
     """
@@ -45,6 +46,7 @@ class RainbowPromptConfig(MethodConfig):
     sparsity_weight: Weight = 0.01
     matching_weight: Weight = 0.01
     warm_start: bool = True
+    sampled_tasks: Count = 19
     patch_dropout: Share | None = None
 
     def __post_init__(self) -> None:

@@ -48,12 +48,16 @@ class Evolver(nn.Module):
             self.up = LayerwiseLinear(layers, config.alignment_dim, width)
             self.align_norm = LayerwiseNorm(layers, width)
 
-    def forward(self, base_prompts: Tensor, embedding: Tensor) -> Tensor:
-        """[layers, tasks, rows, width], the newest task last, and its embedding [width] -> [layers, rows, width]."""
+    def forward(self, base_prompts: Tensor, embedding: Tensor, tasks: int) -> Tensor:
+        """[layers, prompts, rows, width], the newest task's last, and its embedding [width] -> [layers, rows, width].
+
+        With fewer prompts than `tasks`, the earlier ones stand for those that are left out.
+        """
         prompts = self._transform(base_prompts[:, -1:], self._condition(base_prompts, embedding))
         if self.config.alignment:
             prompts = self.align_norm(prompts + self.up(self.down(prompts).relu()))  # eq. 4
-        return prompts.mean(dim=1)  # eq. 5
+        earlier = prompts[:, :-1].sum(dim=1) * ((tasks - 1) / max(1, prompts.shape[1] - 1))
+        return (earlier + prompts[:, -1]) / tasks  # eq. 5
 
     def _condition(self, prompts: Tensor, embedding: Tensor) -> Tensor:
         if self.config.task_conditioning == "off":

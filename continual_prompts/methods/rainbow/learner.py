@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backbones import Backbone, Prefix
+from ...devices import send
 from ..base import Batch, Learner
 from ..knowledge import Tensors
 from .config import RainbowPromptConfig
@@ -33,10 +34,12 @@ class RainbowLearner(Learner):
         config, prompt, losses = self.config, self.evolved_prompt(), {}
         if self.gate and not self.gate.open_layers:
             log_gates = self.gate.log_gates()
-            prefixes = {layer: as_prefix(prompt[layer, None], gate) for layer, gate in enumerate(log_gates.split(1))}
+            prefixes = {
+                layer: Prefix.halves(prompt[layer, None], gate) for layer, gate in enumerate(log_gates.split(1))
+            }
             losses["sparsity"] = config.sparsity_weight * self.gate.sparsity_loss()
         else:
-            prefixes = {layer: as_prefix(prompt[layer, None]) for layer in self.open_layers()}
+            prefixes = {layer: Prefix.halves(prompt[layer, None]) for layer in self.open_layers()}
         logits = self.head(backbone.image(batch.pixel_values, prefixes, config.patch_dropout if self.training else 0))
         if batch.labels is not None:
             losses["classification"] = F.cross_entropy(logits, batch.labels)
@@ -49,14 +52,12 @@ class RainbowLearner(Learner):
             self.open_layers()
 
     def evolved_prompt(self) -> Tensor:
-        return self.evolver(torch.cat([self.earlier_prompts, self.base_prompt.unsqueeze(1)], dim=1), self.embedding)
+        """Eq. 5 is a mean over the tasks, so a training step can estimate it from a sample of the earlier ones."""
+        earlier, count = self.earlier_prompts, self.earlier_prompts.shape[1]
+        if self.training and count > self.config.sampled_tasks:
+            earlier = earlier[:, send(torch.randperm(count)[: self.config.sampled_tasks], earlier.device)]
+        return self.evolver(torch.cat([earlier, self.base_prompt.unsqueeze(1)], dim=1), self.embedding, count + 1)
 
     def open_layers(self) -> tuple[int, ...]:
         """The layers that take the prompt. Asking ends the gate's soft phase."""
         return self.gate.decide() if self.gate else self.config.layers or ()
-
-
-def as_prefix(prompts: Tensor, log_gate: Tensor | None = None) -> Prefix:
-    """[images, rows, width]: the first half of the rows are keys, and the rest are values."""
-    key, value = prompts.chunk(2, dim=1)
-    return Prefix(key, value, log_gate)

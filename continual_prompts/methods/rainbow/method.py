@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backbones import Backbone
+from ...backbones import Backbone, Prefix
 from ...backbones.lora import has_adapter
 from ...data.passes import TaskData
 from ...heads.statistics import cosines
@@ -16,7 +16,7 @@ from ..probes import CosineHead, LinearHead, linear
 from ..registry import register_method
 from .config import RainbowPromptConfig
 from .evolver import Evolver
-from .learner import RainbowLearner, as_prefix
+from .learner import RainbowLearner
 
 
 @register_method("rainbow", RainbowPromptConfig)
@@ -25,6 +25,8 @@ class RainbowPrompt(TaskSelectingMethod[RainbowPromptConfig]):
 
     The base prompts and the evolver are needed only to learn, so they stay in `memory`.
     """
+
+    exports_to_onnx = True
 
     def __init__(self, config: RainbowPromptConfig, backbone: Backbone) -> None:
         if config.lora_rank is None:
@@ -39,9 +41,9 @@ class RainbowPrompt(TaskSelectingMethod[RainbowPromptConfig]):
     @property
     def recipe(self) -> Recipe:
         if self.config.classifier == "paper":
-            return Recipe(epochs=20, learning_rate=0.00375, max_steps=10**9)  # as long and as fast as the authors'
+            return Recipe(epochs=20, learning_rate=0.00375)  # as long and as fast as the authors'
         # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
-        return Recipe(epochs=2, min_steps=15, max_steps=1000) if self.task_tensors else Recipe()
+        return Recipe(epochs=2, min_steps=15, max_steps=1000) if self.task_tensors else Recipe(max_steps=2000)
 
     def check_task(self, task: Task) -> None:
         if self.config.classifier == "paper" and len(task.class_names) == 1:
@@ -79,7 +81,7 @@ class RainbowPrompt(TaskSelectingMethod[RainbowPromptConfig]):
         if tasks is None:
             return self.backbone.plain_image(pixel_values)  # the LoRA goes with the prompts
         prompts, log_gates = self.stacked("prompt")[tasks], self.stacked("gates")[tasks].float().log()
-        prefixes = {layer: as_prefix(prompts[:, layer], log_gates[:, layer]) for layer in range(self.depth)}
+        prefixes = {layer: Prefix.halves(prompts[:, layer], log_gates[:, layer]) for layer in range(self.depth)}
         return self.backbone.image(pixel_values, prefixes)
 
     def affinity(self, pixel_values: Tensor) -> Tensor:

@@ -1,0 +1,29 @@
+"""The methods that the two papers compare against. Each is one module, with one registration."""
+
+from .attriclip import AttriCLIPConfig
+from .coda_prompt import CodaPromptConfig
+from .convprompt import ConvPromptConfig
+from .coop import CoOpConfig
+from .cprompt import CPromptConfig
+from .dualprompt import DualPromptConfig
+from .dualprompt_pgp import DualPromptPGPConfig
+from .hide_prompt import HiDePromptConfig
+from .l2p import L2PConfig
+from .ranpac import RanPACConfig
+from .simplecil import SimpleCILConfig
+from .zero_shot import ZeroShotCLIPConfig
+
+__all__ = [
+    "AttriCLIPConfig",
+    "CPromptConfig",
+    "CoOpConfig",
+    "CodaPromptConfig",
+    "ConvPromptConfig",
+    "DualPromptConfig",
+    "DualPromptPGPConfig",
+    "HiDePromptConfig",
+    "L2PConfig",
+    "RanPACConfig",
+    "SimpleCILConfig",
+    "ZeroShotCLIPConfig",
+]

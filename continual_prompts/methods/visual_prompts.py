@@ -1,0 +1,100 @@
+"""What the methods share that prompt the image encoder."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backbones import Backbone, Prefix
+from ..data.passes import TaskData
+from .base import Config, Learner, Method
+from .knowledge import Task, Tensors
+from .probes import linear
+
+
+class VisualPromptMethod(Method[Config]):
+    """By default each task stores its learner's parameters, among them a linear `head` for its own classes.
+
+    What later tasks train further is thus stored as each task left it. So an image's feature under a task never
+    changes, on which the statistics classifier and the feature cache depend.
+    """
+
+    reads_queries = False
+    prompts_images = True
+    learns_one_class: ClassVar[bool] = False  # whether its own classifier can
+
+    @abstractmethod
+    def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
+        """Each image's feature under the prompts that its entry in `tasks` left."""
+
+    def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
+        if tasks is None:
+            return self.backbone.plain_image(pixel_values)  # a LoRA goes with the prompts
+        return self.encode_under(pixel_values, tasks)
+
+    def check_task(self, task: Task) -> None:
+        if self.config.classifier == "paper" and len(task.class_names) == 1 and not self.learns_one_class:
+            raise ValueError(
+                'With classifier="paper" only a task\'s own classes compete, so a task of one class teaches nothing. '
+                'Add a class, or use classifier="statistics".'
+            )
+
+    def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        assert learner is not None
+        return learner.tensors()
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        return {"logits": self.head_logits(self.features(pixel_values, self.newest_task(pixel_values)))}
+
+    def head_logits(self, features: Tensor) -> Tensor:
+        return self.best_by_class(linear(features, self.stacked("head/weight"), self.stacked("head/bias")))
+
+    def newest_task(self, pixel_values: Tensor) -> Tensor:
+        return pixel_values.new_full(pixel_values.shape[:1], len(self.task_tensors) - 1, dtype=torch.long)
+
+    def layers_or(self, given: Sequence[int] | None, usual: Iterable[int]) -> tuple[int, ...]:
+        """The `given` layers, checked, or else the `usual` ones, as far as this model reaches."""
+        last = self.backbone.image.depth - 1
+        if given is not None and (not given or max(given) > last):
+            raise ValueError(f"layers must list at least one of 0 to {last} in this model, not {list(given)}.")
+        return tuple(sorted({min(layer, last) for layer in given or usual}))
+
+
+class SelectingMethod(VisualPromptMethod[Config]):
+    """A method whose own classifier first selects a prompt for each image: usually that of one task."""
+
+    selects_tasks: ClassVar[bool] = True
+
+    @abstractmethod
+    def affinity(self, pixel_values: Tensor) -> Tensor:
+        """How well each image suits each prompt: [images, prompts]."""
+
+    def classify_by(self, pixel_values: Tensor, affinity: Tensor) -> Tensor:
+        """Logits [images, all classes], with each image under what its row of `affinity` selects."""
+        return self.head_logits(self.features(pixel_values, affinity.argmax(dim=1)))
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        return {"logits": self.classify_by(pixel_values, self.affinity(pixel_values))}  # per image, never by vote
+
+    def vote(self, affinity: Tensor) -> Tensor:
+        """The one affinity [prompts] that the authors' code gives a whole batch. Only benchmarks ask for it."""
+        return affinity.argmax(dim=1).bincount(minlength=affinity.shape[1]).float()
+
+    def best_by_task(self, scores: Tensor, tasks: Tensor) -> Tensor:
+        """[images, entries] -> [images, tasks], given each entry's task."""
+        lowest = scores.new_full((scores.shape[0], len(self.tasks)), -torch.inf)
+        return lowest.scatter_reduce(1, tasks.expand_as(scores), scores, "amax")
+
+
+def prefixes_at(layers: Sequence[int], rows: Tensor) -> dict[int, Prefix]:
+    """From [images, layers, rows, width], where the first half of the rows are keys."""
+    return {layer: Prefix.halves(rows[:, place]) for place, layer in enumerate(layers)}
+
+
+@torch.no_grad()
+def query_of(backbone: Backbone, pixel_values: Tensor | None, *, final_norm: bool = True) -> Tensor:
+    """A training step's query: the unit feature of its augmented images, without any prompt."""
+    return F.normalize(backbone.plain_image(pixel_values, final_norm=final_norm))
