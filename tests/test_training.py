@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import concatenate_datasets
+from torch.testing import assert_close
 
 from continual_prompts import RainbowPromptConfig, TrainingConfig
 from continual_prompts.training.config import training_dtype

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..data.passes import TaskData
-from ..methods.base import TaskSelectingMethod
+from ..methods.visual_prompts import SelectingMethod
 from ..metrics import auroc, calibration_error
 from ..model import ContinualModel
 from ..processes import Processes
@@ -16,9 +16,9 @@ from .scenario import Scenario
 VOTING_BATCH_SIZE = 32
 
 
-def selector_of(model: ContinualModel) -> TaskSelectingMethod[Any] | None:
-    """The model's method, if its classifier first picks a task."""
-    return model.method if isinstance(model.method, TaskSelectingMethod) and not model.statistics else None
+def selector_of(model: ContinualModel) -> SelectingMethod[Any] | None:
+    """The model's method, if its classifier first selects a prompt."""
+    return model.method if isinstance(model.method, SelectingMethod) and not model.statistics else None
 
 
 class Examination:
@@ -61,19 +61,17 @@ class Examination:
     def accuracy_with_batch_voting(self) -> float:
         """As in the authors' code: a batch of one task's images shares the prompt that suits it best, which leaks."""
         assert self.selector is not None and self.affinity is not None
-        votes, logits = torch.empty_like(self.tasks), torch.empty_like(self.logits)
+        logits = torch.empty_like(self.logits)
         for task in self.tasks.unique():
             own = (self.tasks == task).nonzero().flatten()
             mixed = own[torch.randperm(len(own), generator=torch.Generator().manual_seed(0))]
             for batch in mixed.split(VOTING_BATCH_SIZE):
-                votes[batch] = self.affinity[batch].mean(dim=0).argmax()
-        for vote in votes.unique().tolist():
-            logits[votes == vote] = self._logits_under(self.selector, vote, self.rows[votes == vote])
+                logits[batch] = self._logits_by(self.selector, self.selector.vote(self.affinity[batch]), batch)
         return self._accuracy(logits)
 
     def _picked_tasks(self) -> Tensor:
         """The task whose prompt was selected, or else the answer's: the image's own if that taught it too."""
-        if self.affinity is not None:
+        if self.selector and self.selector.selects_tasks and self.affinity is not None:
             return self.affinity.argmax(dim=1)
         picked = self.model.method.latest_tasks().cpu()[self.answers]
         for task in self.model.method.tasks:
@@ -93,11 +91,11 @@ class Examination:
     def _logits(self, rows: Tensor) -> dict[str, Tensor]:
         return classify_rows(self.model, self.data, rows.tolist(), lambda logits: logits)
 
-    def _logits_under(self, method: TaskSelectingMethod[Any], task: int, rows: Tensor) -> Tensor:
+    def _logits_by(self, method: SelectingMethod[Any], vote: Tensor, batch: Tensor) -> Tensor:
         def classify(pixel_values: Tensor) -> Tensor:
-            return method.classify_under(pixel_values, torch.full((len(pixel_values),), task, device=self.model.device))
+            return method.classify_by(pixel_values, vote.to(pixel_values.device).expand(len(pixel_values), -1))
 
-        return self.data.encode(classify, rows.tolist())
+        return self.data.encode(classify, self.rows[batch].tolist())
 
     def _accuracy(self, logits: Tensor) -> float:
         return _mean(logits.argmax(dim=1) == self.labels)

@@ -201,21 +201,3 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     def _by_class(self, numbers: Mapping[str, int]) -> Tensor:
         return send(torch.tensor([numbers[name] for name in self.class_names], dtype=torch.long), self.backbone.device)
-
-
-class TaskSelectingMethod(Method[Config]):
-    """A method whose own classifier first picks a task for each image, and then uses that task's prompt."""
-
-    prompts_images = True
-
-    @abstractmethod
-    def affinity(self, pixel_values: Tensor) -> Tensor:
-        """How well each image suits each task: [images, tasks]."""
-
-    @abstractmethod
-    def classify_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
-        """Logits [images, all classes], with each image under the prompt of its entry in `tasks`."""
-
-    def classify(self, pixel_values: Tensor) -> Tensors:
-        tasks = self.affinity(pixel_values).argmax(dim=1)  # per image, never by vote
-        return {"logits": self.classify_under(pixel_values, tasks)}

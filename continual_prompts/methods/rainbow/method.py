@@ -9,23 +9,25 @@ from ...backbones import Backbone, Prefix
 from ...backbones.lora import has_adapter
 from ...data.passes import TaskData
 from ...heads.statistics import cosines
-from ..base import Learner, TaskSelectingMethod
+from ..base import Learner
 from ..config import Recipe
 from ..knowledge import Task, Tensors
-from ..probes import CosineHead, LinearHead, linear
+from ..probes import CosineHead, LinearHead
 from ..registry import register_method
+from ..visual_prompts import SelectingMethod
 from .config import RainbowPromptConfig
 from .evolver import Evolver
 from .learner import RainbowLearner
 
 
 @register_method("rainbow", RainbowPromptConfig)
-class RainbowPrompt(TaskSelectingMethod[RainbowPromptConfig]):
+class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
     """Each task stores its evolved `prompt` and its `gates`; the paper's classifier adds a `key` and a head.
 
     The base prompts and the evolver are needed only to learn, so they stay in `memory`.
     """
 
+    reads_queries = True
     exports_to_onnx = True
 
     def __init__(self, config: RainbowPromptConfig, backbone: Backbone) -> None:
@@ -44,13 +46,6 @@ class RainbowPrompt(TaskSelectingMethod[RainbowPromptConfig]):
             return Recipe(epochs=20, learning_rate=0.00375)  # as long and as fast as the authors'
         # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
         return Recipe(epochs=2, min_steps=15, max_steps=1000) if self.task_tensors else Recipe(max_steps=2000)
-
-    def check_task(self, task: Task) -> None:
-        if self.config.classifier == "paper" and len(task.class_names) == 1:
-            raise ValueError(
-                'With classifier="paper" only a task\'s own classes compete, so a task of one class teaches nothing. '
-                'Add a class, or use classifier="statistics".'
-            )
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         if len(task.class_names) == 1:
@@ -77,9 +72,7 @@ class RainbowPrompt(TaskSelectingMethod[RainbowPromptConfig]):
             tensors |= {"key": learner.embedding.unsqueeze(0), **learner.head.state_dict(prefix="head/")}
         return tensors
 
-    def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
-        if tasks is None:
-            return self.backbone.plain_image(pixel_values)  # the LoRA goes with the prompts
+    def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
         prompts, log_gates = self.stacked("prompt")[tasks], self.stacked("gates")[tasks].float().log()
         prefixes = {layer: Prefix.halves(prompts[:, layer], log_gates[:, layer]) for layer in range(self.depth)}
         return self.backbone.image(pixel_values, prefixes)
@@ -87,9 +80,8 @@ class RainbowPrompt(TaskSelectingMethod[RainbowPromptConfig]):
     def affinity(self, pixel_values: Tensor) -> Tensor:
         return cosines(self.features(pixel_values), self.stacked("key"))
 
-    def classify_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
-        features = self.features(pixel_values, tasks)
-        return self.best_by_class(linear(features, self.stacked("head/weight"), self.stacked("head/bias")))
+    def vote(self, affinity: Tensor) -> Tensor:
+        return affinity.mean(dim=0)
 
     def describe_task(self, task: Task) -> dict[str, Any]:
         prompt, gates = self.stacked("prompt")[task.index], self.stacked("gates")[task.index]
