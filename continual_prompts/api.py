@@ -1,8 +1,10 @@
 """The public names. Import them from `continual_prompts`."""
 
+from .backbones import Prefix
 from .data.sources import load_images
 from .export import export_onnx
-from .methods.config import MethodConfig
+from .methods.base import Learner, Method
+from .methods.config import MethodConfig, Recipe
 from .methods.protps import ProTPSConfig
 from .methods.rainbow import RainbowPromptConfig
 from .methods.registry import register_method
@@ -37,10 +39,14 @@ __all__ = [
     "DualPromptPGPConfig",
     "HiDePromptConfig",
     "L2PConfig",
+    "Learner",
+    "Method",
     "MethodConfig",
+    "Prefix",
     "ProTPSConfig",
     "RainbowPromptConfig",
     "RanPACConfig",
+    "Recipe",
     "SimpleCILConfig",
     "TrainingConfig",
     "ZeroShotCLIPConfig",

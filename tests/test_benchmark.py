@@ -20,6 +20,7 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix, roc_auc_s
 
 from continual_prompts import AutoContinualModel, ContinualModel
 from continual_prompts.benchmark import timing
+from continual_prompts.benchmark.report import report_files
 from continual_prompts.benchmark.summary import costs_of, tables_of
 from continual_prompts.cli import main
 from continual_prompts.data.sources import load_images
@@ -150,15 +151,32 @@ def test_batch_voting_is_labelled_and_stands_beside_the_honest_figure(folder, re
     model, labels = load(folder, run), torch.tensor([NAMES.index(name) for name in truth])
     pixels = model.preprocess(images)
     affinity = model.method.affinity(pixels)
-    votes = torch.stack([affinity[labels // 2 == task].mean(dim=0).argmax() for task in labels // 2])
+    votes = torch.stack([affinity[labels // 2 == task].mean(dim=0) for task in labels // 2])
     for name, right in {
-        VOTING: model.method.classify_under(pixels, votes).argmax(dim=1) == labels,
+        VOTING: model.method.classify_by(pixels, votes).argmax(dim=1) == labels,
         "final accuracy": model(pixels).logits.argmax(dim=1) == labels,
         "right task": affinity.argmax(dim=1) == labels // 2,
     }.items():
         assert run["measures"][name] == approx(right.double().mean().item())
     assert [VOTING in method["summary"] for method in results["methods"]] == [True, False, False, False]
     assert VOTING in (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "votes"), [("dualprompt", {}, [1, 2, 0]), ("l2p", {"selected": 2}, [2, 3, 1])]
+)
+def test_the_rivals_vote_by_count_and_not_by_strength(method, settings, votes):
+    affinity = torch.tensor([[0.9, 0.1, 0.0], [0.1, 0.2, 0.0], [0.0, 0.2, 0.1]])
+    assert tiny.make_model(method, **settings).method.vote(affinity).tolist() == votes
+
+
+def test_each_base_model_has_tables_of_its_own(results):
+    *others, baseline = results["methods"]
+    moved = baseline | {"runs": [baseline["runs"][0] | {"base": {"name": MARKUP}}]}
+    tables = tables_of(results := results | {"methods": [*others, moved]})
+    assert [len(rows) for rows in tables.values()] == [3, 3, 1, 1]
+    assert tables[f"{MARKUP}: Costs"][0]["method"] == baseline["name"]
+    assert MARKUP not in report_files(results)["report.html"].decode()
 
 
 def test_the_results_hold_a_baseline_the_spread_and_every_setting(results):

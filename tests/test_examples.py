@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from continual_prompts.cli import main
+from continual_prompts.methods import registry
 
 from . import tiny
 from .loopback_hub import TOKEN
@@ -35,11 +36,12 @@ def test_the_example_scripts(photos, base_folders, capsys):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
-def test_the_docs_python(page, photos, base_folders):
+def test_the_docs_python(page, photos, base_folders, monkeypatch):
+    monkeypatch.setattr(registry, "METHODS", dict(registry.METHODS))  # a page registers one
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     code = code.replace("facebook/dinov2-small", base_folders["vit"]).replace("me/wildlife", f"me/{page.stem}")
     exec(code.replace("openai/clip-vit-base-patch32", base_folders["clip"]), names := {})
-    assert len(names["model"].predict(["heron.jpg"])[0]) == 1
+    assert names["model"].predict(["heron.jpg"])[0][0]["label"] in names["model"].class_names
 
 
 def test_the_docs_commands(photos, base_folders, monkeypatch):

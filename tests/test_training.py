@@ -1,5 +1,6 @@
 import json
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -104,9 +105,15 @@ def stop_at(step, monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize("variant", ["rainbow", "rainbow-paper", "protps", "ranpac-lora"])
-@pytest.mark.parametrize("step", [3, 9], ids=["soft gates", "hard gates"])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+TRAINS_NOTHING = ("simplecil", "simplecil-statistics", "ranpac", "zero-shot")
+RESUMED = [  # RainbowPrompt's gates are soft at step 3, and hard at step 9
+    *((variant, 9, "fp32") for variant in tiny.variants() if variant not in TRAINS_NOTHING),
+    *product(["rainbow", "rainbow-paper"], [3], ["fp32", "fp16"]),
+    *product(["rainbow", "protps", "ranpac-lora"], [9], ["fp16"]),
+]
+
+
+@pytest.mark.parametrize(("variant", "step", "precision"), RESUMED)
 def test_a_resumed_task_ends_like_an_uninterrupted_one(variant, step, precision, tmp_path, monkeypatch):
     method, settings = tiny.variants()[variant]
     training = {"epochs": 4, "precision": precision, "checkpoint_steps": 2}

@@ -14,6 +14,7 @@ from .attention import accept_prefixes, prefixed
 from .prompts import Prefix, Prompts, PromptTokens, repeated
 
 CLASS_TOKEN = slice(0, 1)
+COMPILED_VARIANTS = 64  # of a layer: by its place, prefix, gate, LoRA and batch size. torch's own limit is 8.
 
 
 class ImageEncoder(nn.Module):
@@ -101,8 +102,10 @@ class ImageEncoder(nn.Module):
         return layer.get_submodule(self._paths[role])
 
     def _layer_runner(self) -> Callable[..., Tensor]:
-        # All layers and tasks share one compiled function. A graph of the whole step would be rebuilt for each task.
-        run = torch.compile(self._run_layer) if self.compiles_layers else self._run_layer
+        run: Callable[..., Tensor] = self._run_layer
+        if self.compiles_layers:
+            # All layers and tasks share one compiled function. A graph of the whole step is rebuilt for each task.
+            run = torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS)(torch.compile(run))
         if self.gradient_checkpointing and torch.is_grad_enabled():
             return lambda *arguments: checkpoint(run, *arguments, use_reentrant=False)
         return run

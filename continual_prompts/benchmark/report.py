@@ -78,9 +78,8 @@ def _subject(results: dict[str, Any]) -> str:
 def _table(heading: str, rows: list[Row]) -> str:
     body = "".join(f"<tr>{_cells('td', row.values())}</tr>\n" for row in rows)
     meanings = "".join(f"<dt>{name}</dt><dd>{text}</dd>" for name, text in _MEANINGS.items() if name in rows[0])
-    return (
-        f"<h2>{heading}</h2>\n<div><table><tr>{_cells('th', rows[0])}</tr>\n{body}</table></div>\n<dl>{meanings}</dl>\n"
-    )
+    table = f"<table><tr>{_cells('th', rows[0])}</tr>\n{body}</table>"
+    return f"<h2>{escape(heading)}</h2>\n<div>{table}</div>\n<dl>{meanings}</dl>\n"
 
 
 def _cells(tag: str, values: Any) -> str:

@@ -65,31 +65,42 @@ def spread_of(runs: list[dict[str, Any]]) -> dict[str, dict[str, float | None]]:
 
 def means_of(results: dict[str, Any]) -> list[Row]:
     """A row of numbers for each method."""
-    return _table(results, _columns(results), lambda name, spread: spread["mean"])
+    return _table(results["methods"], _columns(results["methods"]), lambda name, spread: spread["mean"])
 
 
 def tables_of(results: dict[str, Any]) -> dict[str, list[Row]]:
-    """The measures and the costs for people to read, by heading."""
-    columns = _columns(results)
+    """The measures and the costs for people to read, by heading. Only methods on one base model share a table."""
+    by_base: dict[str, list[Row]] = {}
+    for method in results["methods"]:
+        by_base.setdefault(method["runs"][0]["base"]["name"], []).append(method)
+    return {
+        f"{base}: {heading}" if len(by_base) > 1 else heading: rows
+        for base, methods in by_base.items()
+        for heading, rows in _tables(methods).items()
+    }
+
+
+def _tables(methods: list[Row]) -> dict[str, list[Row]]:
+    columns = _columns(methods)
     across = [name for name in columns if name.startswith("on ") or name.endswith(" transfer")]
     parts = {
         "Results, in percent": [name for name in columns if name not in (*across, *COSTS)],
         "Each data set among its own classes, in percent": across,
         "Costs": [name for name in COSTS if name in columns],
     }
-    return {heading: _table(results, names, _text) for heading, names in parts.items() if names}
+    return {heading: _table(methods, names, _text) for heading, names in parts.items() if names}
 
 
-def _columns(results: dict[str, Any]) -> list[str]:
-    fullest_first = sorted((method["summary"] for method in results["methods"]), key=len, reverse=True)
+def _columns(methods: list[Row]) -> list[str]:
+    fullest_first = sorted((method["summary"] for method in methods), key=len, reverse=True)
     return list(dict.fromkeys(name for summary in fullest_first for name in summary))
 
 
-def _table(results: dict[str, Any], columns: list[str], cell: Callable[[str, dict[str, Any]], Any]) -> list[Row]:
+def _table(methods: list[Row], columns: list[str], cell: Callable[[str, dict[str, Any]], Any]) -> list[Row]:
     return [
         {"method": method["name"], "classifier": method["classifier"], "seeds": len(method["runs"])}
         | {name: cell(name, method["summary"][name]) if name in method["summary"] else None for name in columns}
-        for method in results["methods"]
+        for method in methods
     ]
 
 
