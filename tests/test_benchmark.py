@@ -170,12 +170,13 @@ def test_the_rivals_vote_by_count_and_not_by_strength(method, settings, votes):
     assert tiny.make_model(method, **settings).method.vote(affinity).tolist() == votes
 
 
-def test_each_base_model_has_tables_of_its_own(results):
+def test_each_base_model_and_size_has_tables_of_its_own(results):
     *others, baseline = results["methods"]
-    moved = baseline | {"runs": [baseline["runs"][0] | {"base": {"name": MARKUP}}]}
-    tables = tables_of(results := results | {"methods": [*others, moved]})
-    assert [len(rows) for rows in tables.values()] == [3, 3, 1, 1]
-    assert tables[f"{MARKUP}: Costs"][0]["method"] == baseline["name"]
+    changes = [{"base": {"name": MARKUP}}, {"config": {"image_size": 8}}]
+    moved = [baseline | {"runs": [baseline["runs"][0] | change]} for change in changes]
+    tables = tables_of(results := results | {"methods": [*others, *moved]})
+    assert [len(rows) for rows in tables.values()] == [3, 3, 1, 1, 1, 1]
+    assert tables[f"{MARKUP} at 16 px: Costs"][0]["method"] == baseline["name"]
     assert MARKUP not in report_files(results)["report.html"].decode()
 
 
@@ -203,7 +204,7 @@ def test_costs_are_file_sizes_and_ratios_and_not_percentages(folder, results):
     assert row["learning (F)"] == f"{run['costs']['learning (F)']:.2f}"
     assert row["shared bytes"] == f"{run['costs']['shared bytes']:,}"
     slow, quick = {"seconds": 9, "plain_seconds": 1}, {"seconds": 3, "plain_seconds": 2}
-    costs = costs_of(run | {"stages": [{"learning": one, "prediction": one} for one in (slow, quick)]})
+    costs = costs_of(run | {"stages": [{"epochs": 1, "learning": one, "prediction": one} for one in (slow, quick)]})
     assert (costs["learning (F)"], costs["prediction (F)"]) == (4, 1.5)
 
 
@@ -296,9 +297,21 @@ def test_a_changed_recipe_finds_no_stale_run(root, tmp_path, no_pictures):
 
 
 def test_results_go_into_no_folder_of_other_things(root, tmp_path, capsys):
-    tiny.write_folder(tmp_path / "photos", ["ant"], 1)
+    tiny.write_folder(tmp_path / "photos", ["runs"], 1)
     assert main(command(root, tmp_path / "photos", RAINBOW)) == 1
     assert "holds something else" in capsys.readouterr().err
+
+
+def test_a_picked_task_does_not_follow_the_true_one_where_classes_return(root, tmp_path, no_pictures):
+    for split in ("train", "test"):
+        header, *rows = (root / f"{split}.csv").read_text().splitlines()
+        dated = [f"{root}/{row},{2024 + place % 2}" for place, row in enumerate(rows)]
+        (tmp_path / f"{split}.csv").write_text("\n".join([f"{header},year", *dated]))
+    arguments = command(root, tmp_path / "out", 'method = "simplecil"')
+    recipe = tmp_path / "out.toml"
+    recipe.write_text(recipe.read_text().replace("tasks = 3", "task_column = 'year'"))
+    assert main([*arguments, "--data", str(tmp_path)]) == 0
+    assert results_in(tmp_path / "out")["methods"][0]["runs"][0]["stages"][-1]["task_confusion"] == [[0, 17], [0, 16]]
 
 
 def test_two_processes_agree_with_one(root, results, tmp_path):

@@ -161,9 +161,20 @@ def test_two_data_sets_keep_their_classes_apart_and_joint_training_is_one_task()
 
 def test_a_test_class_without_training_images_is_named(tmp_path, caplog):
     tiny.write_folder(tmp_path / "train", ["ant", "bee"], 1)
-    tiny.write_folder(tmp_path / "test", ["ant", "Bee"], 1)
-    load_splits(DataRecipe(name="zoo", source=tmp_path, tasks=1))
-    assert "'Bee'" in caplog.text
+    tiny.write_folder(tmp_path / "test", ["ant", "cat"], 1)
+    load_splits(data := DataRecipe(name="zoo", source=tmp_path, tasks=1))
+    assert "'cat'" in caplog.text
+    (tmp_path / "test/cat").rename(tmp_path / "test/Bee")
+    with pytest.raises(ValueError, match="'bee' and 'Bee'"):
+        load_splits(data)
+
+
+def test_unreadable_images_can_be_skipped(tmp_path):
+    for split in ("train", "test"):
+        tiny.write_folder(tmp_path / split, ["ant", "bee"], 1)
+        (tmp_path / split / "ant/broken.jpg").write_text("no image")
+    splits = load_splits(DataRecipe(name="zoo", source=tmp_path, tasks=1, skip_unreadable=True))
+    assert [split.images.labels for split in splits] == [["ant", "bee"]] * 2
 
 
 GOOD = """
@@ -192,7 +203,12 @@ def test_each_base_and_size_gets_a_baseline_and_rows_override_shared_settings():
     ("old", "new", "message"),
     [
         ('"zoo"', "zoo", "is not TOML"),
-        ("[[data]]", "[data]", "data must be a list"),
+        ("[[data]]", "[data]", "double brackets"),
+        ("[settings]", "epochs = 2\n[settings]", "epochs belongs under [settings]"),
+        ('base = "vit"', "batch_voting = true", "belongs at the top"),
+        ("tasks = 2", "tasks = 2\ntest_share = 0.5", "Take test_share out"),
+        ("tasks = 2", "tasks = 2\nclass_texts = { bea = 'a bee' }", "Did you mean 'bee'?"),
+        ("tasks = 2", "tasks = 4\n[[methods]]\nmethod = 'ranpac'\n[[methods]]\nmethod = 'l2p'", "one class"),
         ("[[methods]]", "[[method]]", "Did you mean 'methods'?"),
         ("[settings]", "seeds = [1, 1]\n[settings]", "without repeats"),
         ("[settings]", 'imports = ["./mine.py"]\n[settings]', "imports lists modules"),

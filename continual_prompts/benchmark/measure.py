@@ -70,13 +70,10 @@ class Examination:
         return self._accuracy(logits)
 
     def _picked_tasks(self) -> Tensor:
-        """The task whose prompt was selected, or else the answer's: the image's own if that taught it too."""
+        """The task whose prompt was selected, or else the last one that taught the answer."""
         if self.selector and self.selector.selects_tasks and self.affinity is not None:
             return self.affinity.argmax(dim=1)
-        picked = self.model.method.latest_tasks().cpu()[self.answers]
-        for task in self.model.method.tasks:
-            picked[(self.tasks == task.index) & torch.isin(self.answers, task.class_ids)] = task.index
-        return picked
+        return self.model.method.latest_tasks().cpu()[self.answers]
 
     def _per_dataset(self) -> dict[str, float]:
         """On each data set that has been taught in full, with its own classes alone to choose from."""

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .drawing import as_svg, curve, heatmap, legend_beside, panels, pen, styled, task_matrices
+from .summary import by_base
 
 Method = dict[str, Any]  # one of the results' "methods", and the "pen" that draws it in every picture
 
@@ -44,8 +46,18 @@ def pictures(methods: Sequence[Method]) -> Iterator[Picture]:
 
 def _accuracy(methods: Sequence[Method]) -> Figure:
     """On all classes taught so far. A band is one standard deviation over seeds, and a dotted line joint training."""
-    figure = Figure((7, max(3.8, 0.36 * len(methods))))
-    axes, length = figure.subplots(), max(len(method["runs"][0]["stages"]) for method in methods)
+    groups = by_base(methods)
+    heights = [max(3.8, 0.36 * len(group)) for group in groups.values()]
+    figure = Figure((7, sum(heights)))
+    grid = figure.subplots(len(groups), squeeze=False, height_ratios=heights, gridspec_kw={"hspace": 0.3})
+    for (base, group), (axes,) in zip(groups.items(), grid, strict=True):
+        axes.set_title(base, loc="left")
+        _accuracy_curves(axes, group)
+    return figure
+
+
+def _accuracy_curves(axes: Axes, methods: Sequence[Method]) -> None:
+    length = max(len(method["runs"][0]["stages"]) for method in methods)
     methods = sorted(methods, key=_final_accuracy, reverse=True)  # as the curves end
     for method in methods:
         values, look = 100 * _by_seed(method, lambda stage: stage["accuracy"]), method["pen"]
@@ -54,7 +66,6 @@ def _accuracy(methods: Sequence[Method]) -> Figure:
         curve(axes, values, "accuracy (%)", look)
     names = [f"{_final_accuracy(method):.1f}% {_label(method)}" for method in methods]
     legend_beside(axes, names, "After the last task")
-    return figure
 
 
 def _matrices(methods: Sequence[Method]) -> Figure:
@@ -68,7 +79,7 @@ def _matrices(methods: Sequence[Method]) -> Figure:
 
 
 def _confusions(methods: Sequence[Method]) -> Figure:
-    """After the last task, in percent of each task's images: the task whose key was picked, or else the answer's."""
+    """After the last task, in percent of each task's images: the picked key's task, or else the answer's latest."""
     counts = (np.sum([run["stages"][-1]["task_confusion"] for run in method["runs"]], axis=0) for method in methods)
     shares = [100 * one / one.sum(axis=1, keepdims=True) for one in counts]
     return task_matrices(_titles(methods), shares, "picked task", "true task")

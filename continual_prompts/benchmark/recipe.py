@@ -1,8 +1,9 @@
 """A benchmark's recipe, as its TOML file gives it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from ..data.names import clean_name
 from ..methods.config import MethodConfig
@@ -25,6 +26,7 @@ class DataRecipe(Settings):
     source: str
     image_column: str | None = None
     label_column: str | None = None
+    skip_unreadable: bool = False
     test_share: Share | None = None
     class_texts: dict[str, str] = field(default_factory=dict)
     class_order: Literal["listed", "seeded"] | tuple[str | int, ...] = "listed"
@@ -99,10 +101,21 @@ class BenchmarkRecipe(Settings):
         super().__post_init__()
         if len(self.data) not in (1, 2) or len({data.name for data in self.data}) < len(self.data):
             raise ValueError("A recipe has one [[data]] table, or two with different names for a cross-dataset run.")
+        if misplaced := sorted({*self.settings} & {*self.field_names()} - {"seeds"}):
+            raise ValueError(f"{misplaced[0]} belongs at the top of the recipe, above [settings].")
         if not self.methods:
             raise ValueError("A recipe needs at least one [[methods]] table.")
         if not all(part.isidentifier() for module in self.imports for part in module.split(".")):
             raise ValueError(f'imports lists modules, such as "my_package.methods", unlike {list(self.imports)}.')
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        for name, value in values.items():
+            if name in ("data", "methods") and isinstance(value, dict):
+                raise ValueError(f"Write [[{name}]], with double brackets.")
+            if name not in cls.field_names() and name in (*_COMMON_SETTINGS, *MethodConfig.field_names()):
+                raise ValueError(f"{name} belongs under [settings].")
+        return super().from_dict(values)
 
     def contestants(self) -> list[Contestant]:
         """The recipe's methods, and a prompt-free baseline for each base and image size that lacks one."""

@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from .plots import Picture, pictures
-from .summary import BATCH_VOTING, Row, tables_of
+from .summary import BATCH_VOTING, Row, by_base, tables_of
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1140px; margin: 2em auto; padding: 0 1em }
@@ -29,12 +29,13 @@ _MEANINGS = {
     "per-class mean": "The same with every class counting equally.",
     "mean accuracy": "The mean of the accuracies after each task.",
     "forgetting": "How far each earlier task ends below its best, on average.",
-    "right task": "How often the key that was picked, or else the answer, belongs to the image's task.",
+    "right task": "How often the picked key's task, or else the last task that taught the answer, is the image's.",
     "unknown AUROC": "Halfway: the chance that an image of a taught class scores higher than one of a class to come.",
     BATCH_VOTING: "Each batch holds one task and shares one prompt. No deployed model could do that.",
     "calibration error": "The expected gap between the top score and the accuracy.",
     "forward transfer": "The second data set's accuracy, less that of a model that learned it alone.",
     "backward transfer": "The first data set's accuracy at the end, less that before the second began.",
+    "epochs": "The mean over tasks. A task without training steps counts as one.",
     "learning (F)": "Time per image and epoch. F is one plain forward of the base model, at the same precision.",
     "prediction (F)": "Time per image, after the last task.",
     "bytes per task": "The mean size of a task's file.",
@@ -69,8 +70,7 @@ def _page(results: dict[str, Any], drawn: list[Picture]) -> str:
 
 
 def _subject(results: dict[str, Any]) -> str:
-    runs = (method["runs"][0] for method in results["methods"])
-    bases = dict.fromkeys(f"{run['base']['name']} at {run['config']['image_size']} px" for run in runs)
+    bases = by_base(results["methods"])
     data = ", then ".join(data["name"] for data in results["recipe"]["data"])
     return f"Data: {data}. Base model: {' and '.join(bases)}."
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..methods.cache import FeatureCache
 from ..methods.class_text import TextMethodConfig
+from ..methods.knowledge import Task
 from ..model import ContinualModel, get_continual_model
 from ..storage.files import write_atomically
 from ..storage.folder import holds_model, open_folder
@@ -41,6 +42,12 @@ class Run:
         self.folder = root / "runs" / digest[:16]
         self.checkpoints = self.folder / "checkpoints"
         self.training = replace(training, checkpoint_dir=str(self.checkpoints))
+
+    def check(self) -> None:
+        """Raise now if the method does not suit its base or one of the tasks, and not hours later."""
+        method = get_continual_model(self.base, self.config).method
+        for name, images in self.scenario.tasks.items():
+            method.check_task(Task.following([], name, images.class_names, len(images)))
 
     def complete(self, accelerator: Accelerator, *, batch_voting: bool) -> dict[str, Any]:
         """Learn and measure whatever is still missing, and return the whole record."""

@@ -12,7 +12,6 @@ from accelerate import Accelerator
 
 from .. import __version__
 from ..backbones.identity import load_base
-from ..model import get_continual_model
 from .recipe import BenchmarkRecipe
 from .run import Run
 from .scenario import Scenario
@@ -26,8 +25,6 @@ def run_benchmark(recipe: BenchmarkRecipe, folder: Path, accelerator: Accelerato
     """The results, which only the main process has in full."""
     contestants, crosses = recipe.contestants(), len(recipe.data) == 2
     bases = {name: load_base(name).to(accelerator.device) for name in dict.fromkeys(one.base for one in contestants)}
-    for contestant in contestants:  # a method that does not suit its base should say so now, and not hours later
-        get_continual_model(bases[contestant.base], contestant.config)
     splits = [load_splits(data) for data in recipe.data]
 
     @functools.cache
@@ -37,6 +34,9 @@ def run_benchmark(recipe: BenchmarkRecipe, folder: Path, accelerator: Accelerato
         parts = [Scenario.of(data, *split, seed, qualified=crosses) for data, split in pairs]
         return [parts[0].followed_by(parts[1]), parts[1]] if crosses else parts
 
+    for contestant in contestants:
+        seed = contestant.seeds[0]
+        Run(contestant, seed, scenarios(seed)[0], bases[contestant.base], folder).check()
     rows = []
     for contestant in contestants:
         runs = []

@@ -42,6 +42,7 @@ class Scenario:
                 raise ValueError(f"The task {cut.name} of {data.name} has no {'test' if task else 'training'} images.")
             test_tasks[torch.tensor(own)] = index
         given = {clean_name(name): text for name, text in data.class_texts.items()}
+        refuse_unknown("class", given, train.images.class_names)
         texts = {full: given.get(name, readable(name)) for name, full in names.items() if qualified or name in given}
         return cls(tasks, test.images.with_classes(names), test_tasks, {data.name: list(names.values())}, texts)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.labelled import LabelledImages
+from ..data.names import refuse_lookalikes
 from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, load_images, read_column
 from .recipe import DataRecipe
 
@@ -27,9 +28,12 @@ class Split(NamedTuple):
 def load_splits(data: DataRecipe) -> tuple[Split, Split]:
     if data.test_share is None:
         train, test = (_load(data, _locate(data, names), names) for names in (TRAINING_SPLITS, EVALUATION_SPLITS))
+        refuse_lookalikes([*train.images.class_names, *test.images.class_names])
         if untaught := sorted({*test.images.class_names} - {*train.images.class_names}):
             logger.warning("Leaving out %d class(es) without training images, such as %r.", len(untaught), untaught[0])
         return train, test
+    if all(_find(Path(data.source).expanduser(), names) for names in (TRAINING_SPLITS, EVALUATION_SPLITS)):
+        raise ValueError(f"{data.source} has a test split of its own. Take test_share out of the recipe.")
     whole = _load(data, data.source, (*TRAINING_SPLITS, *EVALUATION_SPLITS))
     for_test = _draw_test_images(whole.images, data.test_share)
     tested = [index in for_test for index in range(len(whole.images))]
@@ -40,16 +44,25 @@ def _locate(data: DataRecipe, names: Sequence[str]) -> str:
     root = Path(data.source).expanduser()
     if not root.exists():
         return data.source  # a Hub name, or a mistake that loading will name
-    for path in (root / layout.format(name) for name in names for layout in _LAYOUTS):
-        if path.exists():
-            return str(path)
+    if path := _find(root, names):
+        return str(path)
     options = ", ".join(layout.format(names[0]) for layout in _LAYOUTS)
     raise FileNotFoundError(f"{root} holds none of {options}. For data that comes without splits, set test_share.")
 
 
+def _find(root: Path, names: Sequence[str]) -> Path | None:
+    return next(filter(Path.exists, (root / layout.format(name) for name in names for layout in _LAYOUTS)), None)
+
+
 def _load(data: DataRecipe, source: str, names: Sequence[str]) -> Split:
     values = read_column(source, data.task_column, names, data.image_column) if data.task_column else []
-    images = load_images(source, split=names, image_column=data.image_column, label_column=data.label_column)
+    images = load_images(
+        source,
+        split=names,
+        image_column=data.image_column,
+        label_column=data.label_column,
+        skip_unreadable=data.skip_unreadable,
+    )
     return Split(images, values)
 
 

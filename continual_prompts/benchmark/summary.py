@@ -1,13 +1,19 @@
 """From a run's stages to the figures that papers report, and their spread over seeds."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..metrics import forgetting
 
 BATCH_VOTING = "batch voting (leaks the task)"
-COSTS = {"learning (F)": ".2f", "prediction (F)": ".2f", "bytes per task": ",.0f", "shared bytes": ",.0f"}  # formats
+COSTS = {  # with their formats
+    "epochs": ".3g",
+    "learning (F)": ".2f",
+    "prediction (F)": ".2f",
+    "bytes per task": ",.0f",
+    "shared bytes": ",.0f",
+}
 
 Row = dict[str, Any]
 
@@ -44,6 +50,7 @@ def costs_of(run: dict[str, Any]) -> dict[str, float]:
         return sum(timing["seconds"] for timing in timings) / sum(timing["plain_seconds"] for timing in timings)
 
     costs = {
+        "epochs": statistics.fmean(stage["epochs"] for stage in run["stages"]),
         "learning (F)": in_f("learning", run["stages"]),
         "prediction (F)": in_f("prediction", run["stages"][-1:]),
         "bytes per task": statistics.fmean(run["task_bytes"]),
@@ -65,19 +72,32 @@ def spread_of(runs: list[dict[str, Any]]) -> dict[str, dict[str, float | None]]:
 
 def means_of(results: dict[str, Any]) -> list[Row]:
     """A row of numbers for each method."""
-    return _table(results["methods"], _columns(results["methods"]), lambda name, spread: spread["mean"])
+    methods = results["methods"]
+    rows = _table(methods, _columns(methods), lambda name, spread: spread["mean"])
+    return [row | {"base": _base_of(method)} for row, method in zip(rows, methods, strict=True)]
+
+
+def by_base(methods: Sequence[Row]) -> dict[str, list[Row]]:
+    """The methods that can be compared: those on one base model, at one image size."""
+    groups: dict[str, list[Row]] = {}
+    for method in methods:
+        groups.setdefault(_base_of(method), []).append(method)
+    return groups
 
 
 def tables_of(results: dict[str, Any]) -> dict[str, list[Row]]:
-    """The measures and the costs for people to read, by heading. Only methods on one base model share a table."""
-    by_base: dict[str, list[Row]] = {}
-    for method in results["methods"]:
-        by_base.setdefault(method["runs"][0]["base"]["name"], []).append(method)
+    """The measures and the costs for people to read, by heading."""
+    groups = by_base(results["methods"])
     return {
-        f"{base}: {heading}" if len(by_base) > 1 else heading: rows
-        for base, methods in by_base.items()
+        f"{base}: {heading}" if len(groups) > 1 else heading: rows
+        for base, methods in groups.items()
         for heading, rows in _tables(methods).items()
     }
+
+
+def _base_of(method: Row) -> str:
+    run = method["runs"][0]
+    return f"{run['base']['name']} at {run['config']['image_size']} px"
 
 
 def _tables(methods: list[Row]) -> dict[str, list[Row]]:

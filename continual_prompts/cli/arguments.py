@@ -77,6 +77,7 @@ def build_parser() -> ArgumentParser:
     benchmark.add_argument("--image-size", type=int, metavar="N", help="likewise")
     benchmark.add_argument("--epochs", type=int, metavar="N", help="likewise")
     benchmark.add_argument("--seeds", type=int, metavar="N", nargs="+", help="likewise")
+    benchmark.add_argument("--skip-unreadable", action="store_true", help="warn of unreadable images and go on")
 
     command("demo", ".demo:demo", "Learn handwritten digits in five tasks, save, reload and predict.", None)
     return parser

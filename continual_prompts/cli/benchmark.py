@@ -17,6 +17,8 @@ from ..training.trainer import default_accelerator
 from .inputs import read_toml
 from .output import show
 
+_MARKER = ".benchmark"  # in a folder of results, whose files may be replaced
+
 
 def benchmark(options: Namespace) -> None:
     require_extra("benchmark", "matplotlib", "The report's pictures")
@@ -24,10 +26,12 @@ def benchmark(options: Namespace) -> None:
 
     recipe = _read_recipe(options)
     folder = Path(options.output or f"results/{Path(options.recipe).stem}").expanduser()
-    if not (folder / "runs").is_dir() and any(not path.name.startswith(".") for path in folder.glob("*")):
+    if not (folder / _MARKER).exists() and any(not path.name.startswith(".") for path in folder.glob("*")):
         raise FileExistsError(f"{folder} holds something else. Results need a new or empty folder: see --output.")
     accelerator = default_accelerator()
     with exclusive(folder) if accelerator.is_main_process else nullcontext():
+        if accelerator.is_main_process:
+            (folder / _MARKER).touch()
         results = run_benchmark(recipe, folder, accelerator)
         if accelerator.is_main_process:
             write_atomically(folder / "results.json", json.dumps(results, indent=1).encode())
@@ -52,6 +56,8 @@ def _read_recipe(options: Namespace) -> BenchmarkRecipe:
         if len(options.data) != len(recipe.data):
             raise ValueError(f"The recipe has {len(recipe.data)} data set(s), so give --data as often.")
         recipe.data = tuple(replace(data, source=new) for data, new in zip(recipe.data, options.data, strict=True))
+    if options.skip_unreadable:
+        recipe.data = tuple(replace(data, skip_unreadable=True) for data in recipe.data)
     flags: dict[str, Any] = {"base": options.base, "image_size": options.image_size, "epochs": options.epochs}
     flags = {name: value for name, value in flags.items() if value is not None}
     replaced = {*flags, *(["steps"] if "epochs" in flags else []), *(["seeds"] if options.seeds else [])}

@@ -20,7 +20,7 @@ def explain(options: Namespace) -> None:
     model = AutoContinualModel.from_pretrained(options.model)
     frames = model.preprocessing.frames(source)
     image = frames[len(frames) // 2]  # of a clip, the middle frame
-    scores = {one["label"]: one["score"] for one in model.predict([image], top_k=len(model.class_names) or 1)[0]}
+    scores = {one["label"]: one["score"] for one in model.predict([source], top_k=len(model.class_names) or 1)[0]}
     label = str(next(iter(scores))) if options.label is None else clean_name(options.label)
     refuse_unknown("class", [label], model.class_names)
     picture = io.BytesIO()

@@ -17,7 +17,8 @@ class LiteralRainbowPrompt:
     """Drives the parts of `model`, which has classifier="paper", without any of the library's short cuts."""
 
     def __init__(self, model, base):
-        self.model, self.base = model, copy.deepcopy(base)
+        shared_weights = {id(parameter): parameter for parameter in base.parameters()}
+        self.model, self.base = model, copy.deepcopy(base, shared_weights)
         self.base.set_attn_implementation("eager")
 
     def begin_task(self, folder):

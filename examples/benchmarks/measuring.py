@@ -18,17 +18,23 @@ def resident_megabytes(field="VmRSS"):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def seconds_of(function, *arguments):
+    def now():
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    started = now()
+    function(*arguments)
+    return now() - started
+
+
 def measure(function, *arguments):
     on_gpu = torch.cuda.is_initialized()
     if on_gpu:
-        torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
     else:
         ctypes.CDLL(None).malloc_trim(0)  # or what an earlier call has freed would still count
         Path("/proc/self/clear_refs").write_text("5")
-    started = time.perf_counter()
-    function(*arguments)
-    if on_gpu:
-        torch.cuda.synchronize()
-    seconds = time.perf_counter() - started
+    seconds = seconds_of(function, *arguments)
     return Cost(seconds, torch.cuda.max_memory_allocated() / 2**20 if on_gpu else resident_megabytes("VmHWM"))

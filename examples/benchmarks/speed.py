@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch
 from accelerate import Accelerator
 from literal import LiteralRainbowPrompt
-from measuring import measure
+from measuring import measure, seconds_of
 from random_models import pretend_tasks, random_base, wrap, write_task
 from transformers import AutoModel
 
@@ -28,13 +28,17 @@ from continual_prompts import (
     TrainingConfig,
     load_images,
 )
+from continual_prompts.backbones.linear import _OneDNNLinear
+from continual_prompts.data.passes import CPU_BATCH_SIZE, GPU_BATCH_SIZE
+from continual_prompts.data.sources import EVALUATION_SPLITS
 from continual_prompts.lesson import Lesson
 from continual_prompts.storage.folder import open_folder
 from continual_prompts.training.config import training_dtype
 from continual_prompts.training.loop import TrainingLoop
 
 DEVICE = Accelerator().device
-EPOCHS, BATCH_SIZE, FORWARDS = 8, 16, 2 if DEVICE.type == "cpu" else 20
+EPOCHS = 8
+BATCH_SIZE, FORWARDS = (CPU_BATCH_SIZE, 2) if DEVICE.type == "cpu" else (GPU_BATCH_SIZE, 20)  # of F, at its quickest
 IMAGES = {"dinov2-small": 500, "ViT-B/16": 96, "CLIP L/14": 32} if DEVICE.type == "cpu" else {}  # in a task
 GPU_IMAGES = 500
 PHASES = {"queries": (Lesson, "_compute_queries"), "steps": (TrainingLoop, "run"), "statistics": (Lesson, "finish")}
@@ -47,7 +51,7 @@ class Bench:
     def f(self, dtype):
         """Seconds an image: the best of a few batches, which is the hardest unit to be measured against."""
         with torch.no_grad(), torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
-            return min(measure(self.forward, self.pixels).seconds for _ in range(1 + FORWARDS)) / len(self.pixels)
+            return min(seconds_of(self.forward, self.pixels) for _ in range(1 + FORWARDS)) / len(self.pixels)
 
     def report(self, title, images, function, *arguments, dtype=torch.float32, phases=None):
         """Print the call's cost for each of `images`, and return it in F."""
@@ -114,9 +118,11 @@ def rainbow(name, root, training):
     for title, threshold in [("no second pass", 0), ("every image twice", 1)]:
         bench.predict(title, model, files_in(later), threshold)
 
+    del model  # or it would count towards the baseline's memory
     paper = wrap(base, name, RainbowPromptConfig(classifier="paper"))
     ContinualTrainer(paper, TrainingConfig(steps=1)).train_task(first)
     literal = LiteralRainbowPrompt(at_task(paper, 10), base)
+    literal.predict(files_in(later)[:2])
     bench.report("baseline: predict", len(files_in(later)), literal.predict, files_in(later))
     literal.begin_task(later)
     bench.report("baseline: the steps of task 10", len(files_in(later)), literal.train_epoch)
@@ -150,7 +156,7 @@ def protps(name, root, training):
 
 def trained(folder, data):
     base = AutoModel.from_pretrained(open_folder(Path(folder)).manifest.base.name).to(DEVICE)
-    model, source = ContinualModel.from_pretrained(base, folder), load_images(data)
+    model, source = ContinualModel.from_pretrained(base, folder), load_images(data, split=EVALUATION_SPLITS)
     images = [source.image(row) for row in range(len(source))]  # not decoded yet
     bench, usual = Bench(base, model.preprocess(images[:BATCH_SIZE])), model.config.second_pass_threshold
     answers = []
@@ -162,8 +168,10 @@ def trained(folder, data):
         model.config.second_pass_threshold = threshold
         bench.report(f"predict, threshold {threshold}", len(images), predict)
         right = sum(top[0]["label"] == label for top, label in zip(answers, source.labels, strict=True))
-        unsure = sum(top[0]["score"] < usual for top in answers)
-        print(f"    accuracy {right / len(images):.2%}; {unsure / len(images):.1%} score under {usual}")
+        print(f"    accuracy {right / len(images):.2%}")
+        if threshold == 0:
+            unsure = sum(top[0]["score"] < usual for top in answers)
+            print(f"    at {usual}, {unsure / len(images):.1%} of the images take the second pass")
 
 
 CASES = {
@@ -183,7 +191,10 @@ def main():
     parser.add_argument("--model", help="a trained model's folder")
     parser.add_argument("--data", help="its labelled test images")
     options = parser.parse_args()
-    torch.backends.mkldnn.enabled = not options.stock_products
+    if bool(options.model) != bool(options.data):
+        parser.error("--model and --data go together")
+    if options.stock_products:
+        _OneDNNLinear.forward = torch.nn.Linear.forward
     print(torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads")
     if options.model:
         return trained(options.model, options.data)
