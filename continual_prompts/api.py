@@ -1,6 +1,6 @@
 """The public names. Import them from `continual_prompts`."""
 
-from .backbones import Prefix
+from .backbones import Prefix, PromptTokens
 from .data.sources import load_images
 from .export import export_onnx
 from .methods.base import Learner, Method
@@ -44,6 +44,7 @@ __all__ = [
     "MethodConfig",
     "Prefix",
     "ProTPSConfig",
+    "PromptTokens",
     "RainbowPromptConfig",
     "RanPACConfig",
     "Recipe",

@@ -9,6 +9,7 @@ from .methods.knowledge import Knowledge, Task, classes_of, ids_by_name
 from .methods.statistics_classifier import StatisticsClassifier
 
 
+@torch.inference_mode(False)  # a method may retrain its classifier
 def relabelled(
     knowledge: Knowledge, old: str, new: str, method: Method[Any], statistics: StatisticsClassifier | None
 ) -> Knowledge:

@@ -135,6 +135,15 @@ def test_coda_prompts_new_components_start_orthonormal_to_the_earlier():
         assert_close(new @ torch.cat([new, tasks[0][name][:, layer]]).T, torch.eye(10, 20))
 
 
+def test_coda_prompts_orthogonality_loss():
+    model, tasks = taught("coda-prompt", components=2, orthogonality_weight=0.1)
+    (learner, _, losses), expected = in_last_task(model), 0
+    for name, layer in itertools.product(("prompts", "keys", "attention"), range(3)):
+        rows = torch.cat([*(task[name] for task in tasks), learner.get_parameter(name)])[:, layer]
+        expected += F.mse_loss(rows @ rows.T, torch.eye(6))
+    assert_close(losses["orthogonality"], 0.1 * expected)
+
+
 def test_cprompts_four_losses():
     model, tasks = taught("cprompt", prompt_length=3)
     learner, pixels, losses = in_last_task(model.eval())
@@ -158,6 +167,26 @@ def test_cprompts_four_losses():
     drawn = torch.stack([model.train()(pixels[:1], LABELS[:1] + 5).losses["classification"] for _ in range(20)])
     distances, nearest = (drawn[:, None] - possible).abs().min(dim=1)
     assert distances.max() < 1e-4 and set(nearest.tolist()) == {0, 1, 2}
+
+
+def test_cprompt_takes_the_prompt_of_the_nearest_class_key():
+    model = teach(tiny.make_model("cprompt", prompt_length=3), TASKS, learning_rate=1.0)
+    tasks, expected, picked = [one.as_dict() for one in model.method.task_tensors], [], set()
+    for pixels in each_probe_image(model):
+        query = stock_tokens(pixels, {})[:, 0]
+        picked.add(index := max(range(3), key=lambda index: F.cosine_similarity(tasks[index]["keys"], query).max()))
+        early, late = tasks[index]["prompt"][0]
+        expected.append(all_heads(tasks, stock_tokens(pixels, {0: early, 2: late})[:, 0]))
+    assert len(picked) > 1
+    assert_close(probe(model), torch.cat(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_cprompts_draws_do_not_depend_on_how_a_step_is_split():
+    whole, split = (
+        teach(tiny.make_model("cprompt"), learning_rate=1.0, batch_size=12 // parts, gradient_accumulation_steps=parts)
+        for parts in (1, 12)
+    )
+    assert_close(split.method.stacked("prompt"), whole.method.stacked("prompt"), atol=1e-6, rtol=1e-4)
 
 
 def test_convprompt_weights_convolved_maps_by_the_class_token():
@@ -200,6 +229,7 @@ def test_convprompts_drift_and_stored_head():
         n.replace(".", "/"): p for n, p in learner.named_parameters() if n[:6] in ("hidden", "output")
     }
     assert_close(losses["drift"], 0.01 * sum((now - tasks[-1][name]).abs().sum() for name, now in moved.items()))
+    assert [learner.relative_rate(name) for name in ("norms", "maps")] == [0.005, 1]
     in_training = model(pixels).logits[:, 5:]
     model.end_task(dataset(TASKS[2]))
     assert_close(model(pixels).logits[:, 5:], in_training, atol=1e-4, rtol=1e-4)
@@ -221,6 +251,14 @@ def test_hide_prompts_recalibration_lets_tasks_compete():
     )
     images = dataset(with_it.model.class_names, seed=1)
     assert with_it.evaluate(images).accuracy > max(0.9, without.evaluate(images).accuracy)
+
+
+def test_hide_prompts_selector_finds_the_task_also_after_retiring_in_inference_mode():
+    model, _ = taught("hide-prompt", 3)
+    with torch.inference_mode():
+        model.retire_class(TASKS[0][0])
+    pixels = model.preprocess([tiny.pictures(names[-1], 1, seed=1)[0] for names in TASKS])
+    assert model.method.affinity(pixels).argmax(dim=1).tolist() == [0, 1, 2]
 
 
 def test_centroids_find_a_classs_modes_and_draw_classes_evenly():
@@ -270,6 +308,47 @@ def test_attriclips_three_losses():
         "diversity": 0.3 * torch.cat([F.cosine_similarity(*pair).abs() for pair in pairs]).mean(),
     }
     assert_close(losses, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_attriclip_predicts_as_its_last_task_trained():
+    model, _ = taught("attriclip", pool_size=4, prompt_length=2)
+    _, pixels, _ = in_last_task(model)
+    in_training = model(pixels).logits[:, 5:]  # which the test above checks
+    model.end_task(dataset(TASKS[2]))
+    assert_close(model(pixels).logits[:, 5:], in_training, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("method", "names"),
+    [
+        ("l2p", ["pool", "keys"]),
+        ("dualprompt", ["prompt"]),
+        ("cprompt", ["prompt"]),
+        ("convprompt", ["maps", "norms", "hidden/weight"]),
+        ("hide-prompt", ["prompt"]),
+        ("coop", ["context"]),
+        ("attriclip", ["keys", "prompts"]),
+    ],
+)
+def test_a_task_starts_from_what_the_last_one_left(method, names):
+    model, (first,) = taught(method, 1)
+    model.begin_task(dataset(TASKS[1]))
+    for name in names:
+        assert_close(model.lesson.learner.get_parameter(name.replace("/", ".")).data, first[name])
+
+
+@pytest.mark.parametrize("method", ["l2p", "dualprompt", "dualprompt-pgp", "cprompt", "hide-prompt"])
+def test_predictions_are_not_the_batchs_vote(method):
+    model = teach(tiny.make_model(method), TASKS, learning_rate=1.0)
+    pixels, own = model.preprocess(tiny.probe_images()), model.method
+    alone = torch.cat([model(image).logits for image in pixels.split(1)])
+    voted = own.classify_by(pixels, own.vote(own.affinity(pixels)).expand(len(pixels), -1))
+    assert (probe(model) - alone).abs().max() < (voted - alone).abs().max() / 10
+
+
+def test_coop_refuses_a_context_that_nothing_would_train():
+    with pytest.raises(ValueError, match="one class"):
+        teach(tiny.make_model("coop", class_specific=True), [["fox"]])
 
 
 @pytest.mark.parametrize(

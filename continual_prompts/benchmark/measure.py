@@ -59,7 +59,7 @@ class Examination:
         return auroc(self.scores, self._logits(unknown)["logits"].softmax(dim=1).amax(dim=1))
 
     def accuracy_with_batch_voting(self) -> float:
-        """As in the authors' code: a batch of one task's images shares the prompt that suits it best, which leaks."""
+        """As in L2P's code: a batch of one task's images shares the prompt that suits it best, which leaks."""
         assert self.selector is not None and self.affinity is not None
         logits = torch.empty_like(self.logits)
         for task in self.tasks.unique():

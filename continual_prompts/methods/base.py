@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     pixel_values: Tensor | None  # None if the learner needs only the queries
     labels: Tensor | None  # indices into the task's own classes; None if only logits are wanted
     queries: Tensor | None = None  # the images' cached queries, where the caller has them
+    draws: Tensor | None = None  # a number in [0, 1) for each image, which does not depend on how a step is split
 
     def features(self, backbone: Backbone) -> Tensor:
         """The images' unprompted features, for a method that does not prompt images."""

@@ -80,7 +80,7 @@ class SelectingMethod(VisualPromptMethod[Config]):
         return {"logits": self.classify_by(pixel_values, self.affinity(pixel_values))}  # per image, never by vote
 
     def vote(self, affinity: Tensor) -> Tensor:
-        """The one affinity [prompts] that the authors' code gives a whole batch. Only benchmarks ask for it."""
+        """The one affinity [prompts] that a whole batch shares when it votes. Only benchmarks ask for it."""
         return affinity.argmax(dim=1).bincount(minlength=affinity.shape[1]).float()
 
     def best_by_task(self, scores: Tensor, tasks: Tensor) -> Tensor:

@@ -69,14 +69,15 @@ class Steps:
         return parts or [Part(self._batch(epoch, rows[:1]), 0.0)]  # a process without images still joins the step
 
     def _batch(self, epoch: int, rows: Tensor) -> Batch:
+        draws = torch.tensor([_random(*self.key, "draw", epoch, row).random() for row in rows.tolist()])
         if not self.reads_pixels:
-            return Batch(None, self.labels[rows], self.data.queries[rows])
+            return Batch(None, self.labels[rows], self.data.queries[rows], draws)
         preprocessing, images = self.data.preprocessing, self.data.images
         frames = [
             preprocessing.frames(images.image(row), self.augmentation, _random(*self.key, epoch, row))
             for row in rows.tolist()
         ]
-        return Batch(preprocessing.pixel_values(frames), self.labels[rows])
+        return Batch(preprocessing.pixel_values(frames), self.labels[rows], draws=draws)
 
 
 def _random(*keys: object) -> random.Random:

@@ -71,6 +71,11 @@ class CoOp(TextPromptMethod[CoOpConfig]):
     def context_length(self) -> int:
         return self.config.prompt_length
 
+    def check_task(self, task: Task) -> None:
+        super().check_task(task)
+        if self.config.class_specific and self.config.classifier == "paper" and len(task.class_names) == 1:
+            raise ValueError("With class_specific=True, a task of one class would keep a random context. Add a class.")
+
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         names, specific = self.name_tokens(task), self.config.class_specific
         context = 0.02 * torch.randn(len(names) if specific else 1, self.context_length, self.backbone.text.width)

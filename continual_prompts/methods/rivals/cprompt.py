@@ -57,7 +57,8 @@ class CPromptLearner(Learner):
         under_any = logits
         if self.training and self.earlier_head_sizes:
             prompts = torch.cat([self.earlier["prompt"], self.prompt])
-            drawn = send(torch.randint(len(prompts), batch.labels.shape), prompts.device)
+            draws = send(torch.rand(batch.labels.shape), prompts.device) if batch.draws is None else batch.draws
+            drawn = (draws * len(prompts)).long() % len(prompts)  # float32 may round a draw up to 1
             under_any = self.head(_encode(backbone, batch.pixel_values, self.layers, prompts[drawn]))
         queries = query_of(backbone, batch.pixel_values, final_norm=False)
         losses = {

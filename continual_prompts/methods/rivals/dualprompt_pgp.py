@@ -1,4 +1,4 @@
-"""DualPrompt with prompt gradient projection (Qiao et al., 2024): keys move only where old images do not look."""
+"""DualPrompt with prompt gradient projection (Qiao et al., 2024): key gradients avoid old images' main directions."""
 
 from dataclasses import dataclass, replace
 from functools import partial
