@@ -38,8 +38,8 @@ from continual_prompts.training.loop import TrainingLoop
 
 DEVICE = Accelerator().device
 EPOCHS = 8
-BATCH_SIZE, FORWARDS = (CPU_BATCH_SIZE, 2) if DEVICE.type == "cpu" else (GPU_BATCH_SIZE, 20)  # of F, at its quickest
-IMAGES = {"dinov2-small": 500, "ViT-B/16": 96, "CLIP L/14": 32} if DEVICE.type == "cpu" else {}  # in a task
+BATCH_SIZE, FORWARDS = (CPU_BATCH_SIZE, 1) if DEVICE.type == "cpu" else (GPU_BATCH_SIZE, 20)  # of F, at its quickest
+IMAGES = {"dinov2-small": 500, "ViT-B/16": 48, "CLIP L/14": 32} if DEVICE.type == "cpu" else {}  # in a task
 GPU_IMAGES = 500
 PHASES = {"queries": (Lesson, "_compute_queries"), "steps": (TrainingLoop, "run"), "statistics": (Lesson, "finish")}
 
