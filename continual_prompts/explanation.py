@@ -16,9 +16,8 @@ def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dic
     backbone, edge = model.method.backbone, model.preprocessing.size // model.method.backbone.image.patch_size
     pixel_values = pixel_values.to(model.device, copy=True).requires_grad_()
     with torch.enable_grad(), backbone.recording_patches() as passes:
-        scores = {"model": model(pixel_values).logits[:, class_id]} | model.method.further_scores(
-            pixel_values, class_id
-        )
+        logit = model(pixel_values).logits[:, class_id]
+        scores = {"model": logit, **model.method.further_scores(pixel_values, class_id)}
 
     def grad_cam(score: Tensor) -> Tensor:
         """Summed over the image's passes through the backbone. The patches are each pass's last tokens."""

@@ -134,13 +134,7 @@ class TrainingLoop:
 
     def _run_digest(self) -> str:
         lesson, config = self.lesson, self.config
-        schedule = (
-            config.seed,
-            self.peak_rates,
-            self.recipe,
-            self.step_count,
-            self.steps.images_per_step,
-        )
+        schedule = (config.seed, self.peak_rates, self.recipe, self.step_count, self.steps.images_per_step)
         subject = (lesson.method.config, lesson.data.preprocessing, lesson.method.backbone.identity.fingerprint.signs)
         classes = (lesson.method.class_names, lesson.data.images.digest)
         digest = hashlib.sha256(repr((schedule, subject, self.scaler.is_enabled(), classes)).encode())

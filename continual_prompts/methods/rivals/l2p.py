@@ -44,10 +44,8 @@ class L2PLearner(Learner):
     def __init__(self, config: L2PConfig, pool: Tensor, keys: Tensor, classes: int) -> None:
         super().__init__()
         self.config, self.head = config, LinearHead(classes, keys.shape[-1])
-        self.pool, self.keys = (
-            nn.Parameter(pool),
-            nn.Parameter(keys),
-        )  # [1, prompts, length, width], [1, prompts, width]
+        self.pool = nn.Parameter(pool)  # [1, prompts, length, width]
+        self.keys = nn.Parameter(keys)  # [1, prompts, width]
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         nearest = cosines(query_of(backbone, batch.pixel_values), self.keys[0]).topk(self.config.selected)
