@@ -82,6 +82,13 @@ def test_held_out_calibration_holds_on_new_images():
     assert metrics.calibration_error(scores, answers == new_labels) < 0.05
 
 
+@pytest.mark.parametrize(("wrong", "mean_score"), [(0, 0.98), (5, 0.95), (10, 0.9)])
+def test_the_mean_score_is_the_accuracy_up_to_a_cap(wrong, mean_score):
+    scores, labels = torch.tensor([[0.5, 0.0]]).expand(100, 2), (torch.arange(100) < wrong).long()
+    scale = calibration.fitted_scale(calibration.add_evidence(calibration.no_evidence(), scores, labels))
+    assert torch.tensor(0.5 * scale).sigmoid().item() == pytest.approx(mean_score, abs=0.001)
+
+
 @pytest.mark.parametrize("method", ["rainbow", "protps", "simplecil"])
 @pytest.mark.parametrize(
     "tasks",

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,8 +25,9 @@ def add_evidence(evidence: Tensor, held_out_scores: Tensor, labels: Tensor) -> T
 
 
 def fitted_scale(evidence: Tensor) -> float:
-    """The scale at which the mean top score equals the accuracy."""
-    images, right, confidence = evidence[0], evidence[1], evidence[2:]
+    """The scale at which the mean top score equals the accuracy, up to the cap."""
+    images, right, *confidence = evidence.tolist()
     if images < _LEAST_IMAGES:
         return DEFAULT_SCALE
-    return float(_SCALES[(confidence - _CERTAINTY * right).abs().argmin()])
+    target = min(right, _CERTAINTY * images)
+    return float(np.interp(target, confidence, _SCALES))  # confidence rises with the scale
