@@ -1,4 +1,4 @@
-"""Getting tensors to the device without waiting for it."""
+"""What differs between a CPU and a GPU."""
 
 import torch
 from torch import Tensor
@@ -9,3 +9,8 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def quickest_batch_size(device: torch.device) -> int:
+    """For passes without gradients. On a CPU, CLIP L/14 takes half as long again for each image in a batch of 32."""
+    return 16 if device.type == "cpu" else 64

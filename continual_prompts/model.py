@@ -19,7 +19,7 @@ from .data.images import ImageSource
 from .data.names import RETIRED, clean_name, refuse_lookalikes
 from .data.preprocessing import Preprocessing
 from .data.sources import load_images
-from .devices import send
+from .devices import quickest_batch_size, send
 from .lesson import Lesson, sum_losses
 from .methods.base import Batch, Method
 from .methods.config import MethodConfig
@@ -111,9 +111,14 @@ class ContinualModel(nn.Module):
 
     @torch.no_grad()
     def predict(
-        self, images: Sequence[ImageSource], top_k: int = 1, threshold: float | None = None, batch_size: int = 32
+        self,
+        images: Sequence[ImageSource],
+        top_k: int = 1,
+        threshold: float | None = None,
+        batch_size: int | None = None,
     ) -> list[list[Prediction]]:
         """For each image its `top_k` classes, best first. A label whose score is under `threshold` is None."""
+        batch_size = quickest_batch_size(self.device) if batch_size is None else batch_size
         top_k, batch_size = checked("top_k", top_k, Count), checked("batch_size", batch_size, Count)
         threshold = checked("threshold", threshold or 0, Share)
         images, names = _listed(images), self.class_names

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.labelled import LabelledImages
-from ..data.passes import CPU_BATCH_SIZE, GPU_BATCH_SIZE
+from ..devices import quickest_batch_size
 from ..model import ContinualModel
 
 TIMED_BATCHES = 4
@@ -44,7 +44,7 @@ class Stopwatch:
     def _sample(self, images: LabelledImages) -> Sequence[Tensor]:
         """A few batches from all over `images`, since some images cost more than others."""
         device = self.model.device
-        size = CPU_BATCH_SIZE if device.type == "cpu" else GPU_BATCH_SIZE
+        size = quickest_batch_size(device)
         count = min(len(images), TIMED_BATCHES * size)
         sources = [images.image(place * len(images) // count) for place in range(count)]
         return self.model.preprocess(sources).to(device).tensor_split(math.ceil(count / size))

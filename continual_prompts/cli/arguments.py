@@ -46,7 +46,7 @@ def build_parser() -> ArgumentParser:
     predict.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
     predict.add_argument("--top-k", type=int, metavar="K", default=1, help="classes for each image (default: 1)")
     predict.add_argument("--threshold", type=float, metavar="SCORE", help="give no label under this score, 0 to 1")
-    predict.add_argument("--batch-size", type=int, metavar="N", default=32, help="default: 32")
+    predict.add_argument("--batch-size", type=int, metavar="N", help="default: 16 on a CPU, 64 on a GPU")
 
     _add_data(command("evaluate", ".reports:evaluate", "Measure accuracy on labelled images."), "test or validation")
     command("info", ".reports:info", "Show a model's tasks, classes and files.")

@@ -9,6 +9,7 @@ from ..data.batches import in_threads, progress_bar
 from ..data.folders import find_images
 from ..data.frames import Frames
 from ..data.images import UnreadableImageError
+from ..devices import quickest_batch_size
 from ..model import AutoContinualModel
 from ..settings import Count, checked
 from ..training.trainer import default_accelerator
@@ -17,8 +18,10 @@ from .output import complain, show
 
 def predict(options: Namespace) -> int:
     files = [file for name in options.images for file in _files(Path(name).expanduser())]
-    batch_size = checked("--batch-size", options.batch_size, Count)
-    model = AutoContinualModel.from_pretrained(options.model).to(default_accelerator().device)
+    device = default_accelerator().device
+    batch_size = quickest_batch_size(device) if options.batch_size is None else options.batch_size
+    checked("--batch-size", batch_size, Count)
+    model = AutoContinualModel.from_pretrained(options.model).to(device)
 
     def read(file: str) -> tuple[str, Frames | None]:
         try:

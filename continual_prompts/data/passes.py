@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..devices import send
+from ..devices import quickest_batch_size, send
 from ..processes import Processes
 from .batches import in_threads, progress_bar
 from .labelled import LabelledImages
 from .preprocessing import Preprocessing
-
-CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 64  # a CPU is quickest while a batch fits its cache
 
 
 @dataclass
@@ -34,7 +32,7 @@ class TaskData:
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """Rows and their `encode(pixel_values)` on the CPU, a batch at a time. All processes receive all of them."""
         rows = range(len(self)) if rows is None else rows
-        step = (CPU_BATCH_SIZE if self.device.type == "cpu" else GPU_BATCH_SIZE) * self.processes.size
+        step = quickest_batch_size(self.device) * self.processes.size
         batches = [rows[start : start + step] for start in range(0, len(rows), step)]
         own_pixels = in_threads(self._own_pixels, batches)
         for batch, pixel_values in zip(batches, progress_bar(own_pixels, description, len(batches)), strict=True):

@@ -29,8 +29,8 @@ from continual_prompts import (
     load_images,
 )
 from continual_prompts.backbones.linear import _OneDNNLinear
-from continual_prompts.data.passes import CPU_BATCH_SIZE, GPU_BATCH_SIZE
 from continual_prompts.data.sources import EVALUATION_SPLITS
+from continual_prompts.devices import quickest_batch_size
 from continual_prompts.lesson import Lesson
 from continual_prompts.storage.folder import open_folder
 from continual_prompts.training.config import training_dtype
@@ -38,7 +38,7 @@ from continual_prompts.training.loop import TrainingLoop
 
 DEVICE = Accelerator().device
 EPOCHS = 8
-BATCH_SIZE, FORWARDS = (CPU_BATCH_SIZE, 1) if DEVICE.type == "cpu" else (GPU_BATCH_SIZE, 20)  # of F, at its quickest
+BATCH_SIZE, FORWARDS = quickest_batch_size(DEVICE), 1 if DEVICE.type == "cpu" else 20  # of F
 IMAGES = {"dinov2-small": 500, "ViT-B/16": 48, "CLIP L/14": 32} if DEVICE.type == "cpu" else {}  # in a task
 GPU_IMAGES = 500
 PHASES = {"queries": (Lesson, "_compute_queries"), "steps": (TrainingLoop, "run"), "statistics": (Lesson, "finish")}
