@@ -10,6 +10,7 @@ from continual_prompts import AutoContinualModel, ContinualModel, SimpleCILConfi
 from continual_prompts.backbones import Backbone, Prefix, vision
 from continual_prompts.backbones.architectures import role_path
 from continual_prompts.backbones.attention import prefixed
+from continual_prompts.backbones.linear import speed_up_linears
 
 from . import tiny
 
@@ -160,3 +161,13 @@ def test_an_adapter_on_other_layers_is_never_trained_and_its_scale_counts():
     model.begin_task(tiny.dataset(tiny.TASKS[0]))
     assert not any(parameter.requires_grad for parameter in model.method.backbone.parameters())
     assert [fingerprint(adapted(8)).matches(fingerprint(adapted(alpha))) for alpha in (8, 64)] == [True, False]
+
+
+@pytest.mark.parametrize("processor", ["AMD EPYC", "Intel Xeon"])
+def test_matrix_products_are_the_same_on_either_kind_of_processor(processor, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": processor}, raising=False)
+    layer, inputs = torch.nn.Linear(8, 5).requires_grad_(False), torch.randn(2, 3, 8)
+    speed_up_linears(layer)
+    assert_close(layer(inputs), inputs @ layer.weight.T + layer.bias)
+    layer(inputs.requires_grad_()).sum().backward()
+    assert_close(inputs.grad, layer.weight.sum(dim=0).expand_as(inputs))

@@ -1,4 +1,4 @@
-"""A quicker float32 matrix product for frozen layers on x86 processors."""
+"""A quicker float32 matrix product for frozen layers on AMD processors."""
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,9 @@ class _OneDNNLinear(nn.Linear):
 
 
 def speed_up_linears(frozen: nn.Module) -> None:
-    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # which an older torch lacks
+    if has_onednn and "Intel" not in capabilities.get("cpu_name", ""):  # there MKL is the quicker
         for module in frozen.modules():
             if type(module) is nn.Linear:
                 module.__class__ = _OneDNNLinear
