@@ -17,8 +17,8 @@ class _OneDNNLinear(nn.Linear):
 
 def speed_up_linears(frozen: nn.Module) -> None:
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # which an older torch lacks
-    if has_onednn and "Intel" not in capabilities.get("cpu_name", ""):  # there MKL is the quicker
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+    if has_onednn and "Intel" not in name:  # there MKL is the quicker; an older torch does not tell the name
         for module in frozen.modules():
             if type(module) is nn.Linear:
                 module.__class__ = _OneDNNLinear
