@@ -75,11 +75,13 @@ def results_in(folder):
     return json.loads((folder / "results.json").read_text())
 
 
-def untimed(value):
+def untimed(value, number=float):
+    if isinstance(value, float):
+        return number(value)
     if isinstance(value, dict):
         timed = ("seconds", "learning", "prediction")
-        return {name: untimed(item) for name, item in value.items() if name.removesuffix(" (F)") not in timed}
-    return [untimed(item) for item in value] if isinstance(value, list) else value
+        return {name: untimed(item, number) for name, item in value.items() if name.removesuffix(" (F)") not in timed}
+    return [untimed(item, number) for item in value] if isinstance(value, list) else value
 
 
 @pytest.fixture(scope="module")
@@ -288,7 +290,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(owner, step, calls, root,
     assert ["learning" in stage for stage in stages[0]] == [True, False, True]  # part of its time is lost
     for one in stages:
         del one[1]["losses"]  # which are of the steps since the checkpoint
-    assert untimed(resumed) == untimed(whole)
+    assert untimed(resumed) == untimed(whole, approx)  # its test images met in other batches, which round differently
 
 
 def test_a_changed_recipe_finds_no_stale_run(root, tmp_path, no_pictures):

@@ -170,7 +170,7 @@ def test_ones_own_loop_can_teach(case):
         labels = torch.tensor([model.class_names.index(label) for label in data["label"]])
         if parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]:
             optimizer, start = torch.optim.Adam(parameters, 1e-3), model.eval()(pixels, labels).loss
-            for _ in range(10):
+            for _ in range(30):  # enough to outweigh the noise of gates and dropped patches
                 model.train()(pixels, labels).loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()
