@@ -38,7 +38,8 @@ from continual_prompts.training.loop import TrainingLoop
 
 DEVICE = Accelerator().device
 EPOCHS = 8
-BATCH_SIZE, FORWARDS = quickest_batch_size(DEVICE), 1 if DEVICE.type == "cpu" else 20  # of F
+BATCH_SIZE = quickest_batch_size(DEVICE)  # of F
+FORWARDS = 1 if DEVICE.type == "cpu" else 20
 IMAGES = {"dinov2-small": 500, "ViT-B/16": 48, "CLIP L/14": 32} if DEVICE.type == "cpu" else {}  # in a task
 GPU_IMAGES = 500
 PHASES = {"queries": (Lesson, "_compute_queries"), "steps": (TrainingLoop, "run"), "statistics": (Lesson, "finish")}
