@@ -220,6 +220,7 @@ def test_each_base_and_size_gets_a_baseline_and_rows_override_shared_settings():
         ('"rainbow"', '"rainbo"', "Did you mean 'rainbow'?"),
         ('"rainbow"', '"rainbow"\nname = "a\\u0000"', "control character"),
         ('"rainbow"', '"rainbow"\n[[methods]]\nmethod = "rainbow"', "Two methods are called"),
+        ('"rainbow"', '"rainbow"\n[[methods]]\nmethod = "l2p"\nepochs = 0', "[[methods]] table 2: epochs must be"),
         ('"rainbow"', '"rainbow"\n[[methods]]\nmethod = "protps"', "needs a CLIPModel"),
         ('"train-test"', '"./nowhere"', "no file or folder nowhere"),
         ('"train-test"', '""', "is empty"),

@@ -121,7 +121,12 @@ class BenchmarkRecipe(Settings):
         """The recipe's methods, and a prompt-free baseline for each base and image size that lacks one."""
         for module in self.imports:  # which registers its methods
             import_module(module)
-        rows = [self._contestant(row) for row in self.methods]
+        rows = []
+        for number, row in enumerate(self.methods, start=1):
+            try:
+                rows.append(self._contestant(row))
+            except ValueError as error:
+                raise ValueError(f"For [[methods]] table {number}: {error}") from None
         known = dict.fromkeys(name for row in rows for name in row.config.field_names())
         refuse_unknown("setting", self.settings, [*_COMMON_SETTINGS, *known])
         views = dict.fromkeys(row.view for row in rows)
