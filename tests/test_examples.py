@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,21 @@ def test_the_example_scripts(photos, base_folders, capsys):
     runpy.run_path(ROOT / "examples/own_loop.py")["main"]("photos/spring", base_folders["vit"])
     output = capsys.readouterr().out
     assert "task-2 added ['dog', 'eel']" in output and "'label': 'ant'" in output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
+def test_the_speed_script_still_fits_the_library(monkeypatch, capsys):
+    """It reaches into private parts. Its times are not checked."""
+    monkeypatch.syspath_prepend(ROOT / "examples/benchmarks")
+    speed, sizes = import_module("speed"), import_module("random_models").SIZES
+    for name, kind in {"dinov2-small": "dinov2", "ViT-B/16": "vit", "CLIP L/14": "clip"}.items():
+        monkeypatch.setitem(sizes, name, (tiny.base_config(kind), tiny.SIZE))
+        monkeypatch.setitem(speed.IMAGES, name, 10)
+    monkeypatch.setattr(sys, "argv", ["speed.py", "--cases", "small", "growth", "protps"])
+    speed.main()
+    output = capsys.readouterr().out
+    assert len(re.findall(r"learn, .* F .* queries .*, steps .*, statistics ", output)) == 3
+    assert all(part in output for part in ("baseline: the steps", "against task 10", "1,000 classes"))
 
 
 @pytest.mark.parametrize(
