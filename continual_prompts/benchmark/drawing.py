@@ -100,5 +100,5 @@ def task_matrices(titles: Sequence[tuple[str, str]], matrices: Sequence[np.ndarr
                 colour, size = "white" if value > 62 else _INK, 7 if len(percent) > 5 else 9
                 axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", size=size, color=colour)
     if max(map(len, matrices)) > _LABELLED_CELLS:
-        figure.colorbar(grid[0].collections[0], ax=grid, location="top", shrink=0.3, aspect=30, pad=0.01, format="%d%%")
+        figure.colorbar(grid[0].collections[0], ax=grid, location="top", shrink=0.3, aspect=30, pad=0.05, format="%d%%")
     return figure
