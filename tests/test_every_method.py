@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from continual_prompts import ContinualModel
 from continual_prompts.methods.base import Method
@@ -109,6 +110,23 @@ def test_earlier_task_files_never_change(model, folder):
 
 def test_learning_after_a_reload_equals_learning_without_one(case, model, folder):
     assert torch.equal(probe(teach(case.load(folder), TASKS[2:])), probe(teach(model, TASKS[2:])))
+
+
+class NoRacingSums(TorchDispatchMode):
+    """The gradient of `table[indices]` varies from run to run where an index repeats, but only in large tensors."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "index_put" in function.__name__ and args[3:4] == (True,):  # it accumulates
+            target, indices = args[:2]
+            cells = torch.arange(target.numel()).view(target.shape)
+            written = torch.ops.aten.index(cells, indices)
+            assert written.unique().numel() == written.numel()
+        return function(*args, **(kwargs or {}))
+
+
+def test_no_gradient_depends_on_the_order_of_threads(model):
+    with NoRacingSums():
+        teach(model, [["yak", "zebu"]])
 
 
 @pytest.mark.parametrize("role", ["task", "shared", "training", "config"])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..backbones import Backbone
 from ..backbones.text import Tokens
 from ..data.passes import TaskData
-from ..devices import send
+from ..devices import rows_at, send
 from ..heads.statistics import class_means, cosines
 from ..settings import Count, Index, Positive, Share, Weight
 from .base import Batch, Learner
@@ -72,7 +72,8 @@ class ProTPSLearner(Learner):
         vision = cosines(features, self.prototypes)
         strength, chosen = vision.max(dim=1)
         names = [*self.names, *(self.old_names[index] for index in sampled.tolist())]
-        texts = backbone.text.all_pairs(scaled(self.prompts[chosen], strength), names)  # [images, names, size]
+        prompts = scaled(rows_at(self.prompts, chosen), strength)
+        texts = backbone.text.all_pairs(prompts, names)  # [images, names, size]
         text, scale = text_cosines(features, texts), backbone.text.logit_scale
         logits = scale * (vision + text[:, : len(self.names)]) / 2
         if batch.labels is None:
@@ -153,6 +154,7 @@ def scaled(prompts: Tensor, strength: Tensor) -> Tensor:
 def contrastive_loss(texts: Tensor, prototypes: Tensor, labels: Tensor) -> Tensor:
     """Eq. 3. The sum over all pairs of a text and a prototype is the product of two sums, so no pair is formed."""
     texts, prototypes = F.normalize(texts, dim=-1), F.normalize(prototypes, dim=-1)
-    positive = (texts[torch.arange(len(labels), device=labels.device), labels] * prototypes[labels]).sum(dim=-1)
+    own_texts = texts[torch.arange(len(labels), device=labels.device), labels]
+    positive = (own_texts * rows_at(prototypes, labels)).sum(dim=-1)
     negatives = (texts.sum(dim=1) * prototypes.sum(dim=0)).sum(dim=-1) - positive
     return (1 - positive + negatives / max(1, len(prototypes) ** 2 - 1)).mean()

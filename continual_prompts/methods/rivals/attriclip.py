@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...backbones import Backbone
 from ...backbones.text import TextEncoder, Tokens
 from ...data.passes import TaskData
+from ...devices import rows_at
 from ...heads.statistics import cosines
 from ...settings import Count, Weight
 from ..base import Batch, Learner
@@ -96,5 +97,5 @@ class AttriCLIP(TextPromptMethod[AttriCLIPConfig]):
 def _logits(encoder: TextEncoder, features: Tensor, prompts: Tensor, chosen: Tensor, names: Sequence[Tokens]) -> Tensor:
     """Images that have `chosen` [images, selected] the same prompts, in the same order, share their texts."""
     choices, of_image = chosen.unique(dim=0, return_inverse=True)
-    texts = encoder.all_pairs(prompts[choices].flatten(1, 2), names)
-    return encoder.logit_scale * text_cosines(features, texts[of_image])
+    texts = encoder.all_pairs(rows_at(prompts, choices).flatten(1, 2), names)
+    return encoder.logit_scale * text_cosines(features, rows_at(texts, of_image))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...backbones import Backbone, PromptTokens
 from ...data.passes import TaskData
-from ...devices import send
+from ...devices import rows_at, send
 from ...heads.statistics import cosines
 from ...settings import Count, Index, Positive
 from ..base import Batch, Learner
@@ -59,7 +59,7 @@ class CPromptLearner(Learner):
             prompts = torch.cat([self.earlier["prompt"], self.prompt])
             draws = send(torch.rand(batch.labels.shape), prompts.device) if batch.draws is None else batch.draws
             drawn = (draws * len(prompts)).long() % len(prompts)  # float32 may round a draw up to 1
-            under_any = self.head(_encode(backbone, batch.pixel_values, self.layers, prompts[drawn]))
+            under_any = self.head(_encode(backbone, batch.pixel_values, self.layers, rows_at(prompts, drawn)))
         queries = query_of(backbone, batch.pixel_values, final_norm=False)
         losses = {
             "auxiliary": F.cross_entropy(self.auxiliary_head(features), batch.labels),

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...backbones import Backbone, PromptTokens
 from ...data.passes import TaskData
+from ...devices import rows_at
 from ...heads.statistics import cosines
 from ...settings import Count, Weight
 from ..base import Batch, Learner
@@ -49,7 +50,7 @@ class L2PLearner(Learner):
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         nearest = cosines(query_of(backbone, batch.pixel_values), self.keys[0]).topk(self.config.selected)
-        logits = self.head(_encode(backbone, batch.pixel_values, self.pool[0, nearest.indices]))
+        logits = self.head(_encode(backbone, batch.pixel_values, rows_at(self.pool[0], nearest.indices)))
         if batch.labels is None:
             return logits, {}
         matching = -self.config.matching_weight * nearest.values.sum(dim=1).mean()
