@@ -49,8 +49,7 @@ def folder(model, tmp_path):
 def test_it_learns(case):
     if case.method in ("zero-shot", "coop", "attriclip"):
         pytest.skip("it classifies by text alone, and a random text tower knows no names")
-    rate = 1.0 if case.method == "cprompt" else None  # its SGD hardly moves on a tiny model's faint features
-    model = teach(case.new_model(), epochs=8, augmentation="none", learning_rate=rate)
+    model = teach(case.new_model(), epochs=8, augmentation="none")
     assert trainer_for(model).evaluate(dataset(model.class_names, seed=1)).accuracy > 0.5  # chance is 0.2
 
 

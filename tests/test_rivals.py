@@ -181,6 +181,15 @@ def test_cprompt_takes_the_prompt_of_the_nearest_class_key():
     assert_close(probe(model), torch.cat(expected), atol=1e-4, rtol=1e-4)
 
 
+def test_cprompt_stays_stable_where_features_are_long_before_the_final_norm():
+    base = tiny.make_base("vit")
+    base.layers[-1].mlp.fc2.weight.data *= 1000
+    model = tiny.make_model("cprompt", base, prompt_length=3)
+    assert model.method.features(model.preprocess(tiny.probe_images())).norm(dim=1).min() > 20
+    prompts = teach(model, TASKS[:1], epochs=None, steps=10).method.stacked("prompt")
+    assert prompts.norm() < 0.5  # It starts at 0.07, and ten clipped steps add at most 0.2.
+
+
 def test_cprompts_draws_do_not_depend_on_how_a_step_is_split():
     whole, split = (
         teach(tiny.make_model("cprompt"), learning_rate=1.0, batch_size=12 // parts, gradient_accumulation_steps=parts)

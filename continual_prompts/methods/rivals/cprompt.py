@@ -87,8 +87,9 @@ class CPrompt(SelectingMethod[CPromptConfig]):
 
     @property
     def recipe(self) -> Recipe:
+        # Clipped, unlike the source: ViT-B's feature is 30 times as long before its LayerNorm, and plain SGD diverges.
         return Recipe(
-            epochs=18, optimizer="sgd", learning_rate=0.01, weight_decay=5e-4, max_grad_norm=None, augmentation="crop"
+            epochs=18, optimizer="sgd", learning_rate=0.01, weight_decay=5e-4, max_grad_norm=1.0, augmentation="crop"
         )
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
