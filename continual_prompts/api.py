@@ -2,13 +2,8 @@
 
 from .backbones import Prefix, PromptTokens
 from .data.sources import load_images
-from .export import export_onnx
 from .methods.base import Learner, Method
-from .methods.config import MethodConfig, Recipe
-from .methods.protps import ProTPSConfig
-from .methods.rainbow import RainbowPromptConfig
-from .methods.registry import register_method
-from .methods.rivals import (
+from .methods.baselines import (
     AttriCLIPConfig,
     CodaPromptConfig,
     ConvPromptConfig,
@@ -22,7 +17,12 @@ from .methods.rivals import (
     SimpleCILConfig,
     ZeroShotCLIPConfig,
 )
+from .methods.config import MethodConfig, Recipe
+from .methods.protps import ProTPSConfig
+from .methods.rainbow import RainbowPromptConfig
+from .methods.registry import register_method
 from .model import AutoContinualModel, ContinualModel, get_continual_model
+from .serving.onnx_export import export_onnx
 from .training.config import TrainingConfig
 from .training.trainer import ContinualTrainer
 

@@ -8,29 +8,32 @@ from typing import Any, Self, TypedDict
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from .archive import Archive
+from .active_task import ActiveTask, sum_losses
 from .backbones import Backbone
 from .backbones.identity import load_processor, load_tokenizer
 from .data.batches import in_threads
 from .data.images import ImageSource
-from .data.names import RETIRED, clean_name, refuse_lookalikes
+from .data.names import RETIRED, clean_name
 from .data.preprocessing import Preprocessing
 from .data.sources import load_images
-from .devices import quickest_batch_size, send
-from .lesson import Lesson, sum_losses
 from .methods.base import Batch, Method
 from .methods.config import MethodConfig
-from .methods.knowledge import Tensors
+from .methods.predictor import Predictor, empty_state
 from .methods.registry import method_for, method_named
-from .methods.statistics_classifier import StatisticsClassifier
-from .processes import Processes, is_main_process
-from .settings import Count, Share, checked, refuse_unknown
+from .state import edits
+from .state.model_state import ModelState
 from .storage import folder, hub
-from .storage.files import serialise
-from .upkeep import relabelled
+from .storage.files import Bundle
+from .storage.manifest import Measurement
+from .storage.state_files import bundle_state, load_state, saved_tokenizer
+from .utils.devices import quickest_batch_size, send
+from .utils.processes import Processes, is_main_process
+from .utils.settings import Count, Fraction, checked
+from .utils.tensors import Tensors
 
 
 class Prediction(TypedDict):
@@ -50,10 +53,18 @@ class ContinualModel(nn.Module):
 
     def __init__(self, method: Method[Any], preprocessing: Preprocessing) -> None:
         super().__init__()
-        self.method, self.preprocessing = method, preprocessing
-        self.statistics = StatisticsClassifier(method) if method.config.classifier == "statistics" else None
-        self.lesson: Lesson | None = None  # the task being learned
-        self.archive = Archive(method, preprocessing)
+        self.preprocessing = preprocessing
+        self.predictor = Predictor(method)  # holds the state, so that a change is one assignment
+        self.active_task: ActiveTask | None = None  # from `begin_task` to `end_task`
+        self.measurements: dict[tuple[str, ...], Measurement] = {}  # the last evaluation, by its state's history
+
+    @property
+    def method(self) -> Method[Any]:
+        return self.predictor.method
+
+    @property
+    def state(self) -> ModelState:
+        return self.predictor.state
 
     @property
     def config(self) -> MethodConfig:
@@ -61,11 +72,12 @@ class ContinualModel(nn.Module):
 
     @property
     def class_names(self) -> list[str]:
-        return self.method.class_names
+        return (self.active_task or self.predictor).method.class_names
 
     @property
     def task_names(self) -> list[str]:
-        return [task.name for task in self.method.tasks]
+        open_tasks = [self.active_task.task.name] if self.active_task else []
+        return self.state.task_names + open_tasks
 
     @property
     def device(self) -> torch.device:
@@ -90,24 +102,18 @@ class ContinualModel(nn.Module):
         ):
             raise ValueError(f"pixel_values must be float [images, 3, {size}, {size}], as preprocess() makes them.")
         pixel_values = pixel_values.to(self.device, torch.float32)
-        if self.lesson is not None:
-            own_labels = None if labels is None else self.lesson.own_labels(labels)
-            own_logits, losses = self.lesson(Batch(pixel_values, own_labels))
-            logits = self.lesson.among_all_classes(own_logits)
+        if active := self.active_task:
+            own_labels = None if labels is None else active.own_labels(labels)
+            own_logits, losses = active(Batch(pixel_values, own_labels))
+            logits = active.among_all_classes(own_logits)
         else:
-            logits, losses = self.classify(pixel_values)["logits"], {}
-            if labels is not None:
-                losses["classification"] = nn.functional.cross_entropy(logits, labels.to(self.device))
+            logits = self.classify(pixel_values)["logits"]
+            losses = {} if labels is None else {"classification": F.cross_entropy(logits, labels.to(self.device))}
         return ContinualOutput(logits) if labels is None else ContinualOutput(logits, sum_losses(losses), losses)
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        """The "logits", and those of the method's partial classifiers."""
-        self._require_idle("predict")
-        if not self.class_names:
-            raise ValueError("This model knows no classes yet. Teach it a task first.")
-        if self.statistics:
-            return {"logits": self.statistics.classify(pixel_values)}
-        return self.method.classify(pixel_values)
+        """The "logits", and those of the method's partial classifiers, from the finished tasks."""
+        return self.predictor.classify(pixel_values)
 
     @torch.no_grad()
     def predict(
@@ -119,51 +125,53 @@ class ContinualModel(nn.Module):
     ) -> list[list[Prediction]]:
         """For each image its `top_k` classes, best first. A label whose score is under `threshold` is None."""
         batch_size = quickest_batch_size(self.device) if batch_size is None else batch_size
-        top_k, batch_size = checked("top_k", top_k, Count), checked("batch_size", batch_size, Count)
-        threshold = checked("threshold", threshold or 0, Share)
-        images, names = _listed(images), self.class_names
+        top_k = checked("top_k", top_k, Count)
+        batch_size = checked("batch_size", batch_size, Count)
+        threshold = checked("threshold", threshold or 0, Fraction)
+        images = _listed(images)
+        predictor = self.predictor  # the same for all batches, whatever another thread does to the model
+        names = predictor.state.class_names
         batches = (images[start : start + batch_size] for start in range(0, len(images), batch_size))
         predictions: list[list[Prediction]] = []
         for pixel_values in in_threads(self.preprocess, batches):
-            best = self.classify(send(pixel_values, self.device))["logits"].softmax(dim=1).topk(min(top_k, len(names)))
+            logits = predictor.classify(send(pixel_values, self.device))["logits"]
+            best = logits.softmax(dim=1).topk(min(top_k, len(names)))
             for scores, ids in zip(best.values.tolist(), best.indices.tolist(), strict=True):
                 ranked = zip(scores, ids, strict=True)
                 predictions.append([{"label": names[i] if p >= threshold else None, "score": p} for p, i in ranked])
         return predictions
 
-    # Learning. `ContinualTrainer` calls these, and so can a loop of your own.
+    # Learning, in a loop of your own
 
     def begin_task(self, data: Any, name: str | None = None, *, processes: Processes | None = None) -> None:
-        """Add the task's classes and its trainable parameters. `processes` is for the trainer."""
-        self._require_idle("begin another")
-        self.archive.fetch_memory()
-        images, processes = load_images(data), processes or Processes()
-        self.lesson = Lesson(self.method, self.statistics, self.preprocessing, images, name, processes)
-        self.lesson.train(self.training)
+        """Add the task's classes and its trainable parameters."""
+        self.require_no_open_task("begin another")
+        images = load_images(data)
+        active = ActiveTask.begin(self.method, self.preprocessing, images, name, processes or Processes())
+        self.active_task = active.train(self.training)
 
     def set_progress(self, share: float) -> None:
         """Tell the method what share of the task's steps is done. Some have phases, such as a gate that hardens."""
-        self._require_lesson().set_progress(share)
+        self._open_task().set_progress(share)
 
     def end_task(self, data: Any) -> None:
         """Keep what was trained. If this fails, the model is as it was before `begin_task`."""
-        lesson, images = self._require_lesson(), load_images(data)
-        lesson.check_same_classes(images)
-        self.lesson = None
-        lesson.finish(images)
-        learned = repr((lesson.task.name, lesson.task.class_names)).encode()
-        self.archive.record("learn", learned + serialise(self.method.snapshot().task_tensors[-1]), lesson.before)
+        active = self._open_task()
+        images = load_images(data)
+        active.check_same_classes(images)
+        try:
+            self.commit(active.finish(images))
+        finally:
+            self.cancel_task()
 
     def cancel_task(self) -> None:
         """Go back to how the model was before `begin_task`."""
-        if self.lesson is not None:
-            self.lesson.cancel()
-            self.lesson = None
+        self.active_task = None
 
     def print_trainable_parameters(self) -> None:
         trainable = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
         total = sum(parameter.numel() for parameter in self.parameters())
-        note = "" if self.lesson is not None else " (a task's parameters exist from begin_task to end_task)"
+        note = "" if self.active_task else " (a task's parameters exist from begin_task to end_task)"
         share = 100 * trainable / total
         print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {share:.4f}{note}")
 
@@ -179,45 +187,29 @@ class ContinualModel(nn.Module):
 
     def undo_task(self) -> None:
         """Go back to before the last task, but keep what has been renamed or retired since."""
-        self._require_idle("undo")
-        if not self.task_names:
-            raise ValueError("This model has no task to undo.")
-        if (earlier := self.archive.before_last_task()) is None:
-            raise ValueError(f"{self.task_names[-1]} cannot be undone: a model keeps only one step back, now used.")
-        self.method.restore(earlier)
-        self.archive.record("undo", b"", None)
+        self.require_no_open_task("undo")
+        self.commit(edits.undo(self.state, empty_state(self.method)))
 
     def _relabel(self, name: str, new_name: str) -> None:
-        self._require_idle("change a class")
-        name = clean_name(name)
-        refuse_unknown("class", [name], self.class_names)
-        others = [other for other in self.class_names if other != name]
-        if new_name != RETIRED:
-            refuse_lookalikes([*others, new_name])
-        elif not others:
-            raise ValueError(f"{name!r} is the model's only class, so it cannot be retired.")
-        self.archive.fetch_memory()
-        earlier, change = self.archive.before_last_task(), (name, new_name, self.method, self.statistics)
-        earlier = relabelled(earlier, *change) if earlier else None
-        self.method.restore(relabelled(self.method.snapshot(), *change))
-        self.archive.record("retire" if new_name == RETIRED else "rename", repr((name, new_name)).encode(), earlier)
+        self.require_no_open_task("change a class")
+        self.commit(edits.relabel(self.state, name, new_name, self.method.regrouped_state))
 
     # Saving and loading
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Save to a new or empty folder, or to this model's own. Of several processes, only the main one writes."""
-        self._require_idle("save")
+        self.require_no_open_task("save")
         if is_main_process():
-            folder.write_folder(Path(save_directory).expanduser(), self.archive.bundle())
+            folder.write_folder(Path(save_directory).expanduser(), self.bundle())
 
     def push_to_hub(
         self, repo_id: str, *, private: bool | None = None, token: hub.Token = None, commit_message: str | None = None
     ) -> str | None:
         """Upload what is new in one commit, and return its URL. Of several processes, only the main one does."""
-        self._require_idle("push")
+        self.require_no_open_task("push")
         if not is_main_process():
             return None
-        return hub.push(self.archive.bundle(), repo_id, private=private, token=token, message=commit_message)
+        return hub.push(self.bundle(), repo_id, private=private, token=token, message=commit_message)
 
     @classmethod
     def from_pretrained(
@@ -230,26 +222,50 @@ class ContinualModel(nn.Module):
     ) -> Self:
         """Load onto `base`, which must have the weights that the model learned on."""
         saved = hub.open_model(path_or_repo, revision, token)
-        config = method_named(saved.manifest.method).config_class.from_dict(saved.manifest.config)
-        model = cls(_build_method(base, config), saved.manifest.preprocessing)
+        manifest = saved.manifest
+        config = method_named(manifest.method).config_class.from_dict(manifest.config)
+        method = _build_method(base, config)
+        method.backbone.adopt_identity(manifest.base)
         try:
-            model.archive.load(saved)
+            state = load_state(saved, method.state)
+            if method.reads_text:
+                method.backbone.text.set_tokenizer(saved_tokenizer(saved))
         except FileNotFoundError:
-            if hub.open_model(path_or_repo, revision, token).manifest == saved.manifest:
+            if hub.open_model(path_or_repo, revision, token).manifest == manifest:
                 raise
             return cls.from_pretrained(base, path_or_repo, revision=revision, token=token)  # a save came in between
+        model = cls(method.with_state(state), manifest.preprocessing)
+        if manifest.measurement:
+            model.measurements = {state.history: manifest.measurement}
         return model
 
-    def _require_idle(self, action: str) -> None:
-        if self.lesson is not None:
-            raise RuntimeError(
-                f"The task {self.lesson.task.name!r} is open. Call end_task or cancel_task, then {action}."
-            )
+    # For the trainer and the commands
 
-    def _require_lesson(self) -> Lesson:
-        if self.lesson is None:
+    def commit(self, state: ModelState) -> None:
+        """Make `state` the model's, in one assignment."""
+        self.predictor = Predictor(self.method.with_state(state))
+
+    def bundle(self) -> Bundle:
+        """The model's files."""
+        method = self.method
+        return bundle_state(
+            method.state,
+            tokenizer=method.backbone.text.tokenizer_json if method.reads_text else None,
+            method=method_for(self.config).name,
+            config=self.config.from_dict(self.config.to_dict()).to_dict(),  # only what will load again
+            preprocessing=self.preprocessing,
+            base=method.backbone.identity,
+            measurement=self.measurements.get(method.state.history),
+        )
+
+    def require_no_open_task(self, action: str) -> None:
+        if active := self.active_task:
+            raise RuntimeError(f"The task {active.task.name!r} is open. Call end_task or cancel_task, then {action}.")
+
+    def _open_task(self) -> ActiveTask:
+        if self.active_task is None:
             raise RuntimeError("No task is open. Call begin_task first.")
-        return self.lesson
+        return self.active_task
 
 
 class AutoContinualModel:
@@ -281,7 +297,8 @@ def get_continual_model(model: nn.Module, config: MethodConfig, processor: Any =
 def _build_method(base: nn.Module, config: MethodConfig) -> Method[Any]:
     method_class = method_for(config).method_class
     config = replace(config)  # our own copy, checked again, in which defaults get resolved
-    return method_class(config, Backbone(base, reads_text=method_class.reads_text))
+    method = method_class(config, Backbone(base, reads_text=method_class.reads_text))
+    return method.with_state(empty_state(method))
 
 
 def _listed(images: Any) -> list[ImageSource]:

@@ -8,7 +8,8 @@ from transformers import AutoModel
 
 from continual_prompts import RainbowPromptConfig, get_continual_model
 
-STEPS, BATCH_SIZE = 30, 16
+STEPS = 30
+BATCH_SIZE = 16
 
 
 def main(data, base="facebook/dinov2-small"):

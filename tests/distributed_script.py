@@ -23,15 +23,15 @@ def learn_and_measure(variant, accelerator, **training):
     config = TrainingConfig(epochs=2, batch_size=2, gradient_accumulation_steps=parts, precision="fp32", **training)
     trainer = ContinualTrainer(model, config, accelerator)
     tasks = [tiny.dataset(tiny.TASKS[0], 5), tiny.dataset(["cat", "dog", "eel"], 3, seed=2)]
-    if model.statistics:
+    if model.state.classifier:
         tasks.append(tiny.dataset(["fox"], 1))
     losses = [trainer.train_task(task).losses.get("total", 0) for task in tasks]
     reports = [
         asdict(trainer.evaluate(tiny.dataset(names, count, 1))) for names, count in [(["ant"], 1), (tiny.TASKS[0], 11)]
     ]
     return model, {
-        "files": sorted(model.archive.bundle().contents),
-        "counts": [tensor.tolist() for name, tensor in sorted(model.method.memory.items()) if name.endswith("counts")],
+        "files": sorted(model.bundle().contents),
+        "counts": model.state.classifier and model.state.classifier.first.counts().tolist(),
         "reports": reports,
         "losses": losses,
         "logits": tiny.probe(model).tolist(),

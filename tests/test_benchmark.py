@@ -18,15 +18,15 @@ from PIL import Image
 from pytest import approx
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix, roc_auc_score
 
-from continual_prompts import AutoContinualModel, ContinualModel
+from continual_prompts import AutoContinualModel, ContinualModel, ContinualTrainer
 from continual_prompts.benchmark import timing
-from continual_prompts.benchmark.report import report_files
-from continual_prompts.benchmark.summary import costs_of, tables_of
 from continual_prompts.cli import main
 from continual_prompts.data.sources import load_images
 from continual_prompts.methods import registry
-from continual_prompts.metrics import auroc, calibration_error, forgetting
+from continual_prompts.reports.benchmark_page import report_files
+from continual_prompts.reports.summary import costs_of, tables_of
 from continual_prompts.training.checkpoint import Checkpoint
+from continual_prompts.training.metrics import auroc, calibration_error, forgetting
 
 from . import tiny
 from .test_distributed import launch
@@ -56,7 +56,7 @@ def root(tmp_path_factory, base_folders):
 
 @pytest.fixture
 def no_pictures(monkeypatch):
-    monkeypatch.setattr("continual_prompts.benchmark.report.pictures", lambda methods: [])
+    monkeypatch.setattr("continual_prompts.reports.benchmark_page.pictures", lambda methods: [])
 
 
 def command(root, folder, *methods, top="", data=("zoo",), settings="batch_size = 4"):
@@ -167,7 +167,7 @@ def test_batch_voting_is_labelled_and_stands_beside_the_honest_figure(folder, re
 @pytest.mark.parametrize(
     ("method", "settings", "votes"), [("dualprompt", {}, [1, 2, 0]), ("l2p", {"selected": 2}, [2, 3, 1])]
 )
-def test_the_rivals_vote_by_count_and_not_by_strength(method, settings, votes):
+def test_the_baselines_vote_by_count_and_not_by_strength(method, settings, votes):
     affinity = torch.tensor([[0.9, 0.1, 0.0], [0.1, 0.2, 0.0], [0.0, 0.2, 0.1]])
     assert tiny.make_model(method, **settings).method.vote(affinity).tolist() == votes
 
@@ -264,7 +264,7 @@ def test_the_report_stands_alone_and_names_stay_text(folder):
 
 
 def test_a_finished_benchmark_learns_nothing_again(root, folder, results, tmp_path, monkeypatch, capsys, no_pictures):
-    monkeypatch.delattr(ContinualModel, "begin_task")
+    monkeypatch.delattr(ContinualTrainer, "train_task")
     again = ["benchmark", str(root / "out.toml"), "--output", str(shutil.copytree(folder, tmp_path / "out"))]
     assert main([*again, "--format", "json"]) == 0 and json.loads(capsys.readouterr().out) == results
     assert main([*again, "--format", "csv"]) == 0

@@ -9,7 +9,7 @@ import datasets
 import pytest
 import transformers
 
-from continual_prompts.benchmark.recipe import BenchmarkRecipe, DataRecipe
+from continual_prompts.benchmark.recipe import BenchmarkConfig, DataConfig
 from continual_prompts.benchmark.scenario import Scenario
 from continual_prompts.benchmark.splits import load_splits
 from continual_prompts.cli import main
@@ -41,7 +41,7 @@ PAPERS = {  # each recipe's data, and the layout that it describes
 
 
 def read(text):
-    return BenchmarkRecipe.from_dict(tomllib.loads(text))
+    return BenchmarkConfig.from_dict(tomllib.loads(text))
 
 
 @pytest.fixture(scope="module")
@@ -81,18 +81,18 @@ def cifar_as_on_the_hub(name):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_reads_and_has_a_baseline(name):
-    assert any(row.is_baseline for row in read(RECIPES[name].read_text()).contestants())
+    assert any(row.is_baseline for row in read(RECIPES[name].read_text()).entries())
 
 
 def test_the_docs_recipes_read():
     examples = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/benchmarks.md").read_text(), re.DOTALL)
-    assert examples and all(read(example).contestants() for example in examples)
+    assert examples and all(read(example).entries() for example in examples)
 
 
 @pytest.mark.parametrize("name", PAPERS)
 def test_a_papers_recipe_runs_on_small_data_in_its_layout(name, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", cifar_as_on_the_hub)
-    monkeypatch.setattr("continual_prompts.benchmark.report.report_files", lambda results: {})
+    monkeypatch.setattr("continual_prompts.reports.benchmark_page.report_files", lambda results: {})
     recipe = read(text := RECIPES[name].read_text())
     assert {data.tasks for data in recipe.data} == {20 if name.endswith("-20") else 10}
     (tmp_path / "recipe.toml").write_text(re.sub(r"(?m)^tasks = \d+", "tasks = 2", text))
@@ -106,7 +106,7 @@ def test_a_papers_recipe_runs_on_small_data_in_its_layout(name, tmp_path, monkey
 
 
 def scenario(seed=0, qualified=False, **settings):
-    data = DataRecipe(**{"name": "zoo", "source": "train-test", **settings})
+    data = DataConfig(**{"name": "zoo", "source": "train-test", **settings})
     return Scenario.of(data, *load_splits(data), seed, qualified=qualified)
 
 
@@ -162,7 +162,7 @@ def test_two_data_sets_keep_their_classes_apart_and_joint_training_is_one_task()
 def test_a_test_class_without_training_images_is_named(tmp_path, caplog):
     tiny.write_folder(tmp_path / "train", ["ant", "bee"], 1)
     tiny.write_folder(tmp_path / "test", ["ant", "cat"], 1)
-    load_splits(data := DataRecipe(name="zoo", source=tmp_path, tasks=1))
+    load_splits(data := DataConfig(name="zoo", source=tmp_path, tasks=1))
     assert "'cat'" in caplog.text
     (tmp_path / "test/cat").rename(tmp_path / "test/Bee")
     with pytest.raises(ValueError, match="'bee' and 'Bee'"):
@@ -173,7 +173,7 @@ def test_unreadable_images_can_be_skipped(tmp_path):
     for split in ("train", "test"):
         tiny.write_folder(tmp_path / split, ["ant", "bee"], 1)
         (tmp_path / split / "ant/broken.jpg").write_text("no image")
-    splits = load_splits(DataRecipe(name="zoo", source=tmp_path, tasks=1, skip_unreadable=True))
+    splits = load_splits(DataConfig(name="zoo", source=tmp_path, tasks=1, skip_unreadable=True))
     assert [split.images.labels for split in splits] == [["ant", "bee"]] * 2
 
 
@@ -192,7 +192,7 @@ BY_YEAR = '"domains"\ntask_column = "year"\ntask_values = '
 
 def test_each_base_and_size_gets_a_baseline_and_rows_override_shared_settings():
     text = GOOD.replace("[[data]]", "epochs = 3\nseeds = [4, 5]\n[[data]]")
-    rows = read(text + '[[methods]]\nmethod = "ranpac"\nlora_rank = 2\nimage_size = 8\nsteps = 7').contestants()
+    rows = read(text + '[[methods]]\nmethod = "ranpac"\nlora_rank = 2\nimage_size = 8\nsteps = 7').entries()
     baseline = "No prompts (class means), vit"
     assert [row.name for row in rows] == ["rainbow", "ranpac", baseline, f"{baseline} at 8 px"]
     assert [row.seeds for row in rows] == [(4, 5), (4, 5), (4,), (4,)]

@@ -77,7 +77,7 @@ def test_the_learn_command_on_one_machine_then_on_two(tmp_path, base_folders):
         )
         assert report["steps"] == {1: 4, 2: 2}[machines]  # 33 and 22 images, in steps of 2 × 16
     model = AutoContinualModel.from_pretrained(tmp_path / "model")
-    assert model.method.memory["statistics/first/counts"].tolist() == [11] * 5
+    assert model.state.classifier.first.counts().tolist() == [11] * 5
 
 
 def test_processes_that_do_not_know_of_each_other_are_refused(monkeypatch):

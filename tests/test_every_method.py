@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from continual_prompts import ContinualModel
-from continual_prompts.methods.base import Method
+from continual_prompts.methods.predictor import Predictor
 
 from . import tiny
 from .tiny import TASKS, dataset, files_in, probe, teach, trainer_for
@@ -130,7 +130,7 @@ def test_no_gradient_depends_on_the_order_of_threads(model):
 
 @pytest.mark.parametrize("role", ["task", "shared", "training", "config"])
 def test_a_damaged_or_missing_file_is_refused_by_name(case, model, folder, role):
-    manifest = model.archive.bundle().manifest
+    manifest = model.bundle().manifest
     files = {"task": manifest.tasks[1].file, "shared": manifest.shared, "training": manifest.training}
     path = folder / (files[role].path if role in files else "continual_config.json")
     content = path.read_bytes()
@@ -156,17 +156,16 @@ def test_a_base_with_other_weights_is_refused(case, folder):
 @pytest.mark.parametrize("tasks_before", [0, 1])
 def test_an_interrupted_task_leaves_the_model_as_it_was(case, tasks_before, monkeypatch):
     model = teach(case.new_model(), TASKS[:tasks_before])
-    before, restore = model.archive.bundle(), Method.restore
+    before = model.bundle()
 
-    def interrupt_once(method, knowledge):  # as late as can be: the task's tensors are in place
+    def interrupt_once(*arguments):  # as late as can be: the new state is complete
         monkeypatch.undo()
-        restore(method, knowledge)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Method, "restore", interrupt_once)
+    monkeypatch.setattr(Predictor, "__init__", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         teach(model, [["yak", "zebu"]])
-    assert model.archive.bundle() == before
+    assert model.bundle() == before
     assert not any(parameter.requires_grad for parameter in model.parameters())
     assert torch.equal(probe(teach(model, TASKS[tasks_before:2])), probe(case.taught))
 
@@ -193,8 +192,8 @@ def test_ones_own_loop_can_teach(case):
                 optimizer.zero_grad()
             assert model.eval()(pixels, labels).loss < start
         model.end_task(data)
-        finished = model.archive.bundle()
+        finished = model.bundle()
         for parameter in parameters:  # as an optimiser that is kept for the next task would
             parameter.data.zero_()
-        assert model.archive.bundle() == finished
+        assert model.bundle() == finished
     assert probe(model).shape[1] == 5 and probe(model).isfinite().all()

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from transformers import AutoModel
 
 from continual_prompts.cli import main
-from continual_prompts.explanation import GAP, PANEL, grad_cams
 from continual_prompts.methods.registry import METHODS
+from continual_prompts.serving.grad_cam import GAP, PANEL, grad_cams
 
 from . import tiny
 

@@ -107,7 +107,7 @@ def test_every_ablation_learns(switch):
 def test_the_three_losses_are_eq_7():
     model, data = tiny.make_model(classifier="paper", sparsity_weight=0.5, matching_weight=2), tiny.dataset(["a", "b"])
     model.begin_task(data)
-    pixels, learner = model.preprocess(data[:]["image"]), model.lesson.learner
+    pixels, learner = model.preprocess(data[:]["image"]), model.active_task.learner
     cosine = F.cosine_similarity(model.method.backbone.image(pixels), learner.embedding[None]).mean()
     expected = {
         "classification": torch.tensor(math.log(2)),  # the head starts at zero
@@ -159,7 +159,7 @@ def test_the_papers_classifier_refuses_a_task_of_one_class():
 def test_steps_sample_earlier_tasks_without_bias_and_the_stored_prompt_has_them_all():
     model = tiny.teach(tiny.make_model(sampled_tasks=1, warm_start=False))
     model.begin_task(data := tiny.dataset(tiny.TASKS[2]))
-    learner = model.lesson.learner.train()
+    learner = model.active_task.learner.train()
     everything = torch.cat([learner.earlier_prompts, learner.base_prompt.unsqueeze(1)], dim=1)
     exact = learner.evolver(everything, learner.embedding, 3)
     torch.manual_seed(0)

@@ -12,10 +12,9 @@ from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
 from continual_prompts import metrics
-from continual_prompts.heads import calibration
-from continual_prompts.heads.ridge import Ridge
-from continual_prompts.heads.statistics import ClassStatistics
-from continual_prompts.methods.statistics_classifier import StatisticsClassifier
+from continual_prompts.classifiers import calibration
+from continual_prompts.classifiers.class_sums import ClassSums
+from continual_prompts.classifiers.ridge import Ridge
 
 from . import tiny
 
@@ -29,7 +28,7 @@ def blobs(counts, size=12, noise=1.0, seed=0):
 
 
 def statistics_of(features, labels, classes=None):
-    statistics = ClassStatistics.restore({}, "", classes or int(labels.max()) + 1, features.shape[1])
+    statistics = ClassSums.restore({}, classes or int(labels.max()) + 1, features.shape[1])
     statistics.add(features, labels)
     return statistics
 
@@ -42,9 +41,9 @@ def test_any_split_into_saved_tasks_gives_the_joint_ridge(seed):
     for start, stop in pairwise([0, *sorted(rng.choice(range(1, 46), 4, replace=False)), 46]):
         rows = order[start:stop]
         classes = max(classes, int(labels[rows].max()) + 1)
-        statistics = ClassStatistics.restore(saved, "s", classes, 12)
+        statistics = ClassSums.restore(saved, classes, 12)
         statistics.add(features[rows], labels[rows])
-        saved = statistics.tensors("s")
+        saved = statistics.tensors()
     joint = linear_model.Ridge(alpha=3, fit_intercept=False).fit(features.double(), F.one_hot(labels))
     assert_close(Ridge(statistics, 3, uniform_priors=False).weights, torch.from_numpy(joint.coef_).float())
     assert statistics.variance == pytest.approx(features.var(dim=0, correction=0).sum().item())
@@ -115,8 +114,8 @@ def test_tasks_add_up_to_joint_learning_and_keep_no_features():
     for part in parts:
         tiny.trainer_for(split).train_task(part)
     tiny.trainer_for(joint).train_task(concatenate_datasets(parts))
-    assert_close(*(model.method.shared["statistics/first/weights"] for model in (split, joint)), atol=1e-4, rtol=0)
-    sizes = {size for tensor in (*split.method.memory.values(), *split.buffers()) for size in tensor.shape}
+    assert_close(*(model.state.classifier.first.weights for model in (split, joint)), atol=1e-4, rtol=0)
+    sizes = {size for tensor in tiny.saved_tensors(split) for size in tensor.shape}
     assert sizes.isdisjoint({7, 11, 14, 22, 36})
 
 
@@ -144,14 +143,14 @@ def test_only_unsure_images_get_a_second_pass():
 @pytest.mark.parametrize("spoiled", ["prompted", "plain"])
 def test_the_second_task_picks_the_better_query(spoiled, monkeypatch):
     model = tiny.make_model()
-    encode = model.method.encode
+    encode = type(model.method).encode
 
-    def encode_with_noise(pixels, tasks):
-        features = encode(pixels, tasks)
+    def encode_with_noise(method, pixels, tasks):
+        features = encode(method, pixels, tasks)
         return features + 3 * torch.randn_like(features) * ((tasks is None) == (spoiled == "plain"))
 
-    monkeypatch.setattr(model.method, "encode", encode_with_noise)
-    assert StatisticsClassifier(tiny.teach(model).method).query_is_prompted == (spoiled == "plain")
+    monkeypatch.setattr(type(model.method), "encode", encode_with_noise)
+    assert tiny.teach(model).state.classifier.query_is_prompted == (spoiled == "plain")
 
 
 def features_of(model, images):
@@ -193,7 +192,7 @@ def test_a_second_task_too_small_to_tell_goes_by_the_first_tasks_size(first_imag
     trainer = tiny.trainer_for(tiny.make_model(), epochs=1)
     trainer.train_task(tiny.dataset(tiny.TASKS[0], first_images))
     trainer.train_task(tiny.dataset(tiny.TASKS[1], 1))
-    assert trainer.model.statistics.query_is_prompted == prompted
+    assert trainer.model.state.classifier.query_is_prompted == prompted
 
 
 @pytest.mark.parametrize("images", [1, 15])

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from transformers import AutoModel
 
 from continual_prompts import AutoContinualModel, ContinualModel
-from continual_prompts.archive import Archive
 from continual_prompts.methods.registry import METHODS
+from continual_prompts.storage.state_files import load_state
 
 from . import tiny
 from .tiny import TASKS, edit_manifest, files_in, probe, teach
@@ -180,12 +180,10 @@ def test_models_that_differ_only_in_their_images_do_not_overwrite_each_other(mod
 
 
 def test_loading_survives_a_save_that_lands_meanwhile(model, folder, monkeypatch):
-    load = Archive.load
-
-    def save_first(archive, saved):
+    def save_first(saved, empty):
         monkeypatch.undo()
         teach(model, TASKS[1:]).save_pretrained(folder)  # two tasks, since the files before the last one are kept
-        load(archive, saved)
+        return load_state(saved, empty)
 
-    monkeypatch.setattr(Archive, "load", save_first)
+    monkeypatch.setattr("continual_prompts.model.load_state", save_first)
     assert torch.equal(probe(AutoContinualModel.from_pretrained(folder)), probe(model))

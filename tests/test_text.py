@@ -58,7 +58,7 @@ def test_protps_losses_follow_the_equations():
     clip = tiny.make_base("clip")
     model = tiny.teach(tiny.make_model("protps", clip, classifier="paper", contrastive_weight=0.7), tiny.TASKS[:1])
     model.begin_task(tiny.dataset(["dog", "eel"]))
-    learner, scale = model.lesson.learner, clip.logit_scale.exp()
+    learner, scale = model.active_task.learner, clip.logit_scale.exp()
     learner.prompts.data.normal_()
     pixels, labels = model.preprocess([*tiny.pictures("dog", 1), *tiny.pictures("eel", 2)]), [0, 1, 1]
     prototypes = [*learner.prototypes, *model.method.task_tensors[0]["prototypes"]]
@@ -80,7 +80,7 @@ def test_prototypes_start_at_class_means_and_are_refined():
     model = tiny.make_model("protps", clip)
     means = [stock_image(clip, model.preprocess(tiny.pictures(name))).mean(dim=0) for name in tiny.TASKS[0]]
     model.begin_task(tiny.dataset(tiny.TASKS[0]))
-    assert_close(F.normalize(model.lesson.learner.prototypes), F.normalize(torch.stack(means)))
+    assert_close(F.normalize(model.active_task.learner.prototypes), F.normalize(torch.stack(means)))
     model.cancel_task()
     refined = tiny.teach(model, tiny.TASKS[:1]).method.task_tensors[0]["prototypes"]
     assert not torch.allclose(refined, F.normalize(torch.stack(means)), atol=1e-4)

@@ -84,10 +84,10 @@ def test_the_seed_alone_decides_the_result():
 
 def test_a_loss_that_is_not_finite_raises_and_changes_nothing():
     model = teach(tiny.make_model(), TASKS[:1])
-    before = model.archive.bundle()
+    before = model.bundle()
     with pytest.raises(FloatingPointError, match="task-2 is not finite"):
         teach(model, TASKS[1:], learning_rate=1e30)
-    assert model.archive.bundle() == before
+    assert model.bundle() == before
 
 
 def stop_at(step, monkeypatch):
@@ -123,7 +123,7 @@ def test_a_resumed_task_ends_like_an_uninterrupted_one(variant, step, precision,
         teach(tiny.make_model(method, **settings), TASKS[:1], checkpoint_dir=tmp_path, **training)
     resumed = teach(tiny.make_model(method, **settings), TASKS[:1], checkpoint_dir=tmp_path, **training)
     assert steps[1:] == list(range(step - 1, 12))
-    assert resumed.archive.bundle() == expected.archive.bundle()
+    assert resumed.bundle() == expected.bundle()
     assert [path.suffix for path in tmp_path.iterdir()] == [".safetensors"]
 
 
@@ -177,7 +177,10 @@ def test_calls_out_of_order_say_what_to_do(tmp_path, capsys):
         model.end_task(data)
     model.begin_task(data)
     model.print_trainable_parameters()
-    assert f"trainable params: {sum(p.numel() for p in model.lesson.parameters()):,} " in capsys.readouterr().out
+    assert (
+        f"trainable params: {sum(p.numel() for p in model.active_task.trainable.parameters()):,} "
+        in capsys.readouterr().out
+    )
     for call in (lambda: model.save_pretrained(tmp_path), lambda: model.begin_task(data), lambda: teach(model)):
         with pytest.raises(RuntimeError, match="'task-1' is open"):
             call()

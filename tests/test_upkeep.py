@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from continual_prompts import ContinualModel
 from continual_prompts.cli import main
+from continual_prompts.methods.predictor import Predictor
 
 from . import tiny
 from .tiny import TASKS, dataset, files_in, probe, teach, trainer_for
@@ -38,7 +39,7 @@ def load(place, variant="rainbow"):
 
 
 def tensor_files(model):
-    return model.archive.bundle().contents
+    return model.bundle().contents
 
 
 def labelled(label, look, count=6, seed=0):
@@ -135,7 +136,7 @@ def test_a_refused_rename_changes_nothing(name, new_name, complaint):
     model = taught()
     with pytest.raises(ValueError, match=complaint):
         model.rename_class(name, new_name)
-    assert model.archive.bundle() == taught().archive.bundle()
+    assert model.bundle() == taught().bundle()
 
 
 def test_a_class_may_change_its_own_case():
@@ -200,16 +201,17 @@ def test_undoing_the_first_task_gives_a_new_model():
     assert tensor_files(teach(model, TASKS[2:])) == tensor_files(teach(tiny.make_model(), TASKS[2:]))
 
 
-def test_evaluation_forgets_the_features_of_an_undone_task():
+def test_evaluation_forgets_the_features_of_an_undone_task(monkeypatch):
     model, held_out = taught(tasks=1), dataset(TASKS[0], seed=1)
     trainer, model.config.second_pass_threshold = trainer_for(model), 1  # which puts every image under the prompt
     trainer.evaluate(held_out)
     model.undo_task()
     trainer.train_task(dataset(TASKS[0], seed=2))
-    classify, logits = model.statistics.classify, []
-    model.statistics.classify = lambda pixels: logits.append(classify(pixels)) or logits[-1]
+    expected = model(model.preprocess(held_out[:]["image"])).logits
+    classify, seen = Predictor.classify, []
+    monkeypatch.setattr(Predictor, "classify", lambda *arguments: seen.append(classify(*arguments)) or seen[-1])
     trainer.evaluate(held_out)
-    assert_close(torch.cat(logits), classify(model.preprocess(held_out[:]["image"])), atol=1e-4, rtol=1e-4)
+    assert_close(torch.cat([batch["logits"] for batch in seen]), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_undoing_from_the_hub_fetches_only_the_earlier_files(hub):

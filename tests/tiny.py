@@ -4,6 +4,7 @@ import json
 import zlib
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 from datasets import Dataset
@@ -108,6 +109,12 @@ def probe_images():
 @torch.no_grad()
 def probe(model):
     return model(model.preprocess(probe_images())).logits.cpu()
+
+
+def saved_tensors(model):
+    return [
+        tensor for content in model.bundle().contents.values() for tensor in safetensors.torch.load(content).values()
+    ]
 
 
 def files_in(folder):

@@ -4,7 +4,7 @@ import copy
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import CLIPModel, CLIPVisionModel, Dinov2Model, PreTrainedModel, ViTModel
 
 ARCHITECTURES: dict[str, type[PreTrainedModel]] = {
@@ -54,6 +54,12 @@ def vision_parts(model: Any) -> VisionParts:
         return VisionParts(model.embeddings, {}, nn.Identity(), model.encoder.layer, model.layernorm)
     tower = model.vision_model if isinstance(model, CLIPModel) else model
     return VisionParts(tower.embeddings, any_size, tower.pre_layrnorm, tower.encoder.layers, tower.post_layernorm)
+
+
+def stock_class_token(model: Any, frames: Tensor) -> Tensor:
+    """One plain `transformers` forward of the image tower, against which our speed is measured."""
+    tower = getattr(model, "vision_model", model)
+    return tower(pixel_values=frames, interpolate_pos_encoding=True).last_hidden_state[:, 0]
 
 
 def role_path(layer: nn.Module, role: str) -> str:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from transformers import CLIPModel
 
+from ..utils.modules import shallow_copy
 from .architectures import find_supported_model, frozen_view
 from .identity import BaseIdentity, Fingerprint, origin
 from .linear import speed_up_linears
@@ -48,6 +50,18 @@ class Backbone(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def adopt_identity(self, saved: BaseIdentity) -> None:
+        """Check that these are the weights that a saved model learned on, and keep the better name for them."""
+        if not self.identity.fingerprint.matches(saved.fingerprint):
+            raise ValueError(
+                f"The base model {self.name or self.identity.architecture} has other weights than the one "
+                f"that this model learned on: {saved.name or 'an unnamed ' + saved.architecture}. "
+                "If it was changed after loading, rebuild it and call ContinualModel.from_pretrained(base, path)."
+            )
+        # Keep a name that still works. A folder may have moved, and then the new place is the better name.
+        if saved.revision or not self.identity.name:
+            self.identity = saved
+
     @contextmanager
     def recording_patches(self) -> Iterator[list[Tensor]]:
         """Collects, for each pass, the tokens that the last layer attends to. It is not for several threads."""
@@ -57,12 +71,17 @@ class Backbone(nn.Module):
                 hooks.enter_context(place.register_forward_hook(lambda module, inputs, tokens: passes.append(tokens)))
             yield passes
 
-    def start_lora(self, rank: int) -> dict[str, nn.Parameter]:
-        """Give `image` a new LoRA, and return its matrices."""
-        self.image, matrices = with_trainable_lora(self.plain_image, rank)
-        return matrices
+    def with_new_lora(self, rank: int) -> tuple[Self, dict[str, nn.Parameter]]:
+        """A backbone whose `image` has a LoRA to train, and that LoRA's matrices."""
+        image, matrices = with_trainable_lora(self.plain_image, rank)
+        return self._with_image(image), matrices
 
-    def freeze_lora(self, tensors: Mapping[str, Tensor]) -> None:
-        """Give `image` the LoRA whose matrices are among `tensors`, or none."""
-        found = any(name.startswith("lora/") for name in tensors)
-        self.image = with_merged_lora(self.plain_image, tensors) if found else self.plain_image
+    def with_frozen_lora(self, tensors: Mapping[str, Tensor]) -> Self:
+        """A backbone whose `image` has the LoRA that is among `tensors`, or none."""
+        has_lora = any(name.startswith("lora/") for name in tensors)
+        return self._with_image(with_merged_lora(self.plain_image, tensors) if has_lora else self.plain_image)
+
+    def _with_image(self, image: ImageEncoder) -> Self:
+        backbone = shallow_copy(self)
+        backbone.image = image
+        return backbone

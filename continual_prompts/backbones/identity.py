@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # the top-level one needs torchvision
 
-from ..settings import Settings, refuse_unknown
+from ..utils.settings import Settings, refuse_unknown
 from .architectures import ARCHITECTURES
 
 

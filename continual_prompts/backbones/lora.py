@@ -16,7 +16,8 @@ def with_trainable_lora(encoder: ImageEncoder, rank: int) -> tuple[ImageEncoder,
     """A twin of `encoder` into which peft has injected a LoRA, and that LoRA's matrices by layer and role."""
     from peft import LoraConfig, inject_adapter_in_model  # a slow import, which predicting never needs
 
-    twin, targets = encoder.twin(), _targets(encoder)
+    twin = encoder.twin()
+    targets = _targets(encoder)
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(targets.values())), twin)
     return twin, {
         f"{name}/{side}": twin.get_parameter(f"{path}.lora_{side.upper()}.default.weight")

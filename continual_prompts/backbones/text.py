@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..devices import send
+from ..utils.devices import send
 
 Tokens = Sequence[int]  # a text's token ids, without the start and the end token
 
@@ -23,7 +23,8 @@ class TextEncoder(nn.Module):
         super().__init__()
         tower = clip.text_model
         tower.set_attn_implementation("sdpa")  # flash attention would ignore our mask
-        self.embeddings, self.encoder = tower.embeddings, tower.encoder
+        self.embeddings = tower.embeddings
+        self.encoder = tower.encoder
         self.readout = nn.Sequential(tower.final_layer_norm, clip.text_projection)
         self.width: int = tower.config.hidden_size
         self.max_length: int = tower.config.max_position_embeddings
@@ -33,7 +34,8 @@ class TextEncoder(nn.Module):
         return super().train(False)  # frozen, so its dropout stays off
 
     def set_tokenizer(self, tokenizer_json: str) -> None:
-        self.tokenizer_json, self._tokenizer = tokenizer_json, Tokenizer.from_str(tokenizer_json)
+        self.tokenizer_json = tokenizer_json
+        self._tokenizer = Tokenizer.from_str(tokenizer_json)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._start, self._end = self._tokenizer.encode("").ids  # OpenAI's configs give a wrong end id, 2
@@ -51,7 +53,8 @@ class TextEncoder(nn.Module):
         Attention is causal, so the start and the prompt are the same before every name. One sequence therefore packs
         `[start, prompt, name 1, end, name 2, end, ...]`, with restarting positions and a mask between the names.
         """
-        contexts, ended = self._contexts(prompts), [[*name, self._end] for name in names]
+        contexts = self._contexts(prompts)
+        ended = [[*name, self._end] for name in names]
         # Past two chunks, activations are made again in the backward pass, so that they never pile up.
         recompute = contexts.requires_grad and len(contexts) * sum(map(len, ended)) > 2 * CHUNK_TOKENS
         columns = []
@@ -66,9 +69,11 @@ class TextEncoder(nn.Module):
 
     def pairs(self, prompts: Tensor, names: Sequence[Tokens]) -> Tensor:
         """Prompt i before name i alone -> [names, feature size]."""
-        contexts, longest = self._contexts(prompts), max(map(len, names))
+        contexts = self._contexts(prompts)
+        longest = max(map(len, names))
         positions = torch.arange(contexts.shape[1] + longest + 1)
-        rows, features = max(1, CHUNK_TOKENS // len(positions)), []
+        rows = max(1, CHUNK_TOKENS // len(positions))
+        features = []
         for start in range(0, len(names), rows):
             chunk = names[start : start + rows]
             padded = self.embed([[*name, *[self._end] * (longest + 1 - len(name))] for name in chunk])

@@ -1,14 +1,15 @@
 """A frozen image encoder that takes prompts."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..devices import send
+from ..utils.devices import send
 from .architectures import role_path, vision_parts
 from .attention import accept_prefixes, prefixed
 from .prompts import Prefix, Prompts, PromptTokens, repeated
@@ -74,6 +75,18 @@ class ImageEncoder(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)  # frozen, so its dropout stays off
 
+    @contextmanager
+    def training_steps(self, *, gradient_checkpointing: bool, compiled: bool) -> Iterator[None]:
+        """How passes with gradients run inside this block. Predictions are not affected."""
+        was_checkpointing = self.gradient_checkpointing
+        self.gradient_checkpointing |= gradient_checkpointing
+        self.compiles_layers = compiled
+        try:
+            yield
+        finally:
+            self.gradient_checkpointing = was_checkpointing
+            self.compiles_layers = False
+
     def attention_queries(self, index: int, hidden: Tensor) -> Tensor:
         """What a layer makes of the tokens that enter it: [batch, tokens, width], with the heads side by side."""
         layer = self.layers[index]
@@ -92,7 +105,8 @@ class ImageEncoder(nn.Module):
         twin = self.twin()
         for norm, (weight, bias) in zip(twin._norms(), norms, strict=True):
             del norm.weight, norm.bias  # or only a Parameter could take their place
-            norm.weight, norm.bias = weight, bias
+            norm.weight = weight
+            norm.bias = bias
         return twin
 
     def _norms(self) -> list[Any]:
@@ -103,10 +117,12 @@ class ImageEncoder(nn.Module):
 
     def _layer_runner(self) -> Callable[..., Tensor]:
         run: Callable[..., Tensor] = self._run_layer
+        if not torch.is_grad_enabled():
+            return run
         if self.compiles_layers:
             # All layers and tasks share one compiled function. A graph of the whole step is rebuilt for each task.
             run = torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS)(torch.compile(run))
-        if self.gradient_checkpointing and torch.is_grad_enabled():
+        if self.gradient_checkpointing:
             return lambda *arguments: checkpoint(run, *arguments, use_reentrant=False)
         return run
 
@@ -114,7 +130,8 @@ class ImageEncoder(nn.Module):
         if needed:  # only the first so many tokens are read from the last layer, so the rest just lend keys and values
             rest = self.last_patches(self._part(layer, "norm")(hidden[:, needed:]))
             lent = Prefix(self._part(layer, "key")(rest), self._part(layer, "value")(rest))
-            hidden, prefixes = hidden[:, :needed], (lent, *prefixes)
+            hidden = hidden[:, :needed]
+            prefixes = (lent, *prefixes)
         with prefixed(*prefixes):
             return layer(hidden, *self._layer_arguments)
 

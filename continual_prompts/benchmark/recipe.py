@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, Self
 from ..data.names import clean_name
 from ..methods.config import MethodConfig
 from ..methods.registry import method_named
-from ..settings import Count, Index, Settings, Share, checked, refuse_unknown
 from ..training.config import TrainingConfig
+from ..utils.settings import Count, Fraction, Index, Settings, checked, refuse_unknown
 
 BASELINE = "No prompts (class means)"
 _PROMPT_FREE = ("simplecil", "ranpac")
@@ -19,7 +19,7 @@ _COMMON_SETTINGS = ("base", "seeds", *_TRAINING_SETTINGS)
 
 
 @dataclass(kw_only=True)
-class DataRecipe(Settings):
+class DataConfig(Settings):
     """One data set, and how it is cut into tasks. docs/benchmarks.md explains each setting."""
 
     name: str
@@ -27,7 +27,7 @@ class DataRecipe(Settings):
     image_column: str | None = None
     label_column: str | None = None
     skip_unreadable: bool = False
-    test_share: Share | None = None
+    test_share: Fraction | None = None
     class_texts: dict[str, str] = field(default_factory=dict)
     class_order: Literal["listed", "seeded"] | tuple[str | int, ...] = "listed"
     classes: Count | None = None
@@ -67,7 +67,7 @@ class View(NamedTuple):
         return f"{self.base}{size}{'' if self.center_crop else ', uncropped'}"
 
 
-class Contestant(NamedTuple):
+class Entry(NamedTuple):
     """One row of the results."""
 
     name: str
@@ -88,13 +88,13 @@ class Contestant(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class BenchmarkRecipe(Settings):
+class BenchmarkConfig(Settings):
     title: str = "Benchmark"
     seeds: tuple[Index, ...] = (0,)
     batch_voting: bool = False
     imports: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
-    data: tuple[DataRecipe, ...]
+    data: tuple[DataConfig, ...]
     methods: tuple[dict[str, Any], ...]
 
     def __post_init__(self) -> None:
@@ -117,14 +117,14 @@ class BenchmarkRecipe(Settings):
                 raise ValueError(f"{name} belongs under [settings].")
         return super().from_dict(values)
 
-    def contestants(self) -> list[Contestant]:
+    def entries(self) -> list[Entry]:
         """The recipe's methods, and a prompt-free baseline for each base and image size that lacks one."""
         for module in self.imports:  # which registers its methods
             import_module(module)
         rows = []
         for number, row in enumerate(self.methods, start=1):
             try:
-                rows.append(self._contestant(row))
+                rows.append(self._entry(row))
             except ValueError as error:
                 raise ValueError(f"For [[methods]] table {number}: {error}") from None
         known = dict.fromkeys(name for row in rows for name in row.config.field_names())
@@ -139,14 +139,14 @@ class BenchmarkRecipe(Settings):
             raise ValueError(f"Two methods are called {repeated[0]!r}. Give each a name of its own.")
         return rows
 
-    def _baseline(self, name: str, rivals: list[Contestant]) -> Contestant:
-        seeds = list(dict.fromkeys(seed for rival in rivals for seed in rival.seeds))
+    def _baseline(self, name: str, compared: list[Entry]) -> Entry:
+        seeds = list(dict.fromkeys(seed for entry in compared for seed in entry.seeds))
         # It draws no random numbers, so only another class order would give it another result.
         seeds = seeds if any(data.class_order == "seeded" for data in self.data) else seeds[:1]
-        settings = {"method": "simplecil", "lora_rank": 0, "classifier": "paper", **rivals[0].view._asdict()}
-        return self._contestant({**settings, "seeds": seeds})._replace(name=name)
+        settings = {"method": "simplecil", "lora_rank": 0, "classifier": "paper", **compared[0].view._asdict()}
+        return self._entry({**settings, "seeds": seeds})._replace(name=name)
 
-    def _contestant(self, row: dict[str, Any]) -> Contestant:
+    def _entry(self, row: dict[str, Any]) -> Entry:
         if "method" not in row:
             raise ValueError('Each [[methods]] table needs a method, such as method = "rainbow".')
         method = method_named(checked("method", row["method"], str))
@@ -159,7 +159,7 @@ class BenchmarkRecipe(Settings):
         seeds = checked("seeds", values["seeds"], tuple[Index, ...])
         if not seeds or len(set(seeds)) < len(seeds):
             raise ValueError("Give the seeds as a list without repeats, such as seeds = [0, 1, 2].")
-        return Contestant(
+        return Entry(
             name=clean_name(checked("name", row.get("name", method.name), str)),
             method=method.name,
             base=checked("base", values.get("base", method.method_class.default_base), str),

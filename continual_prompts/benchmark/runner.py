@@ -12,19 +12,20 @@ from accelerate import Accelerator
 
 from .. import __version__
 from ..backbones.identity import load_base
-from .recipe import BenchmarkRecipe
+from ..reports.summary import costs_of, measures_of, spread_of
+from .recipe import BenchmarkConfig
 from .run import Run
 from .scenario import Scenario
 from .splits import load_splits
-from .summary import costs_of, measures_of, spread_of
 
 _PACKAGES = ("torch", "transformers", "accelerate", "peft", "datasets", "numpy", "pillow")
 
 
-def run_benchmark(recipe: BenchmarkRecipe, folder: Path, accelerator: Accelerator) -> dict[str, Any]:
+def run_benchmark(recipe: BenchmarkConfig, folder: Path, accelerator: Accelerator) -> dict[str, Any]:
     """The results, which only the main process has in full."""
-    contestants, crosses = recipe.contestants(), len(recipe.data) == 2
-    bases = {name: load_base(name).to(accelerator.device) for name in dict.fromkeys(one.base for one in contestants)}
+    entries = recipe.entries()
+    crosses = len(recipe.data) == 2
+    bases = {name: load_base(name).to(accelerator.device) for name in dict.fromkeys(one.base for one in entries)}
     splits = [load_splits(data) for data in recipe.data]
 
     @functools.cache
@@ -34,26 +35,26 @@ def run_benchmark(recipe: BenchmarkRecipe, folder: Path, accelerator: Accelerato
         parts = [Scenario.of(data, *split, seed, qualified=crosses) for data, split in pairs]
         return [parts[0].followed_by(parts[1]), parts[1]] if crosses else parts
 
-    for contestant in contestants:
-        seed = contestant.seeds[0]
-        Run(contestant, seed, scenarios(seed)[0], bases[contestant.base], folder).check()
+    for entry in entries:
+        seed = entry.seeds[0]
+        Run(entry, seed, scenarios(seed)[0], bases[entry.base], folder).check()
     rows = []
-    for contestant in contestants:
+    for entry in entries:
         runs = []
-        for seed in contestant.seeds:
+        for seed in entry.seeds:
             if accelerator.is_main_process:
-                print(f"{contestant.name!r}, seed {seed}", file=sys.stderr)
+                print(f"{entry.name!r}, seed {seed}", file=sys.stderr)
             whole, *alone = (
-                Run(contestant, seed, scenario, bases[contestant.base], folder).complete(
+                Run(entry, seed, scenario, bases[entry.base], folder).complete(
                     accelerator, batch_voting=recipe.batch_voting
                 )
-                for scenario in scenarios(seed)[: 1 if contestant.joint else None]
+                for scenario in scenarios(seed)[: 1 if entry.joint else None]
             )
             if accelerator.is_main_process:
                 run = {"seed": seed, **whole, "second_data_alone": alone[0] if alone else None}
                 runs.append(run | {"measures": measures_of(run, recipe.batch_voting), "costs": costs_of(run)})
-        about = {"name": contestant.name, "method": contestant.method, "classifier": contestant.config.classifier}
-        rows.append({**about, "joint": contestant.joint, "summary": spread_of(runs), "runs": runs})
+        about = {"name": entry.name, "method": entry.method, "classifier": entry.config.classifier}
+        rows.append({**about, "joint": entry.joint, "summary": spread_of(runs), "runs": runs})
     return {"recipe": recipe.to_dict(), "environment": _environment(accelerator), "methods": rows}
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..data.labelled import LabelledImages
 from ..data.names import clean_name, in_natural_order
 from ..methods.class_text import readable
-from ..settings import refuse_unknown
-from .recipe import DataRecipe
+from ..utils.settings import refuse_unknown
+from .recipe import DataConfig
 from .splits import Split
 
 
@@ -26,9 +26,10 @@ class Scenario:
     texts: dict[str, str]  # of the classes whose names are not their words
 
     @classmethod
-    def of(cls, data: DataRecipe, train: Split, test: Split, seed: int, *, qualified: bool) -> Self:
+    def of(cls, data: DataConfig, train: Split, test: Split, seed: int, *, qualified: bool) -> Self:
         """`qualified` puts the data set's name before each class's, since two sets may mean different things by one."""
-        order, prefix = _class_order(data, train.images.class_names, seed), f"{data.name}/" if qualified else ""
+        order = _class_order(data, train.images.class_names, seed)
+        prefix = f"{data.name}/" if qualified else ""
         cuts = list(_cut_by_column(data, order, train) if data.task_column else _cut_by_class(data, order))
         names = {name: prefix + name for name in order}
         tasks = {prefix + cut.name: train.images.where(cut.holds(train)).with_classes(names) for cut in cuts}
@@ -48,8 +49,10 @@ class Scenario:
 
     def followed_by(self, other: Self) -> Self:
         later_tasks = other.test_tasks + len(self.tasks) * (other.test_tasks >= 0)
-        test, test_tasks = LabelledImages.joined([self.test, other.test]), torch.cat([self.test_tasks, later_tasks])
-        classes, texts = self.classes | other.classes, self.texts | other.texts
+        test = LabelledImages.joined([self.test, other.test])
+        test_tasks = torch.cat([self.test_tasks, later_tasks])
+        classes = self.classes | other.classes
+        texts = self.texts | other.texts
         return type(self)(self.tasks | other.tasks, test, test_tasks, classes, texts)
 
     def as_one_task(self) -> Self:
@@ -69,7 +72,7 @@ class _Cut(NamedTuple):
         ]
 
 
-def _class_order(data: DataRecipe, listed: Sequence[str], seed: int) -> list[str]:
+def _class_order(data: DataConfig, listed: Sequence[str], seed: int) -> list[str]:
     order = list(listed)
     if data.class_order == "seeded":
         random.Random(seed).shuffle(order)
@@ -85,8 +88,9 @@ def _class_order(data: DataRecipe, listed: Sequence[str], seed: int) -> list[str
     return order[: data.classes]
 
 
-def _cut_by_class(data: DataRecipe, order: list[str]) -> Iterator[_Cut]:
-    first, count = data.first_task_classes or 0, data.tasks or 1
+def _cut_by_class(data: DataConfig, order: list[str]) -> Iterator[_Cut]:
+    first = data.first_task_classes or 0
+    count = data.tasks or 1
     if len(order) - first < count - bool(first):
         raise ValueError(f"The {len(order)} classes of {data.name} are too few for the recipe's {count} tasks.")
     rest = np.array_split(np.arange(first, len(order)), count - bool(first))
@@ -94,7 +98,7 @@ def _cut_by_class(data: DataRecipe, order: list[str]) -> Iterator[_Cut]:
         yield _Cut(f"task-{number}", {order[place] for place in places})
 
 
-def _cut_by_column(data: DataRecipe, order: list[str], train: Split) -> Iterator[_Cut]:
+def _cut_by_column(data: DataConfig, order: list[str], train: Split) -> Iterator[_Cut]:
     present = in_natural_order(train.task_values)
     values = [clean_name(str(value)) for value in data.task_values] or present
     refuse_unknown(f"{data.task_column} value", values, present)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..data.labelled import LabelledImages
 from ..data.names import refuse_lookalikes
 from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, load_images, read_column
-from .recipe import DataRecipe
+from .recipe import DataConfig
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Split(NamedTuple):
         return self._replace(images=self.images.where(keep))
 
 
-def load_splits(data: DataRecipe) -> tuple[Split, Split]:
+def load_splits(data: DataConfig) -> tuple[Split, Split]:
     if data.test_share is None:
         train, test = (_load(data, _locate(data, names), names) for names in (TRAINING_SPLITS, EVALUATION_SPLITS))
         refuse_lookalikes([*train.images.class_names, *test.images.class_names])
@@ -40,7 +40,7 @@ def load_splits(data: DataRecipe) -> tuple[Split, Split]:
     return whole.where(not one for one in tested), whole.where(tested)
 
 
-def _locate(data: DataRecipe, names: Sequence[str]) -> str:
+def _locate(data: DataConfig, names: Sequence[str]) -> str:
     root = Path(data.source).expanduser()
     if not root.exists():
         return data.source  # a Hub name, or a mistake that loading will name
@@ -54,7 +54,7 @@ def _find(root: Path, names: Sequence[str]) -> Path | None:
     return next(filter(Path.exists, (root / layout.format(name) for name in names for layout in _LAYOUTS)), None)
 
 
-def _load(data: DataRecipe, source: str, names: Sequence[str]) -> Split:
+def _load(data: DataConfig, source: str, names: Sequence[str]) -> Split:
     values = read_column(source, data.task_column, names, data.image_column) if data.task_column else []
     images = load_images(
         source,
@@ -68,7 +68,8 @@ def _load(data: DataRecipe, source: str, names: Sequence[str]) -> Split:
 
 def _draw_test_images(images: LabelledImages, share: float) -> set[int]:
     """The same share of each class, and the same images for every seed. Each class keeps one to train on."""
-    by_class, rng = defaultdict(list), random.Random(0)
+    by_class = defaultdict(list)
+    rng = random.Random(0)
     for index, label in enumerate(images.labels):
         by_class[label].append(index)
     drawn = (rng.sample(own, min(len(own) - 1, round(share * len(own)))) for own in by_class.values())

@@ -8,9 +8,10 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
+from ..backbones.architectures import stock_class_token
 from ..data.labelled import LabelledImages
-from ..devices import quickest_batch_size
 from ..model import ContinualModel
+from ..utils.devices import quickest_batch_size
 
 TIMED_BATCHES = 4
 
@@ -24,7 +25,8 @@ class Timing(TypedDict):
 
 class Stopwatch:
     def __init__(self, model: ContinualModel, base: Any) -> None:
-        self.model, self.encoder = model, getattr(base, "vision_model", base)
+        self.model = model
+        self.base = base
 
     def learning(self, images: LabelledImages, seconds: float, epochs: float, dtype: torch.dtype) -> Timing:
         batches = self._sample(images)
@@ -33,13 +35,13 @@ class Stopwatch:
         return Timing(seconds=seconds, plain_seconds=plain * epochs * len(images) / sum(map(len, batches)))
 
     def prediction(self, images: LabelledImages) -> Timing:
-        """From pixel values to logits. Call it outside `Method.caching`."""
+        """From pixel values to logits."""
         seconds, plain = _time([lambda pixels: self.model(pixels).logits, self._plain_forward], self._sample(images))
         return Timing(seconds=seconds, plain_seconds=plain)
 
     def _plain_forward(self, pixel_values: Tensor) -> Tensor:
         frames = pixel_values.flatten(0, -4)  # of clips
-        return self.encoder(pixel_values=frames, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+        return stock_class_token(self.base, frames)
 
     def _sample(self, images: LabelledImages) -> Sequence[Tensor]:
         """A few batches from all over `images`, since some images cost more than others."""

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..benchmark.recipe import BenchmarkRecipe
+from ..benchmark.recipe import BenchmarkConfig
 from ..benchmark.runner import run_benchmark
-from ..benchmark.summary import means_of, tables_of
-from ..extras import require_extra
+from ..reports.summary import means_of, tables_of
 from ..storage.files import write_atomically
 from ..storage.folder import exclusive
 from ..training.trainer import default_accelerator
+from ..utils.extras import require_extra
 from .inputs import read_toml
 from .output import show
 
@@ -22,7 +22,7 @@ _MARKER = ".benchmark"  # in a folder of results, whose files may be replaced
 
 def benchmark(options: Namespace) -> None:
     require_extra("benchmark", "matplotlib", "The report's pictures")
-    from ..benchmark.report import report_files
+    from ..reports.benchmark_page import report_files
 
     recipe = _read_recipe(options)
     folder = Path(options.output or f"results/{Path(options.recipe).stem}").expanduser()
@@ -49,9 +49,9 @@ def _show(form: str, results: dict[str, Any], summary: str) -> None:
         show(form, results, rows, f"\n{heading}")
 
 
-def _read_recipe(options: Namespace) -> BenchmarkRecipe:
+def _read_recipe(options: Namespace) -> BenchmarkConfig:
     """The file's recipe, overridden by the flags."""
-    recipe = BenchmarkRecipe.from_dict(read_toml(options.recipe))
+    recipe = BenchmarkConfig.from_dict(read_toml(options.recipe))
     if options.data:
         if len(options.data) != len(recipe.data):
             raise ValueError(f"The recipe has {len(recipe.data)} data set(s), so give --data as often.")
@@ -65,7 +65,8 @@ def _read_recipe(options: Namespace) -> BenchmarkRecipe:
     def without_replaced(settings: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in settings.items() if name not in replaced}
 
-    settings, methods = without_replaced(recipe.settings) | flags, tuple(map(without_replaced, recipe.methods))
+    settings = without_replaced(recipe.settings) | flags
+    methods = tuple(map(without_replaced, recipe.methods))
     recipe = replace(recipe, settings=settings, methods=methods, seeds=options.seeds or recipe.seeds)
-    recipe.contestants()  # a mistake here leaves no folder behind
+    recipe.entries()  # a mistake here leaves no folder behind
     return recipe

@@ -17,18 +17,21 @@ from ..api import (
     TrainingConfig,
     get_continual_model,
 )
-from ..extras import require_extra
+from ..utils.extras import require_extra
 from .output import show
 
-BASE, IMAGE_SIZE = "facebook/dinov2-small", 70
+BASE = "facebook/dinov2-small"
+IMAGE_SIZE = 70
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 TASKS = [NAMES[start : start + 2] for start in range(0, 10, 2)]
-TRAINING_IMAGES, TEST_IMAGES = slice(0, 40), slice(40, 70)  # of each digit
+TRAINING_IMAGES = slice(0, 40)
+TEST_IMAGES = slice(40, 70)  # of each digit
 
 
 def demo(options: Namespace) -> None:
     require_extra("demo", "sklearn", "The demo's digits")
-    base, training = AutoModel.from_pretrained(BASE), TrainingConfig(augmentation="none")  # digits do not mirror
+    base = AutoModel.from_pretrained(BASE)
+    training = TrainingConfig(augmentation="none")  # digits do not mirror
     model = get_continual_model(base, RainbowPromptConfig(image_size=IMAGE_SIZE))
     trainers = {
         "RainbowPrompt": ContinualTrainer(model, training),
@@ -36,7 +39,8 @@ def demo(options: Namespace) -> None:
     }
     rows = []
     for names in TASKS:
-        task, data = " and ".join(names), digits(names, TRAINING_IMAGES)
+        task = " and ".join(names)
+        data = digits(names, TRAINING_IMAGES)
         for trainer in trainers.values():
             trainer.train_task(data, task)
         test = digits(model.class_names, TEST_IMAGES)

@@ -5,10 +5,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..data.names import clean_name
-from ..explanation import draw, grad_cams
 from ..model import AutoContinualModel
-from ..settings import refuse_unknown
+from ..serving.grad_cam import draw, grad_cams
 from ..storage.files import write_atomically
+from ..utils.settings import refuse_unknown
 from .output import show
 
 

@@ -4,8 +4,8 @@ import logging
 from argparse import Namespace
 from pathlib import Path
 
-from ..export import export_onnx
 from ..model import AutoContinualModel
+from ..serving.onnx_export import export_onnx
 from .output import show
 
 

@@ -15,11 +15,11 @@ from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_for, method_named
 from ..model import AutoContinualModel, ContinualModel, get_continual_model
-from ..settings import checked, refuse_unknown
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
 from ..training.checkpoint import remove_checkpoints
 from ..training.config import TrainingConfig
 from ..training.trainer import ContinualTrainer, TaskReport, default_accelerator
+from ..utils.settings import checked, refuse_unknown
 from .inputs import read_data, read_settings
 from .output import show
 
@@ -27,7 +27,8 @@ CHECKPOINTS = ".checkpoints"
 
 
 def learn(options: Namespace) -> None:
-    folder, settings = Path(options.model).expanduser(), read_settings(options)
+    folder = Path(options.model).expanduser()
+    settings = read_settings(options)
     refuse_occupied(folder)
     method = open_folder(folder).manifest.method if holds_model(folder) else settings.get("method", DEFAULT_METHOD)
     config_class = method_named(checked("method", settings.get("method", method), str)).config_class
@@ -86,12 +87,14 @@ def _saved_model(folder: Path, settings: dict[str, Any]) -> ContinualModel:
         model = ContinualModel.from_pretrained(load_base(checked("base", settings["base"], str)), folder)
     else:
         model = AutoContinualModel.from_pretrained(folder)
-    config, method = model.config, method_for(model.config).name
+    config = model.config
+    method = method_for(model.config).name
     if settings.get("method", method) != method:
         raise ValueError(f"{folder} was created with the method {method}, which cannot change.")
     wanted = replace(config, **_method_settings(settings))
     for name in _method_settings(settings):
-        old, new = getattr(config, name), getattr(wanted, name)
+        old = getattr(config, name)
+        new = getattr(wanted, name)
         if name in config.adjustable:
             setattr(config, name, old | new if isinstance(old, dict) else new)
         elif new != old:

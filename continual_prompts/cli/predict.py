@@ -9,10 +9,10 @@ from ..data.batches import in_threads, progress_bar
 from ..data.folders import find_images
 from ..data.frames import Frames
 from ..data.images import UnreadableImageError
-from ..devices import quickest_batch_size
 from ..model import AutoContinualModel
-from ..settings import Count, checked
 from ..training.trainer import default_accelerator
+from ..utils.devices import quickest_batch_size
+from ..utils.settings import Count, checked
 from .output import complain, show
 
 

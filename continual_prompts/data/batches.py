@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-from ..processes import is_main_process
+from ..utils.processes import is_main_process
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

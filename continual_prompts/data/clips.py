@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from PIL import Image
 
-from ..extras import require_extra
+from ..utils.extras import require_extra
 from .images import EncodedImage, UnreadableImageError, refuse_too_large
 
 SEGMENTS = 3
@@ -50,7 +50,9 @@ def _open(file: BinaryIO) -> Any:
 def _count_frames(file: BinaryIO) -> int:
     """From the packets, which takes no decoding. Headers often have no count, or a wrong one."""
     with _open(file) as container:
-        stream, count, seconds = next(iter(container.streams.video), None), 0, 0.0
+        stream = next(iter(container.streams.video), None)
+        count = 0
+        seconds = 0.0
         if stream is None or stream.codec_context is None:
             raise ValueError("it holds no video in a supported codec")
         refuse_too_large(stream.width, stream.height)
@@ -78,7 +80,8 @@ def _stated_seconds(container: Any) -> float:
 def _decode(file: BinaryIO, wanted: list[int]) -> list[Image.Image]:
     """To the end, whichever frames are wanted: a clip that was checked must not fail later, in training."""
     with _open(file) as container:
-        found, frame = {}, None
+        found = {}
+        frame = None
         for index, frame in enumerate(container.decode(video=0)):
             if index in wanted:
                 found[index] = frame

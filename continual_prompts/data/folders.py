@@ -32,7 +32,8 @@ def read_class_folders(root: Path) -> tuple[list[str], list[str]]:
     _refuse_splits(root, [folder for folder in folders if any(map(_is_image, _files(folder)))])
     if loose := [path for path in entries if _is_image(path) and not path.is_dir()]:
         raise ValueError(f"{loose[0]} has no class: {root} must hold a folder per class, with the images inside.")
-    images, labels = [], []
+    images = []
+    labels = []
     for folder in folders:
         if not (found := find_images(folder)):
             logger.warning("Ignoring %s, which holds no images.", folder)

@@ -84,7 +84,8 @@ def _cells(path: Path, text: str, separator: str) -> Iterator[tuple[str, list[st
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         for row in reader:
-            where, cells = f"{path}, line {reader.line_num}", [cell.strip() for cell in row]
+            where = f"{path}, line {reader.line_num}"
+            cells = [cell.strip() for cell in row]
             if any(cells):
                 yield where, cells
     except csv.Error as error:

@@ -1,28 +1,27 @@
 """Passes over a set of labelled images."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..devices import quickest_batch_size, send
-from ..processes import Processes
+from ..utils.devices import quickest_batch_size, send
+from ..utils.processes import Processes
 from .batches import in_threads, progress_bar
 from .labelled import LabelledImages
 from .preprocessing import Preprocessing
 
 
 @dataclass
-class TaskData:
-    """What a method sees of a task's images: unaugmented passes, in which every image counts once."""
+class TaskImages:
+    """Unaugmented passes over labelled images, in which every image counts once."""
 
     images: LabelledImages
     labels: Tensor  # [images], indices into the model's class names
     preprocessing: Preprocessing
     device: torch.device
     processes: Processes
-    queries: Tensor = field(init=False)  # [images, feature size]: the one feature that is kept of each, for one task
 
     def __len__(self) -> int:
         return len(self.images)
@@ -43,7 +42,8 @@ class TaskData:
     def encode(self, encode: Callable[[Tensor], Tensor], rows: Sequence[int] | None = None) -> Tensor:
         """The whole of `stream`, as one tensor."""
         # Filled in place: many small results kept between large buffers would fragment the heap.
-        whole, filled = torch.empty(0), 0
+        whole = torch.empty(0)
+        filled = 0
         for _, part in self.stream(encode, rows):
             if not filled:
                 whole = part.new_empty(len(self) if rows is None else len(rows), *part.shape[1:])
@@ -51,10 +51,16 @@ class TaskData:
             filled += len(part)
         return whole
 
-    def query_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The queries and their labels, in pieces small enough to widen."""
-        return zip(self.queries.split(256), self.labels.split(256), strict=True)
+    def with_queries(self, queries: Tensor) -> "TaskData":
+        return TaskData(self.images, self.labels, self.preprocessing, self.device, self.processes, queries)
 
     def _own_pixels(self, batch: Sequence[int]) -> Tensor:
-        sources = (self.images.image(batch[index]) for index in self.processes.share(len(batch)))
+        sources = (self.images.image(batch[index]) for index in self.processes.shard(len(batch)))
         return self.preprocessing.pixel_values([self.preprocessing.frames(source) for source in sources])
+
+
+@dataclass
+class TaskData(TaskImages):
+    """What a method sees of a task's images."""
+
+    queries: Tensor  # [images, feature size]: the one feature that is kept of each, for one task

@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import torch
 from PIL import ImageOps
+from pydantic import Field
 from torch import Tensor
 
-from ..settings import Count, Positive, Range, Settings
+from ..utils.settings import Count, Positive, Settings
 from .frames import Frames, load_frames
 from .images import ImageSource
 
@@ -23,10 +24,10 @@ Box = tuple[float, float, float, float]
 class Preprocessing(Settings):
     """An image processor's steps as plain numbers, so that a saved model does not depend on transformers' classes."""
 
-    size: Annotated[int, Range("from 1 to 2048 pixels", 1, 2048)]
+    size: Annotated[int, Field(ge=1, le=2048, description="from 1 to 2048 pixels")]
     resize: Count  # the image's edge before its centre is cut to `size`
     keep_aspect: bool  # whether `resize` is the shorter edge, or both
-    resample: Annotated[int, Range("one of Pillow's filters, 0 to 5", 0, 5)]
+    resample: Annotated[int, Field(ge=0, le=5, description="one of Pillow's filters, 0 to 5")]
     mean: tuple[float, ...]  # by channel, on the scale 0 to 255
     std: tuple[Positive, ...]
 
@@ -83,7 +84,8 @@ class Preprocessing(Settings):
             start = (resized - self.size) // 2
             return start * edge / resized, (start + self.size) * edge / resized
 
-        (left, right), (top, bottom) = span(width), span(height)
+        (left, right) = span(width)
+        (top, bottom) = span(height)
         return left, top, right, bottom
 
 
@@ -93,7 +95,10 @@ def _edge(size: Any) -> int:
 
 def _random_box(width: int, height: int, rng: random.Random) -> Box:
     """The usual random resized crop: 8% to all of the area, at an aspect ratio from 3:4 to 4:3."""
-    area, aspect = rng.uniform(0.08, 1) * width * height, (4 / 3) ** rng.uniform(-1, 1)
-    crop_width, crop_height = min(width, math.sqrt(area * aspect)), min(height, math.sqrt(area / aspect))
-    left, top = rng.uniform(0, width - crop_width), rng.uniform(0, height - crop_height)
+    area = rng.uniform(0.08, 1) * width * height
+    aspect = (4 / 3) ** rng.uniform(-1, 1)
+    crop_width = min(width, math.sqrt(area * aspect))
+    crop_height = min(height, math.sqrt(area / aspect))
+    left = rng.uniform(0, width - crop_width)
+    top = rng.uniform(0, height - crop_height)
     return left, top, min(width, left + crop_width), min(height, top + crop_height)

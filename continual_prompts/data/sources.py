@@ -100,7 +100,8 @@ def _decode_all(sources: Sequence[ImageSource], skip_unreadable: bool) -> dict[i
         except UnreadableImageError as error:
             return UnreadableImageError(str(error))  # without the traceback, which holds the image
 
-    checksums, errors = {}, []
+    checksums = {}
+    errors = []
     outcomes = in_threads(decode, range(len(sources)))
     for row, outcome in enumerate(progress_bar(outcomes, "checking images", len(sources))):
         if isinstance(outcome, int):

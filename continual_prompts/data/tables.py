@@ -8,7 +8,7 @@ from typing import Any
 import datasets
 from datasets.utils.file_utils import xopen
 
-from ..settings import refuse_unknown
+from ..utils.settings import refuse_unknown
 from .clips import names_a_clip
 from .columns import CLIP_COLUMNS, Columns, label_text
 from .images import EncodedImage, ImageSource, UnreadableImageError
@@ -20,7 +20,9 @@ class ImageColumn(Sequence[ImageSource]):
     """Reads one row at a time, so that the images stay on disk."""
 
     def __init__(self, dataset: datasets.Dataset, column: str, root: Path) -> None:
-        self.rows, self.column, self.root = dataset.select_columns(column), column, root
+        self.rows = dataset.select_columns(column)
+        self.column = column
+        self.root = root
         feature = dataset.features[column]
         self.holds_clips = isinstance(feature, datasets.Video) or column.casefold() in CLIP_COLUMNS
         if isinstance(feature, _MEDIA):
@@ -35,7 +37,8 @@ class ImageColumn(Sequence[ImageSource]):
         cell = self.rows[index][self.column]
         if not isinstance(cell, dict):
             cell = {"path" if isinstance(cell, str) else "bytes": cell}
-        content, path = cell.get("bytes") or b"", cell.get("path") or ""
+        content = cell.get("bytes") or b""
+        path = cell.get("path") or ""
         is_clip = self.holds_clips or names_a_clip(path.partition("::")[0])
         if content or not path:
             return EncodedImage(f"row {index} of the data set", content, is_clip)
@@ -78,8 +81,10 @@ def read_dataset(dataset: datasets.Dataset, columns: Columns, root: Path) -> tup
         typed = [name for name, feature in dataset.features.items() if isinstance(feature, feature_type)]
         return columns.pick(role, dataset.column_names, "the data set", typed)
 
-    images, label = ImageColumn(dataset, pick("image", _MEDIA), root), pick("label", datasets.ClassLabel)
-    values, names = dataset.select_columns(label)[:][label], getattr(dataset.features[label], "names", [])
+    images = ImageColumn(dataset, pick("image", _MEDIA), root)
+    label = pick("label", datasets.ClassLabel)
+    values = dataset.select_columns(label)[:][label]
+    names = getattr(dataset.features[label], "names", [])
     if names:
         by_id = dict(enumerate(names))  # -1 marks an unlabelled row
         values = [by_id.get(value) for value in values]

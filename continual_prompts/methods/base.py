@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,14 @@ from torch import Tensor, nn
 from ..backbones import Backbone
 from ..backbones.lora import has_adapter
 from ..data.passes import TaskData
-from ..devices import send
+from ..state.model_state import ModelState
+from ..state.task import Task, classes_of
+from ..utils.devices import send
+from ..utils.lazy import Lazy
+from ..utils.modules import TensorGroup, shallow_copy
+from ..utils.tensors import Tensors
 from .cache import FeatureCache
 from .config import MethodConfig, Recipe
-from .knowledge import Knowledge, Task, TensorGroup, Tensors, classes_of
 
 Config = TypeVar("Config", bound=MethodConfig)
 
@@ -57,12 +62,14 @@ class Learner(nn.Module, ABC):
 
 
 class Method(nn.Module, ABC, Generic[Config]):
-    """Base of all methods. What they learn is kept in three places, each saved as a file of its own kind.
+    """Base of all methods.
+
+    An instance shows one state of the model. Learning and editing work on a copy, so predicting can go on meanwhile.
 
     Attributes:
-        task_tensors: For each task, what `end_task` returned.
+        task_tensors: For each finished task, what `end_task` returned.
         shared: What predicting needs and later tasks change. Set it through `share`.
-        memory: What only further learning needs. It stays on the CPU.
+        open_task: The task that is being learned, if any.
     """
 
     shared: TensorGroup
@@ -75,11 +82,41 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     def __init__(self, config: Config, backbone: Backbone) -> None:
         super().__init__()
-        self.config, self.backbone = config, backbone
+        self.config = config
+        self.backbone = backbone
         if config.lora_rank and has_adapter(backbone.image):
             raise ValueError("The base model has an adapter already. Call its merge_and_unload(), or set lora_rank=0.")
         self.cache: FeatureCache | None = None
-        self.restore(Knowledge((), (), {}, {}))
+        self._show(ModelState(), None)
+
+    def with_state(self, state: ModelState, open_task: Task | None = None) -> Self:
+        """A copy of this method that shows `state`."""
+        method = shallow_copy(self)
+        if _first_tensors(state) is not _first_tensors(self.state) or self.open_task:
+            method.backbone = self.backbone.with_frozen_lora(_first_tensors(state) or {})
+        method._show(state, open_task)
+        return method
+
+    def written_state(self) -> ModelState:
+        """The state that this copy shows, with what it has since put into `shared` and `memory`."""
+        shared = {name: tensor.cpu() for name, tensor in self.shared.as_dict().items()}
+        return replace(self.state, shared=shared, training=Lazy.of(dict(self.memory)))
+
+    def regrouped_state(self, state: ModelState, destinations: Tensor) -> ModelState:
+        """`state`, whose classes were merged or retired, after `regroup`."""
+        method = self.with_state(state)
+        method.regroup(destinations)
+        return method.written_state()
+
+    @cached_property
+    def memory(self) -> Tensors:
+        """What only further learning needs. It stays on the CPU, and is read from the model's files when first used."""
+        return dict(self.state.training.get())
+
+    @property
+    def tasks(self) -> list[Task]:
+        """The finished tasks, and then the open one."""
+        return [*self.state.tasks, self.open_task] if self.open_task else list(self.state.tasks)
 
     @property
     def recipe(self) -> Recipe:
@@ -126,14 +163,6 @@ class Method(nn.Module, ABC, Generic[Config]):
         """Scores [images] for one class that are worth explaining beside the model's logit, by title."""
         return {}
 
-    @contextmanager
-    def caching(self, cache: FeatureCache | None) -> Iterator[None]:
-        self.cache = cache
-        try:
-            yield
-        finally:
-            self.cache = None
-
     def features(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
         """`encode`, for classifiers: evaluation reuses these features from one task to the next."""
         return self.cache.fetch(self.encode, pixel_values, tasks) if self.cache else self.encode(pixel_values, tasks)
@@ -143,7 +172,7 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     @property
     def class_names(self) -> list[str]:
-        return classes_of(self.tasks)
+        return classes_of(self.tasks) if self.open_task else list(self.state.class_names)
 
     def stacked(self, name: str) -> Tensor:
         """The tensors called `name` of all finished tasks, joined along their first dimension."""
@@ -187,18 +216,19 @@ class Method(nn.Module, ABC, Generic[Config]):
         lowest = scores.new_full((scores.shape[0], 1 + len(self.class_names)), -torch.inf)  # retired ones go first
         return lowest.scatter_reduce(1, (1 + self.stacked_class_ids()).expand_as(scores), scores, "amax")[:, 1:]
 
-    def snapshot(self) -> Knowledge:
-        task_tensors = tuple(dict(group.named_buffers(remove_duplicate=False)) for group in self.task_tensors)
-        return Knowledge(tuple(self.tasks), task_tensors, self.shared.as_dict(), dict(self.memory))
-
-    def restore(self, knowledge: Knowledge) -> None:
+    def _show(self, state: ModelState, open_task: Task | None) -> None:
         device = self.backbone.device
-        self.tasks = list(knowledge.tasks)
-        self.task_tensors = nn.ModuleList(TensorGroup(tensors, device) for tensors in knowledge.task_tensors)
-        self.shared = TensorGroup(knowledge.shared, device)
+        self.state = state
+        self.open_task = open_task
+        self.task_tensors = nn.ModuleList(TensorGroup(tensors, device) for tensors in state.task_tensors)
+        self.shared = TensorGroup(state.shared, device)
         self._stacks: dict[tuple[str, torch.device], Tensor] = {}
-        self.memory = dict(knowledge.memory)
-        self.backbone.freeze_lora(knowledge.task_tensors[0] if knowledge.task_tensors else {})
+        vars(self).pop("memory", None)
 
     def _by_class(self, numbers: Mapping[str, int]) -> Tensor:
         return send(torch.tensor([numbers[name] for name in self.class_names], dtype=torch.long), self.backbone.device)
+
+
+def _first_tensors(state: ModelState) -> Tensors | None:
+    """The first task's, among which is the LoRA."""
+    return state.task_tensors[0] if state.tasks else None

@@ -31,7 +31,8 @@ class TextMethodConfig(MethodConfig):
         words = self.class_texts.get(class_name, readable(class_name))
         if not words.strip():
             raise ValueError(f"The class {class_name!r} has an empty text. Give it one with class_texts.")
-        tokens, room = encoder.tokenize(template.replace("{}", words)), encoder.max_length - prompt_length - 2
+        tokens = encoder.tokenize(template.replace("{}", words))
+        room = encoder.max_length - prompt_length - 2
         if len(tokens) > room:
             raise ValueError(
                 f"The text of the class {class_name!r} takes {len(tokens)} tokens, and {max(room, 0)} fit. "

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from ..data.preprocessing import Augmentation
-from ..settings import Count, Index, Settings, Share
+from ..utils.settings import Count, Fraction, Index, Settings
 
 Classifier = Literal["statistics", "paper"]
 
@@ -32,7 +32,11 @@ class MethodConfig(Settings):
     classifier: Classifier = "paper"
     priors: Literal["uniform", "empirical"] = "uniform"
     projection_size: Index | None = None
-    second_pass_threshold: Share = 0.7
+    second_pass_threshold: Fraction = 0.7
+
+    @property
+    def uses_own_classifier(self) -> bool:
+        return self.classifier == "paper"
 
 
 @dataclass(frozen=True, kw_only=True)

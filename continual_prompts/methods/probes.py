@@ -5,17 +5,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backbones import Backbone
+from ..classifiers.class_sums import class_means, cosines
 from ..data.passes import TaskData
-from ..heads.statistics import class_means, cosines
+from ..state.task import Task
+from ..utils.tensors import Tensors
 from .base import Batch, Learner
-from .knowledge import Task, Tensors
 
 
 class LinearHead(nn.Module):
     def __init__(self, classes: int, size: int) -> None:
         super().__init__()
         # From zero: on a small task, a random head does not recover.
-        self.weight, self.bias = nn.Parameter(torch.zeros(classes, size)), nn.Parameter(torch.zeros(classes))
+        self.weight = nn.Parameter(torch.zeros(classes, size))
+        self.bias = nn.Parameter(torch.zeros(classes))
 
     def forward(self, features: Tensor) -> Tensor:
         return linear(features, self.weight, self.bias)

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from ..backbones import Backbone
 from ..backbones.text import Tokens
+from ..classifiers.class_sums import class_means, cosines
 from ..data.passes import TaskData
-from ..devices import rows_at, send
-from ..heads.statistics import class_means, cosines
-from ..settings import Count, Index, Positive, Share, Weight
+from ..state.task import Task
+from ..utils.devices import rows_at, send
+from ..utils.settings import Count, Fraction, Index, Positive, Weight
+from ..utils.tensors import Tensors
 from .base import Batch, Learner
 from .class_text import TextMethodConfig
 from .config import Classifier, Recipe
-from .knowledge import Task, Tensors
 from .registry import register_method
 from .text_prompts import TextPromptMethod, text_cosines
 
@@ -42,7 +43,7 @@ class ProTPSConfig(TextMethodConfig):
     contrastive_weight: Weight = 1.0
     prototype_rate: Positive = 0.01
     text_candidates: Count = 5
-    text_weight: Share = 0.2
+    text_weight: Fraction = 0.2
 
 
 class ProTPSLearner(Learner):
@@ -60,7 +61,9 @@ class ProTPSLearner(Learner):
         old_prototypes: Tensor,
     ) -> None:
         super().__init__()
-        self.config, self.names, self.old_names = config, names, old_names
+        self.config = config
+        self.names = names
+        self.old_names = old_names
         # Only their direction counts, and Adam turns longer vectors more slowly.
         self.prototypes = nn.Parameter(F.normalize(means) / config.prototype_rate)
         self.prompts = nn.Parameter(first_prompt.repeat(len(names), 1, 1))
@@ -74,7 +77,8 @@ class ProTPSLearner(Learner):
         names = [*self.names, *(self.old_names[index] for index in sampled.tolist())]
         prompts = scaled(rows_at(self.prompts, chosen), strength)
         texts = backbone.text.all_pairs(prompts, names)  # [images, names, size]
-        text, scale = text_cosines(features, texts), backbone.text.logit_scale
+        text = text_cosines(features, texts)
+        scale = backbone.text.logit_scale
         logits = scale * (vision + text[:, : len(self.names)]) / 2
         if batch.labels is None:
             return logits, {}
@@ -99,13 +103,17 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         return self.config.prompt_length
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
-        text, length = self.backbone.text, self.config.prompt_length
+        text = self.backbone.text
+        length = self.config.prompt_length
         means = class_means(data.queries, data.labels, task.class_ids)
         first_prompt = text.embed((list(text.tokenize(USUAL_PROMPT)) * length)[-length:])
-        old_names, old_prototypes = [], means[:0]
+        old_names = []
+        old_prototypes = means[:0]
         if self.task_tensors:
-            names, entries = self.stored_names(), self.earlier_entries(task)
-            old_names, old_prototypes = [names[entry] for entry in entries], self.stacked("prototypes")[entries]
+            names = self.stored_names()
+            entries = self.earlier_entries(task)
+            old_names = [names[entry] for entry in entries]
+            old_prototypes = self.stacked("prototypes")[entries]
         return ProTPSLearner(self.config, means, first_prompt, self.name_tokens(task), old_names, old_prototypes)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
@@ -113,7 +121,8 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         return super().end_task(task, data, learner) | {"prototypes": F.normalize(learner.prototypes)}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        features, encoder = self.features(pixel_values), self.backbone.text
+        features = self.features(pixel_values)
+        encoder = self.backbone.text
         vision = cosines(features, self.stacked("prototypes"))
         strength, chosen = vision.max(dim=1)
         texts = encoder.all_pairs(scaled(self.stacked("prompts")[chosen], strength), self.stored_names())
@@ -124,7 +133,9 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
 
     def reconsider(self, queries: Tensor, logits: Tensor) -> Tensor:
         """The best class picks the prompt, and the text shares out the best classes' probability anew."""
-        encoder, names, weight = self.backbone.text, self.stored_names(), self.config.text_weight
+        encoder = self.backbone.text
+        names = self.stored_names()
+        weight = self.config.text_weight
         best, candidates = logits.topk(min(self.config.text_candidates, logits.shape[1]))
         entries = self.latest_entries()[candidates]  # [images, candidates]
         strength = F.cosine_similarity(queries, self.stacked("prototypes")[entries[:, 0]])
@@ -135,8 +146,10 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
 
     def further_scores(self, pixel_values: Tensor, class_id: int) -> Tensors:
         """Figure 1: the class's name behind its own learned prompt, and behind CLIP's usual one."""
-        encoder, entry = self.backbone.text, int(self.latest_entries()[class_id])
-        features, name = self.backbone.image(pixel_values), [self.stored_names()[entry]]
+        encoder = self.backbone.text
+        entry = int(self.latest_entries()[class_id])
+        features = self.backbone.image(pixel_values)
+        name = [self.stored_names()[entry]]
         strength = F.cosine_similarity(features.detach(), self.stacked("prototypes")[entry, None])
         learned = encoder.all_pairs(scaled(self.stacked("prompts")[entry], strength), name)
         usual = encoder.all_pairs(encoder.embed([encoder.tokenize(USUAL_PROMPT)]), name)
@@ -153,7 +166,8 @@ def scaled(prompts: Tensor, strength: Tensor) -> Tensor:
 
 def contrastive_loss(texts: Tensor, prototypes: Tensor, labels: Tensor) -> Tensor:
     """Eq. 3. The sum over all pairs of a text and a prototype is the product of two sums, so no pair is formed."""
-    texts, prototypes = F.normalize(texts, dim=-1), F.normalize(prototypes, dim=-1)
+    texts = F.normalize(texts, dim=-1)
+    prototypes = F.normalize(prototypes, dim=-1)
     own_texts = texts[torch.arange(len(labels), device=labels.device), labels]
     positive = (own_texts * rows_at(prototypes, labels)).sum(dim=-1)
     negatives = (texts.sum(dim=1) * prototypes.sum(dim=0)).sum(dim=-1) - positive

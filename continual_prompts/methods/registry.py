@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ..settings import refuse_unknown
+from ..utils.settings import refuse_unknown
 from .base import Method
 from .config import MethodConfig
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from ..backbones.text import Tokens
 from ..data.passes import TaskData
+from ..state.task import Task
+from ..utils.tensors import Tensors
 from .base import Learner, Method
 from .class_text import DEFAULT_CLIP, TextMethodConfig
-from .knowledge import Task, Tensors
 
 Config = TypeVar("Config", bound=TextMethodConfig)
 

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ..backbones import Backbone, Prefix
 from ..data.passes import TaskData
+from ..state.task import Task
+from ..utils.tensors import Tensors
 from .base import Config, Learner, Method
-from .knowledge import Task, Tensors
+from .predictor import same_task
 from .probes import linear
 
 
@@ -36,7 +38,7 @@ class VisualPromptMethod(Method[Config]):
         return self.encode_under(pixel_values, tasks)
 
     def check_task(self, task: Task) -> None:
-        if self.config.classifier == "paper" and len(task.class_names) == 1 and not self.learns_one_class:
+        if self.config.uses_own_classifier and len(task.class_names) == 1 and not self.learns_one_class:
             raise ValueError(
                 'With classifier="paper" only a task\'s own classes compete, so a task of one class teaches nothing. '
                 'Add a class, or use classifier="statistics".'
@@ -53,7 +55,7 @@ class VisualPromptMethod(Method[Config]):
         return self.best_by_class(linear(features, self.stacked("head/weight"), self.stacked("head/bias")))
 
     def newest_task(self, pixel_values: Tensor) -> Tensor:
-        return pixel_values.new_full(pixel_values.shape[:1], len(self.task_tensors) - 1, dtype=torch.long)
+        return same_task(pixel_values, len(self.task_tensors) - 1)
 
     def layers_or(self, given: Sequence[int] | None, usual: Iterable[int]) -> tuple[int, ...]:
         """The `given` layers, checked, or else the `usual` ones, as far as this model reaches."""

@@ -1,9 +1,10 @@
 """The model card."""
 
 import html
-import json
 import re
 from pathlib import Path
+
+from huggingface_hub import ModelCardData
 
 from .manifest import Manifest
 
@@ -21,14 +22,18 @@ def model_card(manifest: Manifest, location: str, existing: bytes) -> bytes:
 
 
 def _front_matter(manifest: Manifest) -> str:
-    lines = ["library_name: continual-prompts", "pipeline_tag: image-classification", "tags: [continual-learning]"]
+    metadata = ModelCardData(
+        library_name="continual-prompts", pipeline_tag="image-classification", tags=["continual-learning"]
+    )
     if manifest.base.name and not Path(manifest.base.name).is_absolute():
-        lines += [f"base_model: {json.dumps(manifest.base.name)}", "base_model_relation: adapter"]
-    return "\n".join(["---", *lines, "---"])
+        metadata["base_model"] = manifest.base.name
+        metadata["base_model_relation"] = "adapter"
+    return f"---\n{metadata.to_yaml()}\n---"
 
 
 def _body(manifest: Manifest, location: str) -> str:
-    base, measured = manifest.base, manifest.measurement
+    base = manifest.base
+    measured = manifest.measurement
     accuracy = "not measured since the last task"
     if measured:
         accuracy = f"{measured.accuracy:.1%}, on {measured.images} of the author's images in {measured.classes} classes"

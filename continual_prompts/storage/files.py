@@ -10,6 +10,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ..utils.lazy import Lazy
 from .manifest import FileRecord, Manifest
 
 PARTIAL_SUFFIX = ".partial"
@@ -29,8 +30,11 @@ class SavedModel(NamedTuple):
     locate: Callable[[str], Path]  # a file's place on this machine, after fetching it if need be
     is_local: bool
 
-    def is_on_disk(self, record: FileRecord) -> bool:
-        return self.is_local and self.locate(record.path).exists()
+    def tensors_later(self, record: FileRecord) -> Lazy[dict[str, Tensor]]:
+        """A folder's files are read now, since the next save into that folder deletes them."""
+        if self.is_local and self.locate(record.path).exists():
+            return Lazy.of(self.tensors(record))
+        return Lazy(lambda: self.tensors(record))
 
     def bundle(self) -> Bundle:
         return Bundle(self.manifest, {record.path: self.content(record) for record in self.manifest.files})

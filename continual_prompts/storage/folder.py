@@ -57,7 +57,8 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 
 def write_folder(folder: Path, bundle: Bundle) -> None:
-    manifest, card = bundle.manifest, folder / CARD_NAME
+    manifest = bundle.manifest
+    card = folder / CARD_NAME
     with locked(folder):
         if holds_model(folder):
             manifest.check_replaces(open_folder(folder).manifest, str(folder))

@@ -28,7 +28,8 @@ def open_model(path_or_repo: str | Path, revision: str | None = None, token: Tok
 
 
 def push(bundle: Bundle, repo_id: str, *, private: bool | None, token: Token, message: str | None) -> str:
-    api, manifest = HfApi(token=token), bundle.manifest
+    api = HfApi(token=token)
+    manifest = bundle.manifest
     try:
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     except Exception as error:  # the kind depends on the HTTP client, which differs between versions

@@ -10,7 +10,7 @@ from typing import Any, Self
 from ..backbones import BaseIdentity
 from ..data.names import distinct_classes
 from ..data.preprocessing import Preprocessing
-from ..settings import Count, Index, Settings, Share
+from ..utils.settings import Count, Fraction, Index, Settings
 
 MANIFEST_NAME = "continual_config.json"
 FORMAT_VERSION = 1
@@ -43,8 +43,8 @@ class TaskRecord(Settings):
 
 
 @dataclass(kw_only=True)
-class UndoRecord(Settings):
-    """The files that the last task replaced."""
+class StateFiles(Settings):
+    """The files that a later task may replace."""
 
     shared: FileRecord
     training: FileRecord
@@ -54,7 +54,7 @@ class UndoRecord(Settings):
 class Measurement(Settings):
     """The last evaluation since the last task."""
 
-    accuracy: Share
+    accuracy: Fraction
     images: Count
     classes: Count
 
@@ -69,7 +69,7 @@ class Manifest(Settings):
     tasks: tuple[TaskRecord, ...]
     shared: FileRecord
     training: FileRecord
-    undo: UndoRecord | None
+    undo: StateFiles | None  # as they were before the last task
     history: tuple[str, ...]  # each change's kind and digest, by which a save knows what it may replace
     steps_taken: Index  # by all tasks, so that a tracker's curve goes on where it stopped
     measurement: Measurement | None
@@ -83,7 +83,8 @@ class Manifest(Settings):
             if not isinstance(values, dict) or not isinstance(version := values.get("format_version"), int):
                 raise ValueError("It has no format_version.")
             if version <= FORMAT_VERSION:
-                checksum, manifest = values.pop("checksum", None), cls.from_dict(values)
+                checksum = values.pop("checksum", None)
+                manifest = cls.from_dict(values)
                 if checksum != manifest._checksum():
                     raise ValueError("Its tasks, classes or files are not the ones that were saved.")
                 return manifest

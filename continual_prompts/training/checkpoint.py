@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..lesson import Lesson
+from ..active_task import ActiveTask
 from ..storage.files import PARTIAL_SUFFIX, serialise, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -23,16 +23,18 @@ class Checkpoint:
     """Named after all that decides the run's result, so that a run can resume from no checkpoint but its own."""
 
     def __init__(
-        self, folder: str, run: str, lesson: Lesson, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
+        self, folder: str, run: str, active: ActiveTask, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
     ) -> None:
         self.path = Path(folder).expanduser() / PATTERN.replace("*", run[:16])
-        self.lesson, self.optimizer, self.scaler = lesson, optimizer, scaler
-        self.processes = lesson.data.processes
+        self.active = active
+        self.optimizer = optimizer
+        self.scaler = scaler
+        self.processes = active.data.processes
 
     def save(self, steps_done: int) -> None:
         if self.processes.rank != 0:
             return
-        tensors = {f"lesson/{name}": tensor for name, tensor in self.lesson.state_dict().items()}
+        tensors = {f"trainable/{name}": tensor for name, tensor in self.active.trainable.state_dict().items()}
         for index, state in self.optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer-{index}/{name}": tensor for name, tensor in state.items()}
         for name, number in self.scaler.state_dict().items():
@@ -50,12 +52,12 @@ class Checkpoint:
         for path, tensor in tensors.items():
             group, _, name = path.partition("/")
             groups[group][name] = tensor
-        self.lesson.load_state_dict(groups["lesson"])
+        self.active.trainable.load_state_dict(groups["trainable"])
         state = {int(name.partition("-")[2]): group for name, group in groups.items() if name.startswith("optimizer")}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
         self.scaler.load_state_dict({name: tensor.item() for name, tensor in groups["scaler"].items()})
         steps_done = int(groups["run"]["steps_done"])
-        logger.warning("Resuming %s after step %d.", self.lesson.task.name, steps_done)
+        logger.warning("Resuming %s after step %d.", self.active.task.name, steps_done)
         return steps_done
 
     def _read(self) -> dict[str, Tensor] | None:

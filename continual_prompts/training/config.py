@@ -8,7 +8,7 @@ import torch
 
 from ..data.preprocessing import Augmentation
 from ..methods.config import Recipe
-from ..settings import Count, Index, Positive, Settings
+from ..utils.settings import Count, Index, Positive, Settings
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..data.labelled import LabelledImages
 from ..data.names import clean_name, refuse_lookalikes
-from ..data.passes import TaskData
-from ..model import ContinualModel
-from ..processes import Processes
-from ..settings import refuse_unknown
+from ..data.passes import TaskImages
+from ..data.preprocessing import Preprocessing
+from ..methods.predictor import Predictor
+from ..utils.processes import Processes
+from ..utils.settings import refuse_unknown
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +32,15 @@ class EvaluationReport:
 
 
 def evaluate(
-    model: ContinualModel, images: LabelledImages, classes: Sequence[str] | None, processes: Processes
+    predictor: Predictor,
+    preprocessing: Preprocessing,
+    images: LabelledImages,
+    classes: Sequence[str] | None,
+    processes: Processes,
 ) -> EvaluationReport:
-    ids = {name: index for index, name in enumerate(model.class_names)}
+    state = predictor.state
+    device = predictor.method.backbone.device
+    ids = {name: index for index, name in enumerate(state.class_names)}
     refuse_lookalikes([*ids, *images.class_names])
     unknown = [name for name in images.class_names if name not in ids]
     if isinstance(classes, str):
@@ -48,11 +55,13 @@ def evaluate(
     if unknown and classes is None:
         logger.warning("Leaving out %d class(es) that the model has not learned, such as %r.", len(unknown), unknown[0])
 
-    candidates = torch.tensor(sorted(ids.values()), device=model.device)
-    data, labels = TaskData(images, labels, model.preprocessing, model.device, processes), labels[rows]
-    answers = classify_rows(model, data, rows, lambda logits: candidates[logits[:, candidates].argmax(dim=1)])
+    candidates = torch.tensor(sorted(ids.values()), device=device)
+    data = TaskImages(images, labels, preprocessing, device, processes)
+    labels = labels[rows]
+    answers = classify_rows(predictor, data, rows, lambda logits: candidates[logits[:, candidates].argmax(dim=1)])
     by_classifier = {name: (answer == labels).double() for name, answer in answers.items()}
-    right, counts = by_classifier.pop("logits"), labels.bincount(minlength=len(model.class_names))
+    right = by_classifier.pop("logits")
+    counts = labels.bincount(minlength=len(state.class_names))
     right_by_class = labels.bincount(right, minlength=len(counts))
     return EvaluationReport(
         accuracy=float(right.mean()),
@@ -60,7 +69,7 @@ def evaluate(
         per_class={name: float(right_by_class[i] / counts[i]) for name, i in ids.items() if counts[i]},
         per_task={
             task.name: float(right_by_class[task.live_ids].sum() / counts[task.live_ids].sum())
-            for task in model.method.tasks
+            for task in state.tasks
             if counts[task.live_ids].any()
         },
         per_classifier={name: float(column.mean()) for name, column in by_classifier.items()},
@@ -70,13 +79,13 @@ def evaluate(
 
 
 def classify_rows(
-    model: ContinualModel, data: TaskData, rows: Sequence[int], keep: Callable[[Tensor], Tensor]
+    predictor: Predictor, data: TaskImages, rows: Sequence[int], keep: Callable[[Tensor], Tensor]
 ) -> dict[str, Tensor]:
     """What `keep` makes of the logits of the images in `rows`, for "logits" and each partial classifier."""
     classifiers: list[str] = []
 
     def classify(pixel_values: Tensor) -> Tensor:  # [images, classifiers, ...]
-        logits = model.classify(pixel_values)
+        logits = predictor.classify(pixel_values)
         classifiers[:] = logits
         return torch.stack([keep(one) for one in logits.values()], dim=1)
 

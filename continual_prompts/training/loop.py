@@ -12,11 +12,11 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
+from ..active_task import ActiveTask, sum_losses
 from ..data.batches import progress_bar
-from ..lesson import Lesson, sum_losses
 from ..methods.base import Batch
-from ..methods.knowledge import Tensors
 from ..storage.files import serialise
+from ..utils.tensors import Tensors
 from .checkpoint import Checkpoint
 from .config import TrainingConfig, training_dtype
 from .steps import Part, Steps, seeded
@@ -26,64 +26,76 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adam": Adam, "sgd": partial
 
 
 class _Objective(nn.Module):
-    def __init__(self, lesson: Lesson, dtype: torch.dtype) -> None:
+    def __init__(self, active: ActiveTask, dtype: torch.dtype) -> None:
         super().__init__()
-        self.lesson, self.dtype = lesson, dtype
+        self.trainable = active.trainable
+        self.run_task = active.forward  # not the task itself, whose frozen modules Accelerate would wrap too
+        self.device = active.data.device
+        self.dtype = dtype
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensors]:
-        with torch.autocast(self.lesson.data.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            _, losses = self.lesson(batch)
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            _, losses = self.run_task(batch)
         # Distributed training waits for every parameter's gradient, so the unused ones get zeros.
         unused = sum(parameter.flatten()[0] for parameter in self.parameters())
         return sum_losses(losses) + 0 * unused, losses
 
 
 class TrainingLoop:
-    def __init__(self, lesson: Lesson, config: TrainingConfig, accelerator: Accelerator) -> None:
-        self.lesson, self.config, self.accelerator = lesson, config, accelerator
-        self.processes, device = lesson.data.processes, lesson.data.device
-        self.recipe = recipe = config.applied_to(lesson.method.recipe)
+    def __init__(self, active: ActiveTask, config: TrainingConfig, accelerator: Accelerator) -> None:
+        self.active = active
+        self.config = config
+        self.accelerator = accelerator
+        self.processes = active.data.processes
+        device = active.data.device
+        self.recipe = recipe = config.applied_to(active.method.recipe)
         accumulation = config.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
-        self.steps = Steps(lesson, config.seed, recipe.batch_size, accumulation, recipe.augmentation)
-        self.step_count = config.step_count(recipe, len(lesson.data), self.steps.images_per_step)
+        self.steps = Steps(active, config.seed, recipe.batch_size, accumulation, recipe.augmentation)
+        self.step_count = config.step_count(recipe, len(active.data), self.steps.images_per_step)
         self.dtype = training_dtype(config.precision, accelerator.mixed_precision, device)
         scale = self.steps.images_per_step / recipe.rate_batch_size if recipe.rate_batch_size else 1
-        groups = lesson.parameter_groups(scale * recipe.learning_rate, config.lora_learning_rate)
+        groups = active.trainable.parameter_groups(scale * recipe.learning_rate, config.lora_learning_rate)
         self.optimizer = _OPTIMIZERS[recipe.optimizer](groups, weight_decay=recipe.weight_decay, fused=True)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         # A process's Accelerator has one precision for good, so float16 may need a loss scaler of our own.
         self.scaler = accelerator.scaler or torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.recent_losses: list[Tensors] = []
 
-    def run(self, first_logged_step: int) -> dict[str, float]:
+    def run(self) -> dict[str, float]:
         """Train, and return the mean losses of the last steps."""
-        config, run, checkpoint = self.config, self._run_digest(), None
+        config = self.config
+        run = self._run_digest()
+        checkpoint = None
         self.processes.check_agree(run)
         if config.checkpoint_dir:
-            checkpoint = Checkpoint(config.checkpoint_dir, run, self.lesson, self.optimizer, self.scaler)
-        start, losses = checkpoint.resume() if checkpoint else 0, {}
+            checkpoint = Checkpoint(config.checkpoint_dir, run, self.active, self.optimizer, self.scaler)
+        start = checkpoint.resume() if checkpoint else 0
+        losses = {}
         steps = self.steps.between(start, self.step_count)
-        bar = progress_bar(steps, self.lesson.task.name, self.step_count, brief=False, initial=start)
+        bar = progress_bar(steps, self.active.task.name, self.step_count, brief=False, initial=start)
         with bar, self._prepared() as objective, torch.enable_grad():
             for step, parts in enumerate(bar, start):
                 self._step(objective, step, parts)
-                done, last = step + 1, step + 1 == self.step_count
+                done = step + 1
+                last = step + 1 == self.step_count
                 saving = checkpoint and (last or done % config.checkpoint_steps == 0)
                 if last or saving or done % REPORT_STEPS == 0:
                     losses = self._mean_losses(done)
                     bar.set_postfix(loss=f"{losses['total']:.3f}", refresh=False)
                     logged = {f"loss/{name}": loss for name, loss in losses.items()}
-                    self.accelerator.log(logged, step=first_logged_step + done)
+                    self.accelerator.log(logged, step=self.active.before.steps_taken + done)
                 if checkpoint and saving:
                     checkpoint.save(done)
         return losses
 
     def _step(self, objective: nn.Module, step: int, parts: list[Part]) -> None:
-        accelerator, scaler, progress = self.accelerator, self.scaler, step / self.step_count
+        accelerator = self.accelerator
+        scaler = self.scaler
+        progress = step / self.step_count
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * self.lesson.trained.schedule(progress)
+            group["lr"] = peak * self.active.learner.schedule(progress)
         with seeded(*self.steps.key, "progress", step):
-            self.lesson.set_progress(progress)
+            self.active.set_progress(progress)
         for part in parts:
             with (
                 seeded(*self.steps.key, "step", step),
@@ -97,7 +109,7 @@ class TrainingLoop:
             self.recent_losses.append(weighted | {"steps": torch.tensor(part.weight)})
         scaler.unscale_(self.optimizer)
         if self.recipe.max_grad_norm:
-            nn.utils.clip_grad_norm_(self.lesson.parameters(), self.recipe.max_grad_norm)
+            nn.utils.clip_grad_norm_(self.active.trainable.parameters(), self.recipe.max_grad_norm)
         scaler.step(self.optimizer)
         scaler.update()
         self.optimizer.zero_grad()
@@ -110,34 +122,34 @@ class TrainingLoop:
         for losses in (losses for process in self.processes.gather(own) for losses in process):
             for name, value in losses.items():
                 sums[name] += value
-        steps, total = sums.pop("steps"), sum(sums.values())
+        steps = sums.pop("steps")
+        total = sum(sums.values())
         if not math.isfinite(total):
             raise FloatingPointError(
-                f"The loss of {self.lesson.task.name} is not finite by step {steps_done}. "
+                f"The loss of {self.active.task.name} is not finite by step {steps_done}. "
                 'Try a lower learning rate, or precision="fp32".'
             )
         return {name: value / steps for name, value in {"total": total, **sums}.items()}
 
     @contextmanager
     def _prepared(self) -> Iterator[nn.Module]:
-        encoder = self.lesson.method.backbone.image
-        was_checkpointing = encoder.gradient_checkpointing
-        encoder.gradient_checkpointing |= self.config.gradient_checkpointing
-        encoder.compiles_layers = self.config.compile
-        objective = self.accelerator.prepare(_Objective(self.lesson, self.dtype).train())
+        config = self.config
+        encoder = self.active.method.backbone.image
+        objective = self.accelerator.prepare(_Objective(self.active, self.dtype).train())
         try:
-            yield objective
+            with encoder.training_steps(gradient_checkpointing=config.gradient_checkpointing, compiled=config.compile):
+                yield objective
         finally:
-            encoder.gradient_checkpointing, encoder.compiles_layers = was_checkpointing, False
             # free_memory() would also drop whatever the caller has prepared on this Accelerator.
             self.accelerator._models[:] = [model for model in self.accelerator._models if model is not objective]
 
     def _run_digest(self) -> str:
-        lesson, config = self.lesson, self.config
+        active = self.active
+        config = self.config
         schedule = (config.seed, self.peak_rates, self.recipe, self.step_count, self.steps.images_per_step)
-        subject = (lesson.method.config, lesson.data.preprocessing, lesson.method.backbone.identity.fingerprint.signs)
-        classes = (lesson.method.class_names, lesson.data.images.digest)
+        subject = (active.method.config, active.data.preprocessing, active.method.backbone.identity.fingerprint.signs)
+        classes = (active.method.class_names, active.data.images.digest)
         digest = hashlib.sha256(repr((schedule, subject, self.scaler.is_enabled(), classes)).encode())
-        for tensors in lesson.before.task_tensors:
+        for tensors in active.before.task_tensors:
             digest.update(serialise(tensors))
         return digest.hexdigest()

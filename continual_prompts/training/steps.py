@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..active_task import ActiveTask
 from ..data.batches import in_threads
 from ..data.preprocessing import Augmentation
-from ..devices import send
-from ..lesson import Lesson
 from ..methods.base import Batch
-from ..processes import Processes
+from ..utils.devices import send
+from ..utils.processes import Processes
 
 
 class Part(NamedTuple):
@@ -38,12 +38,14 @@ def seeded(*keys: object) -> Iterator[None]:
 
 class Steps:
     def __init__(
-        self, lesson: Lesson, seed: int, batch_size: int, accumulation: int, augmentation: Augmentation
+        self, active: ActiveTask, seed: int, batch_size: int, accumulation: int, augmentation: Augmentation
     ) -> None:
-        self.data, self.key = lesson.data, (seed, lesson.task.index)
-        self.labels = lesson.own_labels(lesson.data.labels).cpu()
-        self.reads_pixels = lesson.reads_pixels or augmentation != "none"
-        self.accumulation, self.augmentation = accumulation, augmentation
+        self.data = active.data
+        self.key = (seed, active.task.index)
+        self.labels = active.own_labels(active.data.labels).cpu()
+        self.reads_pixels = active.reads_pixels or augmentation != "none"
+        self.accumulation = accumulation
+        self.augmentation = augmentation
         self.images_per_step = batch_size * accumulation * self.data.processes.size
 
     def between(self, start: int, stop: int) -> Iterator[list[Part]]:
@@ -63,8 +65,8 @@ class Steps:
 
     def _load(self, step: tuple[int, Tensor]) -> list[Part]:
         epoch, rows = step
-        own = rows[list(self.data.processes.share(len(rows)))]
-        shares = (Processes(index, self.accumulation).share(len(own)) for index in range(self.accumulation))
+        own = rows[list(self.data.processes.shard(len(rows)))]
+        shares = (Processes(index, self.accumulation).shard(len(own)) for index in range(self.accumulation))
         parts = [Part(self._batch(epoch, own[list(share)]), len(share) / len(rows)) for share in shares if share]
         return parts or [Part(self._batch(epoch, rows[:1]), 0.0)]  # a process without images still joins the step
 
@@ -72,7 +74,8 @@ class Steps:
         draws = torch.tensor([_random(*self.key, "draw", epoch, row).random() for row in rows.tolist()])
         if not self.reads_pixels:
             return Batch(None, self.labels[rows], self.data.queries[rows], draws)
-        preprocessing, images = self.data.preprocessing, self.data.images
+        preprocessing = self.data.preprocessing
+        images = self.data.images
         frames = [
             preprocessing.frames(images.image(row), self.augmentation, _random(*self.key, epoch, row))
             for row in rows.tolist()

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
+from ..active_task import ActiveTask, name_for_task
 from ..data.sources import EVALUATION_SPLITS, load_images
-from ..lesson import name_for_task
 from ..methods.cache import FeatureCache
 from ..model import ContinualModel
-from ..processes import Processes
 from ..storage.manifest import Measurement
+from ..utils.processes import Processes
 from .config import TrainingConfig
 from .evaluation import EvaluationReport, evaluate
 from .loop import TrainingLoop
@@ -42,27 +42,31 @@ class ContinualTrainer:
             raise TypeError(f"model must come from get_continual_model(), and is a {type(model).__name__}.")
         self.accelerator = accelerator or default_accelerator()
         self.processes = _processes_of(self.accelerator)
-        self.model, self.config = model.to(self.accelerator.device), config or TrainingConfig()
+        self.model = model.to(self.accelerator.device)
+        self.config = config or TrainingConfig()
         self._caches: dict[int, FeatureCache] = {}
 
     def train_task(self, data: Any, name: str | None = None) -> TaskReport:
         """Learn the classes in `data`. If that fails or is interrupted, the model stays as it was."""
-        model, config, started = self.model, replace(self.config), time.perf_counter()
+        model = self.model
+        config = replace(self.config)
+        started = time.perf_counter()
+        model.require_no_open_task("begin another")
         name = name_for_task(model.task_names, name)
-        images, known = load_images(data), set(model.class_names)
+        images = load_images(data)
+        known = set(model.class_names)
         self.processes.check_agree((images.digest, model.task_names, model.class_names))
-        key, steps, losses = (config.seed, len(model.task_names)), 0, {}
+        key = (config.seed, len(model.state.tasks))
         with seeded(*key, "begin"):
-            model.begin_task(images, name, processes=self.processes)
-        try:
-            if model.lesson is not None and model.lesson.learner is not None:
-                loop = TrainingLoop(model.lesson, config, self.accelerator)
-                steps, losses = loop.step_count, loop.run(model.archive.steps_taken)
-            with seeded(*key, "end"):
-                model.end_task(images)
-        finally:
-            model.cancel_task()  # does nothing once the task has ended
-        model.archive.steps_taken += steps
+            active = ActiveTask.begin(model.method, model.preprocessing, images, name, self.processes)
+        steps = 0
+        losses = {}
+        if active.trains:
+            loop = TrainingLoop(active, config, self.accelerator)
+            steps = loop.step_count
+            losses = loop.run()
+        with seeded(*key, "end"):
+            model.commit(active.finish(images, steps))
         return TaskReport(
             name=name,
             new_classes=[one for one in images.class_names if one not in known],
@@ -78,19 +82,21 @@ class ContinualTrainer:
 
         The model card quotes the last evaluation among all classes.
         """
-        model, images = self.model, load_images(data, split=EVALUATION_SPLITS)
+        model = self.model
+        images = load_images(data, split=EVALUATION_SPLITS)
         self.processes.check_agree((images.digest, model.task_names, model.class_names))
-        with model.method.caching(self._cache()):
-            report = evaluate(model, images, classes, self.processes)
+        model.require_no_open_task("evaluate")
+        predictor = model.predictor.with_cache(self._cache())
+        report = evaluate(predictor, model.preprocessing, images, classes, self.processes)
         if classes is None:
-            measured = {"images": report.images, "classes": len(report.per_class)}
-            model.archive.measurement = Measurement(accuracy=report.accuracy, **measured)
+            measurement = Measurement(accuracy=report.accuracy, images=report.images, classes=len(report.per_class))
+            model.measurements = {predictor.state.history: measurement}
         return report
 
     def _cache(self) -> FeatureCache | None:
         if torch.is_autocast_enabled(self.model.device.type):
             return None
-        undone = self.model.archive.undone_tasks  # after an undo, a task's number stands for another prompt
+        undone = self.model.state.undone_tasks  # after an undo, a task's number stands for another prompt
         self._caches = {undone: self._caches.get(undone) or FeatureCache()}
         return self._caches[undone]
 

@@ -21,7 +21,7 @@ from transformers import AutoModel
 from continual_prompts import ContinualTrainer, SimpleCILConfig, TrainingConfig, get_continual_model
 from continual_prompts.methods.cache import FeatureCache
 from continual_prompts.methods.registry import method_named
-from continual_prompts.metrics import auroc, calibration_error, forgetting
+from continual_prompts.training.metrics import auroc, calibration_error, forgetting
 
 
 def parse_arguments():
@@ -68,7 +68,8 @@ def where(dataset, mask):
 
 def by_place(dataset, keep):
     """The rows whose place among their class's rows passes `keep`."""
-    seen, places = Counter(), []
+    seen = Counter()
+    places = []
     for label in labels_of(dataset):
         places.append(seen[label])
         seen[label] += 1
@@ -80,8 +81,8 @@ def over_batches(model, dataset, function):
     return [function(model.preprocess(batch["image"]).to(model.device)) for batch in dataset.iter(16)]
 
 
-def logits_of(model, dataset):
-    batches = over_batches(model, dataset, model.classify)
+def logits_of(model, dataset, cache):
+    batches = over_batches(model, dataset, model.predictor.with_cache(cache).classify)
     return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
 
 
@@ -91,30 +92,32 @@ def run_method(options, base, train, test, seed):
     config = method_named(options.method).config_class(image_size=options.image_size, **settings)
     model = get_continual_model(base, config)
     trainer = ContinualTrainer(model, TrainingConfig(seed=seed, **training))
-    model.method.cache = FeatureCache()
+    cache = FeatureCache()
     labels = torch.from_numpy(labels_of(test))
-    tasks, matrix, result = labels // options.classes_per_task, [], {}
+    tasks = labels // options.classes_per_task
+    matrix = []
+    result = {}
     count = int(tasks.max()) + 1
     for task in range(count):
         trainer.train_task(where(train, labels_of(train) // options.classes_per_task == task))
         if options.final_only and task < count - 1:
             continue
         seen = tasks <= task
-        logits = logits_of(model, where(test, seen))
+        logits = logits_of(model, where(test, seen), cache)
         scores, answers = logits["logits"].softmax(dim=1).max(dim=1)
         right = answers == labels[seen]
         matrix.append([right[tasks[seen] == earlier].double().mean().item() for earlier in range(task + 1)])
         if task + 1 == count // 2:  # halfway, the classes still to come stand in for unknown ones
-            unknown = logits_of(model, where(test, ~seen))["logits"].softmax(dim=1).amax(dim=1)
+            unknown = logits_of(model, where(test, ~seen), cache)["logits"].softmax(dim=1).amax(dim=1)
             result["unknown_auroc"] = auroc(scores, unknown)
     result |= {"accuracy": right.double().mean().item(), "calibration_error": calibration_error(scores, right)}
     if not options.final_only:
         result["forgetting"] = forgetting(matrix)
-    if model.statistics:
-        result["query_is_prompted"] = model.statistics.query_is_prompted
+    if model.state.classifier:
+        result["query_is_prompted"] = model.state.classifier.query_is_prompted
         for threshold in (0.0, 1.0):  # never and always a second pass
             model.config.second_pass_threshold = threshold
-            logits[f"threshold_{threshold:.0f}"] = logits_of(model, test)["logits"]
+            logits[f"threshold_{threshold:.0f}"] = logits_of(model, test, cache)["logits"]
         first_scores = logits["threshold_0"].softmax(dim=1).amax(dim=1)
         result["second_pass_share"] = (first_scores < config.second_pass_threshold).double().mean().item()
     del logits["logits"]
@@ -146,7 +149,8 @@ def parse_setting(text):
 
 def main():
     options = parse_arguments()
-    base, (train, test) = AutoModel.from_pretrained(options.base), load_splits(options)
+    base = AutoModel.from_pretrained(options.base)
+    (train, test) = load_splits(options)
     for seed in options.seeds:
         started = time.perf_counter()
         result = (run_gaussian if options.method == "gaussian" else run_method)(options, base, train, test, seed)

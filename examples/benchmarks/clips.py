@@ -18,8 +18,10 @@ from transformers import AutoModel
 from continual_prompts import ContinualTrainer, RainbowPromptConfig, SimpleCILConfig, get_continual_model
 
 TASKS = [range(5), range(5, 10)]
-TRAINING_CLIPS, TEST_CLIPS = 15, 10  # of each class
-SIZE, FRAMES = 112, 24
+TRAINING_CLIPS = 15
+TEST_CLIPS = 10  # of each class
+SIZE = 112
+FRAMES = 24
 
 
 def write_clip(path, image, rng):

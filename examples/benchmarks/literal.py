@@ -18,7 +18,8 @@ class LiteralRainbowPrompt:
 
     def __init__(self, model, base):
         shared_weights = {id(parameter): parameter for parameter in base.parameters()}
-        self.model, self.base = model, copy.deepcopy(base, shared_weights)
+        self.model = model
+        self.base = copy.deepcopy(base, shared_weights)
         self.base.set_attn_implementation("eager")
 
     def begin_task(self, folder):
@@ -27,7 +28,8 @@ class LiteralRainbowPrompt:
 
     def train_epoch(self):
         """A query pass and a prompted pass at every step, on whole images."""
-        images, learner = self.images, self.model.lesson.learner
+        images = self.images
+        learner = self.model.active_task.learner
         optimizer = torch.optim.Adam(learner.parameters())
         for rows in torch.randperm(len(images)).split(BATCH_SIZE):
             pixels = self._pixels([images.image(row) for row in rows.tolist()])
@@ -61,7 +63,8 @@ class LiteralRainbowPrompt:
 
 @contextmanager
 def stock_matrix_products():
-    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    enabled = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False
     try:
         yield
     finally:

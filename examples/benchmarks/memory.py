@@ -10,7 +10,9 @@ import numpy as np
 from PIL import Image
 from transformers import ViTConfig, ViTImageProcessorPil, ViTModel
 
-CLASSES, SIZE, FEATURES = 10, 48, 96
+CLASSES = 10
+SIZE = 48
+FEATURES = 96
 
 
 def write_images(folder, count):
@@ -37,5 +39,6 @@ with tempfile.TemporaryDirectory() as name:
     for count in (5_000, 50_000):
         write_images(images := root / f"images-{count}", count)
         peak = peak_megabytes("learn", root / f"model-{count}", images, "--base", root / "base", "--epochs", "1")
-        features, pixels = count * FEATURES * 4 / 2**20, count * SIZE**2 * 3 / 2**20
+        features = count * FEATURES * 4 / 2**20
+        pixels = count * SIZE**2 * 3 / 2**20
         print(f"{count:6} images: peak {peak:.0f} MB (features {features:.0f} MB, pixels {pixels:.0f} MB)")

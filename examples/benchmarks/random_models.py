@@ -1,5 +1,7 @@
 """Models of real sizes with random weights, and images for them. They time like the real ones, and need no download."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import transformers
@@ -7,7 +9,9 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from continual_prompts import get_continual_model
-from continual_prompts.methods.knowledge import Task
+from continual_prompts.classifiers.base import TaskFeatures
+from continual_prompts.state.task import Task
+from continual_prompts.utils.lazy import Lazy
 
 LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
 LARGE_TEXT = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
@@ -20,6 +24,7 @@ SIZES = {  # each with its config, and the edge of its input
     ),
 }
 CLASSES_PER_TASK = 10
+IMAGES_PER_CLASS = 10  # of a pretended task
 
 
 def random_base(name, device):
@@ -50,7 +55,8 @@ def class_names(task):
 
 def write_task(folder, task, count):
     """`count` smooth JPEG images of 320 × 240 pixels, in a folder per class."""
-    rng, names = np.random.default_rng(task), class_names(task)
+    rng = np.random.default_rng(task)
+    names = class_names(task)
     for index in range(count):
         path = folder / names[index % len(names)] / f"{index}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,18 +65,23 @@ def write_task(folder, task, count):
 
 
 def pretend_tasks(model, count):
-    """Repeat all that `model` keeps for its last task, until it has `count` tasks."""
-    known = model.method.snapshot()
-    tasks, more = list(known.tasks), count - len(known.tasks)
-    for index in range(len(tasks), count):
-        tasks.append(Task.following(tasks, f"pretended-{index}", class_names(index), tasks[0].images))
+    """Repeat the last task's tensors, and teach random features, until `model` has `count` tasks."""
+    state = model.state
+    last = state.finished[-1]
+    finished = list(state.finished)
+    training = dict(state.training.get())
+    for index in range(len(finished), count):
+        earlier = [entry.task for entry in finished]
+        task = Task.following(earlier, f"pretended-{index}", class_names(index), last.task.images)
+        finished.append(replace(last, task=task))
+        if "base_prompts" in training:
+            training["base_prompts"] = torch.cat([training["base_prompts"], training["base_prompts"][:, -1:]], dim=1)
 
-    def grown(name, tensor):
-        if name == "base_prompts":
-            return torch.cat([tensor, *[tensor[:, -1:]] * more], dim=1)
-        return torch.cat([tensor, *[tensor[-CLASSES_PER_TASK:]] * more]) if name.endswith("weights") else tensor
-
-    shared, memory = ({name: grown(name, one) for name, one in part.items()} for part in (known.shared, known.memory))
-    task_tensors = known.task_tensors + known.task_tensors[-1:] * more
-    model.method.restore(known._replace(tasks=tuple(tasks), task_tensors=task_tensors, shared=shared, memory=memory))
+    classifier = state.classifier
+    if classifier and count > len(state.finished):
+        class_ids = torch.arange(len(state.class_names), count * CLASSES_PER_TASK)
+        labels = class_ids.repeat(IMAGES_PER_CLASS)
+        features = TaskFeatures(torch.randn(len(labels), model.method.backbone.image.feature_size), labels, class_ids)
+        classifier = classifier.learn(features, features)
+    model.commit(replace(state, finished=tuple(finished), training=Lazy.of(training), classifier=classifier))
     return model

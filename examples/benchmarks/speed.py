@@ -28,13 +28,13 @@ from continual_prompts import (
     TrainingConfig,
     load_images,
 )
+from continual_prompts.active_task import ActiveTask
 from continual_prompts.backbones.linear import _OneDNNLinear
 from continual_prompts.data.sources import EVALUATION_SPLITS
-from continual_prompts.devices import quickest_batch_size
-from continual_prompts.lesson import Lesson
 from continual_prompts.storage.folder import open_folder
 from continual_prompts.training.config import training_dtype
 from continual_prompts.training.loop import TrainingLoop
+from continual_prompts.utils.devices import quickest_batch_size
 
 DEVICE = Accelerator().device
 EPOCHS = 8
@@ -42,12 +42,13 @@ BATCH_SIZE = quickest_batch_size(DEVICE)  # of F
 FORWARDS = 1 if DEVICE.type == "cpu" else 20
 IMAGES = {"dinov2-small": 500, "ViT-B/16": 48, "CLIP L/14": 32} if DEVICE.type == "cpu" else {}  # in a task
 GPU_IMAGES = 500
-PHASES = {"queries": (Lesson, "_compute_queries"), "steps": (TrainingLoop, "run"), "statistics": (Lesson, "finish")}
+PHASES = {"queries": (ActiveTask, "begin"), "steps": (TrainingLoop, "run"), "statistics": (ActiveTask, "finish")}
 
 
 class Bench:
     def __init__(self, base, pixels):
-        self.forward, self.pixels = getattr(base, "vision_model", base), pixels.to(DEVICE)
+        self.forward = getattr(base, "vision_model", base)
+        self.pixels = pixels.to(DEVICE)
 
     def f(self, dtype):
         """Seconds an image: the best of a few batches, which is the hardest unit to be measured against."""
@@ -56,7 +57,9 @@ class Bench:
 
     def report(self, title, images, function, *arguments, dtype=torch.float32, phases=None):
         """Print the call's cost for each of `images`, and return it in F."""
-        before, (seconds, megabytes), after = self.f(dtype), measure(function, *arguments), self.f(dtype)
+        before = self.f(dtype)
+        (seconds, megabytes) = measure(function, *arguments)
+        after = self.f(dtype)
         unit = images * (before + after) / 2
         parts = ", ".join(f"{name} {spent / unit:.2f}" for name, spent in (phases or {}).items())
         kind = str(dtype).removeprefix("torch.")
@@ -65,9 +68,11 @@ class Bench:
         return seconds / unit
 
     def learn(self, title, model, folder, config):
-        dtype, spent = training_dtype(config.precision, "no", DEVICE), {}
+        dtype = training_dtype(config.precision, "no", DEVICE)
+        spent = {}
         with timed_phases(spent):
-            images, train_task = EPOCHS * len(files_in(folder)), ContinualTrainer(model, config).train_task
+            images = EPOCHS * len(files_in(folder))
+            train_task = ContinualTrainer(model, config).train_task
             self.report(f"learn, {title}", images, train_task, folder, dtype=dtype, phases=spent)
 
     def predict(self, title, model, images, threshold):
@@ -100,8 +105,10 @@ def files_in(folder):
 
 def prepare(name, config, root):
     """A base, a new model on it, their bench, and the folders of a first and a later task."""
-    base, count = random_base(name, DEVICE), IMAGES.get(name, GPU_IMAGES)
-    model, folders = wrap(base, name, config), [write_task(root / str(task), task, count) for task in (0, 999)]
+    base = random_base(name, DEVICE)
+    count = IMAGES.get(name, GPU_IMAGES)
+    model = wrap(base, name, config)
+    folders = [write_task(root / str(task), task, count) for task in (0, 999)]
     print(f"{name} at {model.config.image_size} px, {type(config).__name__}, tasks of {count} images")
     return base, model, Bench(base, model.preprocess(files_in(folders[0])[:BATCH_SIZE])), *folders
 
@@ -132,8 +139,10 @@ def rainbow(name, root, training):
 def growth(name, root, training):
     _, model, bench, first, later = prepare(name, RainbowPromptConfig(), root)
     ContinualTrainer(model, TrainingConfig(steps=1)).train_task(first)
-    sizes = [task.file.size for task in model.archive.bundle().manifest.tasks]
-    config, steps, predictions = replace(training, epochs=2), {10: [], 100: []}, {10: [], 100: []}
+    sizes = [task.file.size for task in model.bundle().manifest.tasks]
+    config = replace(training, epochs=2)
+    steps = {10: [], 100: []}
+    predictions = {10: [], 100: []}
     for number in (10, 100) * 2:  # in turns, and the better of each
         with timed_phases(spent := {}):
             ContinualTrainer(grown := at_task(model, number), config).train_task(later)
@@ -141,7 +150,7 @@ def growth(name, root, training):
         predictions[number].append(bench.predict(f"{number} tasks, every image twice", grown, files_in(later)[:32], 1))
     for title, costs in [("a training step", steps), ("predicting", predictions)]:
         print(f"  {title} at task 100, against task 10: {min(costs[100]) / min(costs[10]):.2f} times")
-    sizes.append(grown.archive.bundle().manifest.tasks[-1].file.size)
+    sizes.append(grown.bundle().manifest.tasks[-1].file.size)
     print(f"  task files: {sizes[0] / 1e6:.2f} MB for the first, {sizes[1] / 1e6:.2f} MB for a later one")
 
 
@@ -151,15 +160,17 @@ def protps(name, root, training):
     bench.learn("task 10", hundred := at_task(model, 10), later, training)
     bench.predict("100 classes, text for every image", hundred, files_in(first), 1)
     bench.predict("1,000 classes, text for every image", at_task(model, 101), files_in(first), 1)
-    hundred.statistics = None
+    hundred.commit(replace(hundred.state, classifier=None))
     bench.predict('100 classes, classifier="paper"', hundred, files_in(first), 1)
 
 
 def trained(folder, data):
     base = AutoModel.from_pretrained(open_folder(Path(folder)).manifest.base.name).to(DEVICE)
-    model, source = ContinualModel.from_pretrained(base, folder), load_images(data, split=EVALUATION_SPLITS)
+    model = ContinualModel.from_pretrained(base, folder)
+    source = load_images(data, split=EVALUATION_SPLITS)
     images = [source.image(row) for row in range(len(source))]  # not decoded yet
-    bench, usual = Bench(base, model.preprocess(images[:BATCH_SIZE])), model.config.second_pass_threshold
+    bench = Bench(base, model.preprocess(images[:BATCH_SIZE]))
+    usual = model.config.second_pass_threshold
     answers = []
 
     def predict():

@@ -13,7 +13,10 @@ from transformers import CLIPConfig, CLIPModel
 from continual_prompts.backbones.linear import speed_up_linears
 from continual_prompts.backbones.text import TextEncoder
 
-PROMPT_LENGTH, IMAGES, START, END = 8, 8, 49406, 49407
+PROMPT_LENGTH = 8
+IMAGES = 8
+START = 49406
+END = 49407
 
 
 def main():
@@ -21,7 +24,8 @@ def main():
     random.seed(0)
     clip = CLIPModel(CLIPConfig(vision_config={"num_hidden_layers": 1})).eval().requires_grad_(False)
     speed_up_linears(clip)
-    tokenizer, encoder = Tokenizer(models.BPE()), TextEncoder(clip)
+    tokenizer = Tokenizer(models.BPE())
+    encoder = TextEncoder(clip)
     tokenizer.post_processor = processors.RobertaProcessing(("end", END), ("start", START))
     encoder.set_tokenizer(tokenizer.to_str())
     prompts = torch.randn(IMAGES, PROMPT_LENGTH, encoder.width)

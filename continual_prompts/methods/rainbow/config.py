@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ...settings import Count, Index, Positive, Share, Weight
+from ...utils.settings import Count, Fraction, Index, Positive, Weight
 from ..config import Classifier, MethodConfig
 
 
@@ -40,14 +40,14 @@ class RainbowPromptConfig(MethodConfig):
     feature_level: bool = True
     alignment: bool = True
     layers: tuple[Index, ...] | None = None
-    soft_gate_share: Share = 0.3
+    soft_gate_share: Fraction = 0.3
     gate_rate: Positive = 3.0
     gate_temperature: Positive = 0.5
     sparsity_weight: Weight = 0.01
     matching_weight: Weight = 0.01
     warm_start: bool = True
     sampled_tasks: Count = 19
-    patch_dropout: Share | None = None
+    patch_dropout: Fraction | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -69,7 +69,9 @@ class Evolver(nn.Module):
         return rows * weighted
 
     def _transform(self, newest: Tensor, prompts: Tensor) -> Tensor:
-        query, key, value = self.query(newest), self.key(prompts), self.value(prompts)  # eq. 1
+        query = self.query(newest)  # eq. 1
+        key = self.key(prompts)
+        value = self.value(prompts)
         scale = key.shape[-1] ** -0.5
         if self.config.task_level:
             value = (query @ key.mT * scale).softmax(dim=-1) @ value  # eq. 2: rows attend to rows

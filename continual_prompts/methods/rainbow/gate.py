@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...devices import send
+from ...utils.devices import send
 
 LOGIT_BOUND = 6.0  # the sparsity loss has no floor, so unbounded logits would close every gate in the end
 INITIAL_LOGIT = 3.0  # open, so that a task too short to move the gates loses few layers to chance
@@ -17,7 +17,8 @@ class Gate(nn.Module):
 
     def __init__(self, layers: int, rate: float, temperature: float) -> None:
         super().__init__()
-        self.rate, self.temperature = rate, temperature
+        self.rate = rate
+        self.temperature = temperature
         # Adam moves every parameter equally fast, so dividing by `rate` here multiplies the gates' learning rate.
         self.position = nn.Parameter(torch.full((layers,), math.atanh(INITIAL_LOGIT / LOGIT_BOUND) / rate))
         self.open_layers: tuple[int, ...] = ()

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backbones import Backbone, Prefix
-from ...devices import send
+from ...utils.devices import send
+from ...utils.tensors import Tensors
 from ..base import Batch, Learner
-from ..knowledge import Tensors
 from .config import RainbowPromptConfig
 from .evolver import Evolver
 from .gate import Gate
@@ -22,7 +22,9 @@ class RainbowLearner(Learner):
     ) -> None:
         super().__init__()
         depth, earlier, rows, width = earlier_prompts.shape
-        self.config, self.evolver, self.head = config, evolver, head
+        self.config = config
+        self.evolver = evolver
+        self.head = head
         self.register_buffer("earlier_prompts", earlier_prompts, persistent=False)
         self.register_buffer("mean_direction", F.normalize(queries).mean(dim=0), persistent=False)
         start = earlier_prompts[:, -1] if earlier and config.warm_start else 2 * torch.rand(depth, rows, width) - 1
@@ -31,7 +33,9 @@ class RainbowLearner(Learner):
         self.gate = None if config.layers else Gate(depth, config.gate_rate, config.gate_temperature)
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
-        config, prompt, losses = self.config, self.evolved_prompt(), {}
+        config = self.config
+        prompt = self.evolved_prompt()
+        losses = {}
         if self.gate and not self.gate.open_layers:
             log_gates = self.gate.log_gates()
             prefixes = {
@@ -53,7 +57,8 @@ class RainbowLearner(Learner):
 
     def evolved_prompt(self) -> Tensor:
         """Eq. 5 is a mean over the tasks, so a training step can estimate it from a sample of the earlier ones."""
-        earlier, count = self.earlier_prompts, self.earlier_prompts.shape[1]
+        earlier = self.earlier_prompts
+        count = self.earlier_prompts.shape[1]
         if self.training and count > self.config.sampled_tasks:
             earlier = earlier[:, send(torch.randperm(count)[: self.config.sampled_tasks], earlier.device)]
         return self.evolver(torch.cat([earlier, self.base_prompt.unsqueeze(1)], dim=1), self.embedding, count + 1)

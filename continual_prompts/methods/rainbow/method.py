@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ...backbones import Backbone, Prefix
 from ...backbones.lora import has_adapter
+from ...classifiers.class_sums import cosines
 from ...data.passes import TaskData
-from ...heads.statistics import cosines
+from ...state.task import Task
+from ...utils.tensors import Tensors
 from ..base import Learner
 from ..config import Recipe
-from ..knowledge import Task, Tensors
 from ..probes import CosineHead, LinearHead
 from ..registry import register_method
 from ..visual_prompts import SelectingMethod
@@ -32,17 +33,18 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
 
     def __init__(self, config: RainbowPromptConfig, backbone: Backbone) -> None:
         if config.lora_rank is None:
-            config.lora_rank = 0 if config.classifier == "paper" or has_adapter(backbone.image) else 8
+            config.lora_rank = 0 if config.uses_own_classifier or has_adapter(backbone.image) else 8
         if config.patch_dropout is None:
-            config.patch_dropout = 0.0 if config.classifier == "paper" else 0.5
+            config.patch_dropout = 0.0 if config.uses_own_classifier else 0.5
         super().__init__(config, backbone)
-        self.depth, self.width = backbone.image.depth, backbone.image.width
+        self.depth = backbone.image.depth
+        self.width = backbone.image.width
         if config.layers and max(config.layers) >= self.depth:
             raise ValueError(f"layers counts from 0 to {self.depth - 1} in this model, and has {max(config.layers)}.")
 
     @property
     def recipe(self) -> Recipe:
-        if self.config.classifier == "paper":
+        if self.config.uses_own_classifier:
             return Recipe(epochs=20, learning_rate=0.00375)  # as long and as fast as the authors'
         # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
         return Recipe(epochs=2, min_steps=15, max_steps=1000) if self.task_tensors else Recipe(max_steps=2000)
@@ -52,7 +54,7 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
             return None
         config = self.config
         no_prompts = torch.empty(self.depth, 0, config.prompt_length, self.width)
-        head = LinearHead(len(task.class_names), self.width) if config.classifier == "paper" else CosineHead(task, data)
+        head = LinearHead(len(task.class_names), self.width) if config.uses_own_classifier else CosineHead(task, data)
         return RainbowLearner(config, self._evolver(), self.memory.get("base_prompts", no_prompts), data.queries, head)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
@@ -68,12 +70,13 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         }
         gates[0, list(learner.open_layers())] = True
         tensors = {"prompt": learner.evolved_prompt().unsqueeze(0), "gates": gates}
-        if self.config.classifier == "paper":
+        if self.config.uses_own_classifier:
             tensors |= {"key": learner.embedding.unsqueeze(0), **learner.head.state_dict(prefix="head/")}
         return tensors
 
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
-        prompts, log_gates = self.stacked("prompt")[tasks], self.stacked("gates")[tasks].float().log()
+        prompts = self.stacked("prompt")[tasks]
+        log_gates = self.stacked("gates")[tasks].float().log()
         prefixes = {layer: Prefix.halves(prompts[:, layer], log_gates[:, layer]) for layer in range(self.depth)}
         return self.backbone.image(pixel_values, prefixes)
 
@@ -84,7 +87,8 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         return affinity.mean(dim=0)
 
     def describe_task(self, task: Task) -> dict[str, Any]:
-        prompt, gates = self.stacked("prompt")[task.index], self.stacked("gates")[task.index]
+        prompt = self.stacked("prompt")[task.index]
+        gates = self.stacked("gates")[task.index]
         return {"gates": gates.tolist(), "diversity": torch.linalg.matrix_norm(prompt[-1], "nuc").item()}  # figure 2
 
     def _evolver(self) -> Evolver:

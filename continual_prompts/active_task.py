@@ -1,0 +1,223 @@
+"""One task, from its beginning to its end. The model's own state is not touched until the result is complete."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .classifiers.base import TaskFeatures
+from .data.labelled import LabelledImages
+from .data.names import clean_name, refuse_lookalikes
+from .data.passes import TaskData, TaskImages
+from .data.preprocessing import Preprocessing
+from .methods.base import Batch, Learner, Method
+from .methods.predictor import same_task
+from .state.model_state import FinishedTask, ModelState
+from .state.task import Task
+from .storage.files import serialise
+from .utils.processes import Processes
+from .utils.tensors import Tensors
+
+
+class Trainable(nn.Module):
+    """A task's trainable parameters and nothing frozen, so it is all that Accelerate has to wrap."""
+
+    def __init__(self, learner: Learner | None, lora: dict[str, nn.Parameter]) -> None:
+        super().__init__()
+        self.learner = learner
+        self.lora = nn.ParameterDict(lora)
+
+    def parameter_groups(self, learning_rate: float, lora_learning_rate: float) -> list[dict[str, Any]]:
+        assert self.learner is not None
+        by_rate = defaultdict(list)
+        for name, parameter in self.learner.named_parameters():
+            by_rate[learning_rate * self.learner.relative_rate(name)].append(parameter)
+        for parameter in self.lora.values():
+            by_rate[lora_learning_rate].append(parameter)
+        return [{"params": parameters, "lr": rate} for rate, parameters in by_rate.items()]
+
+
+class ActiveTask(nn.Module):
+    """The task that is being learned. Dropping it cancels the task.
+
+    Attributes:
+        before: The model's state when the task began.
+        method: A working copy of the model's method, for which `task` is open.
+    """
+
+    def __init__(
+        self, before: ModelState, task: Task, method: Method[Any], data: TaskData, trainable: Trainable
+    ) -> None:
+        super().__init__()
+        self.before = before
+        self.task = task
+        self.method = method
+        self.data = data
+        self.trainable = trainable
+
+    @classmethod
+    def begin(
+        cls,
+        method: Method[Any],
+        preprocessing: Preprocessing,
+        images: LabelledImages,
+        name: str | None,
+        processes: Processes,
+    ) -> Self:
+        """Encode the queries, and make the learner and the LoRA."""
+        before = method.state
+        refuse_lookalikes([*before.class_names, *images.class_names])
+        task = Task.following(before.tasks, name_for_task(before.task_names, name), images.class_names, len(images))
+        method.check_task(task)
+
+        device = method.backbone.device
+        task_images = TaskImages(images, _labels(task, images), preprocessing, device, processes)
+        state, queries = _choose_queries(method, task, task_images)
+        data = task_images.with_queries(queries)
+
+        working = method.with_state(state, open_task=task)
+        learner = working.begin_task(task, data)
+        lora: dict[str, nn.Parameter] = {}
+        if learner is not None and working.trains_lora(task):
+            working.backbone, lora = working.backbone.with_new_lora(working.config.lora_rank)
+        return cls(before, task, working, data, Trainable(learner, lora).to(device))
+
+    @property
+    def learner(self) -> Learner:
+        if self.trainable.learner is None:
+            raise RuntimeError("This method has nothing to train for this task. Go on to end_task.")
+        return self.trainable.learner
+
+    @property
+    def trains(self) -> bool:
+        return self.trainable.learner is not None
+
+    @property
+    def reads_pixels(self) -> bool:
+        return self.learner.reads_pixels or len(self.trainable.lora) > 0
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensors]:
+        return self.learner(self.method.backbone, batch)
+
+    def set_progress(self, share: float) -> None:
+        if self.trains:
+            self.learner.set_progress(share)
+
+    def own_labels(self, labels: Tensor) -> Tensor:
+        """From indices into all the model's classes, to indices into this task's."""
+        labels = labels.cpu().long()
+        ids, places = self.task.class_ids.sort()
+        if not torch.isin(labels, ids).all():
+            raise ValueError(
+                f"labels must index class_names, and belong to the open task: {self.task.class_ids.tolist()!r:.200}."
+            )
+        return places[torch.searchsorted(ids, labels)].to(self.method.backbone.device)
+
+    def among_all_classes(self, logits: Tensor) -> Tensor:
+        lowest = logits.new_full((len(logits), len(self.method.class_names)), torch.finfo(logits.dtype).min)
+        return lowest.index_copy(1, self.task.class_ids.to(logits.device), logits)
+
+    def check_same_classes(self, images: LabelledImages) -> None:
+        if set(images.class_names) != set(self.task.class_names):
+            raise ValueError("end_task needs data with the same classes as begin_task had.")
+
+    @torch.no_grad()
+    def finish(self, images: LabelledImages, steps: int = 0) -> ModelState:
+        """The model's state with this task in it."""
+        if not all(parameter.isfinite().all() for parameter in self.trainable.parameters()):
+            raise FloatingPointError("Training left weights that are not finite. Try a lower learning rate.")
+        self.eval()
+        method = self.method
+        lora = {name: matrix.detach() for name, matrix in self.trainable.lora.items()}
+        if lora:
+            method.backbone = method.backbone.with_frozen_lora(lora)
+        with _full_precision(method.backbone.device):
+            data = self._final_data(images)
+            tensors = method.end_task(self.task, data, self.trainable.learner) | lora
+            # Copies, which the caller's optimiser cannot reach. The digest lets a save tell diverged models apart.
+            tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+            tensors["data_digest"] = torch.tensor(list(bytes.fromhex(images.digest)), dtype=torch.uint8)
+            state = replace(
+                method.written_state(),
+                finished=(*self.before.finished, FinishedTask(self.task, tensors)),
+                previous=self.before.as_previous(),
+                steps_taken=self.before.steps_taken + steps,
+            )
+            state = _teach_classifier(method.with_state(state), self.task, data)
+        return state.recording("learn", repr((self.task.name, self.task.class_names)).encode() + serialise(tensors))
+
+    def _final_data(self, images: LabelledImages) -> TaskData:
+        """`images`, with their queries as the trained model makes them."""
+        data = replace(self.data, device=self.method.backbone.device)
+        # A method with image prompts asks its query of the plain backbone. For the others, a LoRA moves it.
+        lora_moved_queries = len(self.trainable.lora) > 0 and not self.method.prompts_images
+        if not lora_moved_queries and images.digest == data.images.digest:
+            return data
+        data = replace(data, images=images, labels=_labels(self.task, images))
+        return data.with_queries(_queries(self.method, data))
+
+
+def sum_losses(losses: Tensors) -> Tensor:
+    return torch.stack([loss.float() for loss in losses.values()]).sum()
+
+
+def name_for_task(taken: list[str], name: str | None) -> str:
+    if name is None:
+        numbers = range(len(taken) + 1, 2 * len(taken) + 2)
+        return next(f"task-{number}" for number in numbers if f"task-{number}" not in taken)
+    name = clean_name(name)
+    if name in taken:
+        raise ValueError(f"This model has a task called {name!r} already. Choose another name.")
+    return name
+
+
+def _labels(task: Task, images: LabelledImages) -> Tensor:
+    ids = dict(zip(task.class_names, task.class_ids.tolist(), strict=True))
+    return torch.tensor([ids[label] for label in images.labels])
+
+
+def _encode(method: Method[Any], images: TaskImages, task_index: int | None) -> Tensor:
+    """Every image's feature under one finished task's prompt, or under none."""
+
+    def encode(pixel_values: Tensor) -> Tensor:
+        return method.encode(pixel_values, None if task_index is None else same_task(pixel_values, task_index))
+
+    with _full_precision(images.device):
+        return images.encode(encode)
+
+
+def _queries(method: Method[Any], images: TaskImages) -> Tensor:
+    classifier = method.state.classifier
+    if classifier is None and not method.reads_queries:
+        return torch.empty(len(images), 0)
+    return _encode(method, images, 0 if classifier and classifier.query_is_prompted else None)
+
+
+def _choose_queries(method: Method[Any], task: Task, images: TaskImages) -> tuple[ModelState, Tensor]:
+    """The task's queries, and the state to learn from. The second task settles how queries are made."""
+    state = method.state
+    if state.classifier is None or state.classifier.second is None or task.index != 1:
+        return state, _queries(method, images)
+    plain = TaskFeatures(_encode(method, images, None), images.labels, task.class_ids)
+    prompted = plain._replace(features=_encode(method, images, 0))
+    with _full_precision(images.device):
+        classifier = state.classifier.with_better_query(plain, prompted)
+    chosen = prompted if classifier.query_is_prompted else plain
+    return replace(state, classifier=classifier), chosen.features
+
+
+def _teach_classifier(method: Method[Any], task: Task, data: TaskData) -> ModelState:
+    """`method` has the task's final prompt, and a classifier that does not know the task yet."""
+    state = method.state
+    if state.classifier is None:
+        return state
+    queries = TaskFeatures(data.queries, data.labels, task.class_ids)
+    prompted = queries._replace(features=_encode(method, data, task.index)) if method.prompts_images else None
+    return replace(state, classifier=state.classifier.learn(queries, prompted))
+
+
+def _full_precision(device: torch.device) -> torch.autocast:
+    """What is stored must not depend on an autocast block that the caller's loop is in."""
+    return torch.autocast(device.type, enabled=False)

@@ -1,0 +1,109 @@
+"""What a model scores on a scenario's test images, after one of its tasks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.passes import TaskImages
+from ..methods.base import Method
+from ..methods.cache import FeatureCache
+from ..methods.visual_prompts import SelectingMethod
+from ..model import ContinualModel
+from ..training.evaluation import classify_rows
+from ..training.metrics import auroc, calibration_error
+from ..utils.processes import Processes
+from .scenario import Scenario
+
+VOTING_BATCH_SIZE = 32
+
+
+def selector_of(method: Method[Any]) -> SelectingMethod[Any] | None:
+    """The method, if the model's classifier first selects a prompt."""
+    return method if isinstance(method, SelectingMethod) and method.config.uses_own_classifier else None
+
+
+class Evaluator:
+    """Asks about the test images of all classes taught so far. No answer is given the image's task."""
+
+    def __init__(self, model: ContinualModel, scenario: Scenario, processes: Processes, cache: FeatureCache) -> None:
+        self.predictor = model.predictor.with_cache(cache)
+        self.model = model
+        self.scenario = scenario
+        self.task_count = len(model.task_names)
+        self.ids = {name: index for index, name in enumerate(model.class_names)}
+        labels = torch.tensor([self.ids.get(label, -1) for label in scenario.test.labels])
+        self.data = TaskImages(scenario.test, labels, model.preprocessing, model.device, processes)
+        self.rows = (labels >= 0).nonzero().flatten()
+        self.labels = labels[self.rows]
+        self.tasks = scenario.test_tasks[self.rows]
+        self.partial_logits = self._logits(self.rows)
+        self.logits = self.partial_logits.pop("logits")
+        self.scores, self.answers = self.logits.softmax(dim=1).max(dim=1)
+        self.right = self.answers == self.labels
+        self.selector = selector_of(self.predictor.method)
+        self.affinity = self.data.encode(self.selector.affinity, self.rows.tolist()) if self.selector else None
+
+    def measures(self) -> dict[str, Any]:
+        picked = self._picked_tasks()
+        in_a_task = (self.tasks >= 0) & (self.tasks < self.task_count)
+        of_task = [self.tasks == task for task in range(self.task_count)]
+        return {
+            "accuracy": _mean(self.right),
+            "per_task": [_mean(self.right[own]) for own in of_task],
+            "per_class_mean": _mean(self.labels.bincount(self.right.double()) / self.labels.bincount()),
+            "per_classifier": {name: self._accuracy(logits) for name, logits in self.partial_logits.items()},
+            "per_dataset": self._per_dataset(),
+            "calibration_error": calibration_error(self.scores, self.right),
+            "right_task": _mean((picked == self.tasks)[in_a_task]),
+            "task_confusion": [picked[own].bincount(minlength=self.task_count).tolist() for own in of_task],
+        }
+
+    def unknown_auroc(self) -> float | None:
+        """How well the top score tells these images from those of the classes that are still to come."""
+        if not len(unknown := (self.data.labels < 0).nonzero().flatten()):
+            return None
+        return auroc(self.scores, self._logits(unknown)["logits"].softmax(dim=1).amax(dim=1))
+
+    def accuracy_with_batch_voting(self) -> float:
+        """As in L2P's code: a batch of one task's images shares the prompt that suits it best, which leaks."""
+        assert self.selector is not None and self.affinity is not None
+        logits = torch.empty_like(self.logits)
+        for task in self.tasks.unique():
+            own = (self.tasks == task).nonzero().flatten()
+            mixed = own[torch.randperm(len(own), generator=torch.Generator().manual_seed(0))]
+            for batch in mixed.split(VOTING_BATCH_SIZE):
+                logits[batch] = self._logits_by(self.selector, self.selector.vote(self.affinity[batch]), batch)
+        return self._accuracy(logits)
+
+    def _picked_tasks(self) -> Tensor:
+        """The task whose prompt was selected, or else the last one that taught the answer."""
+        if self.selector and self.selector.selects_tasks and self.affinity is not None:
+            return self.affinity.argmax(dim=1)
+        return self.model.method.latest_tasks().cpu()[self.answers]
+
+    def _per_dataset(self) -> dict[str, float]:
+        """On each data set that has been taught in full, with its own classes alone to choose from."""
+        accuracies = {}
+        for dataset, names in self.scenario.classes.items():
+            if all(name in self.ids for name in names):
+                ids = torch.tensor([self.ids[name] for name in names])
+                own = torch.isin(self.labels, ids)
+                accuracies[dataset] = _mean(ids[self.logits[own][:, ids].argmax(dim=1)] == self.labels[own])
+        return accuracies
+
+    def _logits(self, rows: Tensor) -> dict[str, Tensor]:
+        return classify_rows(self.predictor, self.data, rows.tolist(), lambda logits: logits)
+
+    def _logits_by(self, method: SelectingMethod[Any], vote: Tensor, batch: Tensor) -> Tensor:
+        def classify(pixel_values: Tensor) -> Tensor:
+            return method.classify_by(pixel_values, vote.to(pixel_values.device).expand(len(pixel_values), -1))
+
+        return self.data.encode(classify, self.rows[batch].tolist())
+
+    def _accuracy(self, logits: Tensor) -> float:
+        return _mean(logits.argmax(dim=1) == self.labels)
+
+
+def _mean(values: Tensor) -> float:
+    return float(values.double().nanmean())

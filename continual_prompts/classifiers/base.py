@@ -1,0 +1,66 @@
+"""What a classifier is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..utils.lazy import Lazy
+from ..utils.tensors import Tensors
+
+
+class TaskFeatures(NamedTuple):
+    """What a classifier learns of one task. All of it is on the CPU."""
+
+    features: Tensor  # [images, size]
+    labels: Tensor  # [images], among all the model's classes
+    class_ids: Tensor  # the task's classes; new ones take the next free ids
+
+
+class ClassifierTensors(NamedTuple):
+    """A classifier as it is saved."""
+
+    predicting: Tensors
+    learning: Lazy[Tensors]  # only further learning needs them
+
+
+class Classifier(ABC):
+    """Chooses among the classes of all tasks. It never changes: learning and editing return a new one."""
+
+    @abstractmethod
+    def scores(self, features: Tensor) -> Tensor:
+        """[images, classes]. The highest is the answer."""
+
+    @abstractmethod
+    def logits(self, scores: Tensor, scale: float) -> Tensor:
+        """The logits for `scores`. A larger `scale` makes their softmax surer."""
+
+    @abstractmethod
+    def counts(self) -> Tensor:
+        """The number of images of each class."""
+
+    @abstractmethod
+    def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
+        """The classifier that also knows `task`, and the scores of its rows `held_out`, each as if it were left out."""
+
+    @abstractmethod
+    def loss(self, scores: Tensor, labels: Tensor) -> float:
+        """How badly the `scores` fit. It compares two kinds of feature."""
+
+    @abstractmethod
+    def regrouped(self, destinations: Tensor) -> Self:
+        """With class i moved to `destinations[i]`, or retired at -1."""
+
+    @abstractmethod
+    def ready(self, device: torch.device) -> Self:
+        """A copy that predicts on `device`."""
+
+    @abstractmethod
+    def tensors(self, name: str) -> ClassifierTensors:
+        """Its state, in the group `name`."""
+
+    @abstractmethod
+    def restored(self, saved: ClassifierTensors, name: str, class_ids: Sequence[Tensor]) -> Self:
+        """A classifier with these settings and the `saved` state. `class_ids` has each task's classes."""

@@ -1,0 +1,114 @@
+"""Ridge regression onto one-hot labels, solved from class statistics alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..utils.lazy import Lazy
+from ..utils.tensors import Tensors, from_group, into_group
+from .base import Classifier, ClassifierTensors, TaskFeatures
+from .class_sums import ClassSums
+
+PENALTY = 0.3  # times the features' variance
+CHUNK_IMAGES = 256  # are widened at a time
+
+
+def random_signs(inputs: int, outputs: int) -> Tensor:
+    """A fixed random projection. Signs serve as well as Gaussian entries, and take one byte each."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(2, (inputs, outputs), generator=generator, dtype=torch.int8) * 2 - 1
+
+
+class Ridge:
+    def __init__(self, statistics: ClassSums, penalty: float, *, uniform_priors: bool) -> None:
+        regularised = statistics.gram.clone()
+        regularised.diagonal().add_(penalty)
+        self._factor = torch.linalg.cholesky(regularised)
+        self._solution = torch.cholesky_solve(statistics.sums.T, self._factor).T  # [classes, size]
+        self._counts = statistics.counts
+        self._uniform_priors = uniform_priors
+
+    @property
+    def weights(self) -> Tensor:
+        """Float32 [classes, size]."""
+        return (self._solution * self._balance(self._counts).unsqueeze(1)).float()
+
+    def held_out_scores(self, features: Tensor, labels: Tensor) -> Tensor:
+        """For images that are in the statistics: the scores [images, classes] that each would get were it left out."""
+        features = features.double()
+        targets = F.one_hot(labels, len(self._counts))
+        leverage = torch.linalg.solve_triangular(self._factor, features.T, upper=False).square().sum(dim=0)
+        scores = targets - (targets - features @ self._solution.T) / (1 - leverage.unsqueeze(1))
+        return (scores * self._balance(self._counts - targets)).float()
+
+    def _balance(self, counts: Tensor) -> Tensor:
+        # A class's scores grow with its size. Dividing by the size itself would also blow up a rare class's noise;
+        # the root leaves every class equally noisy, and was the most accurate on long tails.
+        return (self._counts.mean() / counts.clamp(min=1)).sqrt() if self._uniform_priors else torch.ones_like(counts)
+
+
+@dataclass(frozen=True)
+class RidgeClassifier(Classifier):
+    """`classifier="statistics"`: ridge regression on the unit feature and many random features of it."""
+
+    projection: Tensor  # [feature size, random features]
+    uniform_priors: bool
+    weights: Tensor = field(default_factory=lambda: torch.empty(0))  # [classes, feature size + random features]
+    sums: Lazy[Tensors] = field(default_factory=lambda: Lazy(dict))  # of a `ClassSums`
+
+    def scores(self, features: Tensor) -> Tensor:
+        return self._widen(features) @ self.weights.T
+
+    def logits(self, scores: Tensor, scale: float) -> Tensor:
+        return scale * scores
+
+    def counts(self) -> Tensor:
+        return self.sums.get().get("counts", torch.empty(0))
+
+    def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
+        sums = self._sums(classes=max(len(self.weights), int(task.class_ids.max()) + 1))
+        for features, labels in zip(task.features.split(CHUNK_IMAGES), task.labels.split(CHUNK_IMAGES), strict=True):
+            sums.add(self._widen(features), labels)
+        ridge = self._solve(sums)
+        scores = ridge.held_out_scores(self._widen(task.features[held_out]), task.labels[held_out])
+        return replace(self, weights=ridge.weights, sums=Lazy.of(sums.tensors())), scores
+
+    def loss(self, scores: Tensor, labels: Tensor) -> float:
+        return float((scores - F.one_hot(labels, scores.shape[1])).square().sum())
+
+    def regrouped(self, destinations: Tensor) -> Self:
+        """A merged class is exactly as if its images had always had one name."""
+        sums = self._sums(len(destinations)).regrouped(destinations)
+        return replace(self, weights=self._solve(sums).weights, sums=Lazy.of(sums.tensors()))
+
+    def ready(self, device: torch.device) -> Self:
+        return replace(self, projection=self.projection.to(device), weights=self.weights.to(device))
+
+    def tensors(self, name: str) -> ClassifierTensors:
+        predicting = {"projection": self.projection, f"{name}/weights": self.weights}
+        return ClassifierTensors(predicting, self.sums.map(lambda sums: into_group(name, sums)))
+
+    def restored(self, saved: ClassifierTensors, name: str, class_ids: Sequence[Tensor]) -> Self:
+        return replace(
+            self,
+            projection=saved.predicting["projection"],
+            weights=saved.predicting[f"{name}/weights"],
+            sums=saved.learning.map(lambda tensors: from_group(name, tensors)),
+        )
+
+    def _widen(self, features: Tensor) -> Tensor:
+        """The unit feature beside |x·w| for random w. That spans relu(x·w) and relu(-x·w), at half their size."""
+        unit = F.normalize(features, dim=-1)
+        random = (unit @ self.projection.to(unit)).abs() / max(1, self.projection.shape[1]) ** 0.5
+        return torch.cat([unit, random], dim=1)
+
+    def _sums(self, classes: int) -> ClassSums:
+        return ClassSums.restore(self.sums.get(), classes, size=sum(self.projection.shape))
+
+    def _solve(self, sums: ClassSums) -> Ridge:
+        penalty = PENALTY * max(sums.variance, 1e-6)  # one image alone has no variance
+        return Ridge(sums, penalty, uniform_priors=self.uniform_priors)

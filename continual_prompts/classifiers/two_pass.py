@@ -1,0 +1,114 @@
+"""A model's classifier: one opinion on every image, a second on the unsure ones, and the scale of their scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..utils.lazy import Lazy
+from . import calibration
+from .base import Classifier, ClassifierTensors, TaskFeatures
+
+TRUSTED_FIRST_TASK = 100  # images
+LEAST_HELD_OUT_IMAGES = 10
+HELD_OUT_IMAGES = 1000  # of a task, at most, are scored to calibrate and to choose the query
+
+
+@dataclass(frozen=True)
+class TwoPassClassifier:
+    """Never changes: learning and editing return a new one.
+
+    Attributes:
+        first: Reads the query: a feature that is made the same way for every image, so that all classes compete fairly.
+        second: Knows each class under its own task's prompt. None for a method that does not prompt images.
+        query_is_prompted: Whether the first task's prompt makes the query.
+        scale: Turns scores into logits.
+        evidence: What the scale is fitted to.
+    """
+
+    first: Classifier
+    second: Classifier | None
+    query_is_prompted: bool = False
+    scale: float = calibration.DEFAULT_SCALE
+    evidence: Lazy[Tensor] = field(default_factory=lambda: Lazy(calibration.no_evidence))
+
+    def logits(self, classifier: Classifier, features: Tensor) -> Tensor:
+        """Of `first` or `second`, in float32 also under autocast."""
+        with torch.autocast(features.device.type, enabled=False):
+            return classifier.logits(classifier.scores(features), self.scale)
+
+    def with_better_query(self, plain: TaskFeatures, prompted: TaskFeatures) -> Self:
+        """Decide for good, on the second task's features, whether the first task's prompt makes the queries.
+
+        So far `first` knows unprompted features, and `second` those under the first prompt. That prompt has seen none
+        of the new images, so they show whether it helps beyond its own task.
+        """
+        assert self.second is not None
+        if (plain.labels.bincount()[plain.labels] > 1).sum() >= LEAST_HELD_OUT_IMAGES:
+            helps = _held_out_loss(self.second, prompted) < _held_out_loss(self.first, plain)
+        else:  # too few to tell
+            counts = self.first.counts()
+            helps = bool(counts.sum() >= TRUSTED_FIRST_TASK) and len(counts) > 1
+        if not helps:
+            return self
+        return replace(self, first=self.second, query_is_prompted=True, evidence=Lazy(calibration.no_evidence))
+
+    def learn(self, queries: TaskFeatures, prompted: TaskFeatures | None) -> Self:
+        """The classifier that also knows a task, from its queries and from its features under its own prompt."""
+        rows = _held_out_rows(self.first, queries)
+        first, scores = self.first.learn(queries, rows)
+        evidence = self.evidence.get()
+        if scores.shape[1] > 1 and len(rows):
+            evidence = calibration.add_evidence(evidence, scores, queries.labels[rows])
+        second = self.second
+        if second is not None and prompted is not None:
+            second, _ = second.learn(prompted, held_out=rows[:0])
+        scale = calibration.fitted_scale(evidence)
+        return replace(self, first=first, second=second, scale=scale, evidence=Lazy.of(evidence))
+
+    def regrouped(self, destinations: Tensor) -> Self:
+        """With class i moved to `destinations[i]`, or retired at -1."""
+        second = self.second and self.second.regrouped(destinations)
+        return replace(self, first=self.first.regrouped(destinations), second=second)
+
+    def ready(self, device: torch.device) -> Self:
+        """A copy that predicts on `device`."""
+        return replace(self, first=self.first.ready(device), second=self.second and self.second.ready(device))
+
+    def tensors(self) -> ClassifierTensors:
+        parts = [self.first.tensors("first"), *([self.second.tensors("second")] if self.second else [])]
+        predicting = {"scale": torch.tensor(self.scale)}
+        if self.query_is_prompted:
+            predicting["query_is_prompted"] = torch.tensor(True)
+        learning = {"evidence": self.evidence.get()}
+        for part in parts:
+            predicting |= part.predicting
+            learning |= part.learning.get()
+        return ClassifierTensors(predicting, Lazy.of(learning))
+
+    def restored(self, saved: ClassifierTensors, class_ids: Sequence[Tensor]) -> Self:
+        """A classifier with these settings and the `saved` state. `class_ids` has each task's classes."""
+        return type(self)(
+            first=self.first.restored(saved, "first", class_ids),
+            second=self.second and self.second.restored(saved, "second", class_ids),
+            query_is_prompted="query_is_prompted" in saved.predicting,
+            scale=saved.predicting["scale"].item(),
+            evidence=saved.learning.map(lambda tensors: tensors["evidence"]),
+        )
+
+
+def _held_out_loss(classifier: Classifier, task: TaskFeatures) -> float:
+    rows = _held_out_rows(classifier, task)
+    _, scores = classifier.learn(task, rows)
+    return classifier.loss(scores, task.labels[rows])
+
+
+def _held_out_rows(classifier: Classifier, task: TaskFeatures) -> Tensor:
+    """Evenly spread images whose class would still exist without them."""
+    known = classifier.counts()
+    counts = task.labels.bincount(minlength=len(known))
+    counts[: len(known)] += known.long()
+    rows = (counts[task.labels] > 1).nonzero().flatten()
+    return rows[:: 1 + max(0, len(rows) - 1) // HELD_OUT_IMAGES]

@@ -1,0 +1,107 @@
+"""AttriCLIP (Wang et al., 2023): each image picks a few attribute prompts, which precede every class name."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...backbones import Backbone
+from ...backbones.text import TextEncoder, Tokens
+from ...classifiers.class_sums import cosines
+from ...data.passes import TaskData
+from ...state.task import Task
+from ...utils.devices import rows_at
+from ...utils.settings import Count, Weight
+from ...utils.tensors import Tensors
+from ..base import Batch, Learner
+from ..class_text import TextMethodConfig
+from ..config import Recipe
+from ..registry import register_method
+from ..text_prompts import TextPromptMethod, text_cosines
+
+
+@dataclass(kw_only=True)
+class AttriCLIPConfig(TextMethodConfig):
+    """AttriCLIP.
+
+    Attributes:
+        pool_size: The attributes, each a key and a prompt. All tasks train them.
+        prompt_length: The tokens of each prompt.
+        selected: The attributes that an image takes.
+        matching_weight: Of the loss that draws the selected keys to the image.
+        diversity_weight: Of the loss that keeps the prompts' meanings apart.
+    """
+
+    pool_size: Count = 10
+    prompt_length: Count = 12
+    selected: Count = 3
+    matching_weight: Weight = 0.7
+    diversity_weight: Weight = 0.3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.selected > self.pool_size:
+            raise ValueError(f"selected must be at most pool_size, {self.pool_size}, not {self.selected}.")
+
+
+class AttriCLIPLearner(Learner):
+    reads_pixels = False
+
+    def __init__(self, config: AttriCLIPConfig, keys: Tensor, prompts: Tensor, names: Sequence[Tokens]) -> None:
+        super().__init__()
+        self.config = config
+        self.names = names
+        self.keys = nn.Parameter(keys)  # [pool, size]
+        self.prompts = nn.Parameter(prompts)  # [pool, length, width]
+
+    def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
+        config = self.config
+        features = batch.features(backbone)
+        nearest = cosines(features, self.keys).topk(config.selected)
+        logits = _logits(backbone.text, features, self.prompts, nearest.indices, self.names)
+        if batch.labels is None:
+            return logits, {}
+        meanings = backbone.text.all_pairs(self.prompts, [[]])[:, 0]  # of each prompt before no name
+        overlap = cosines(meanings, meanings).abs().triu(1).sum() / max(1, math.comb(config.pool_size, 2))
+        return logits, {
+            "classification": F.cross_entropy(logits, batch.labels),
+            "matching": config.matching_weight * (1 - nearest.values).mean(),
+            "diversity": config.diversity_weight * overlap,
+        }
+
+
+@register_method("attriclip", AttriCLIPConfig)
+class AttriCLIP(TextPromptMethod[AttriCLIPConfig]):
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(
+            epochs=10, batch_size=32, optimizer="sgd", learning_rate=0.001, max_grad_norm=None, augmentation="none"
+        )
+
+    @property
+    def context_length(self) -> int:
+        return self.config.selected * self.config.prompt_length
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner:
+        size = self.config.pool_size
+        length = self.config.prompt_length
+        keys = self.inherited("keys", 0.02 * torch.randn(size, self.backbone.image.feature_size))
+        prompts = self.inherited("prompts", 0.02 * torch.randn(size, length, self.backbone.text.width))
+        return AttriCLIPLearner(self.config, keys, prompts, self.name_tokens(task))
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        features = self.features(pixel_values)
+        newest = self.task_tensors[-1]
+        chosen = cosines(features, newest.get_buffer("keys")).topk(self.config.selected).indices
+        logits = _logits(self.backbone.text, features, newest.get_buffer("prompts"), chosen, self.stored_names())
+        return {"logits": self.best_by_class(logits)}
+
+
+def _logits(encoder: TextEncoder, features: Tensor, prompts: Tensor, chosen: Tensor, names: Sequence[Tokens]) -> Tensor:
+    """Images that have `chosen` [images, selected] the same prompts, in the same order, share their texts."""
+    choices, of_image = chosen.unique(dim=0, return_inverse=True)
+    texts = encoder.all_pairs(rows_at(prompts, choices).flatten(1, 2), names)
+    return encoder.logit_scale * text_cosines(features, rows_at(texts, of_image))

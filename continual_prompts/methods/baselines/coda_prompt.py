@@ -1,0 +1,114 @@
+"""CODA-Prompt (Smith et al., 2023): an image's prefix is a weighted sum of components, of which each task adds some."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...backbones import Backbone
+from ...data.passes import TaskData
+from ...state.task import Task
+from ...utils.settings import Count, Index, Weight
+from ...utils.tensors import Tensors
+from ..base import Batch, Learner
+from ..config import MethodConfig, Recipe
+from ..probes import LinearHead
+from ..registry import register_method
+from ..visual_prompts import VisualPromptMethod, prefixes_at, query_of
+
+
+@dataclass(kw_only=True)
+class CodaPromptConfig(MethodConfig):
+    """CODA-Prompt.
+
+    Attributes:
+        components: The components that each task adds.
+        prefix_length: The key rows of a prefix. It has as many value rows.
+        layers: The layers to prompt, counted from 0. By default 0 to 4.
+        orthogonality_weight: μ. It is 0 in the authors' current code, where new rows only start orthogonal.
+    """
+
+    components: Count = 10
+    prefix_length: Count = 4
+    layers: tuple[Index, ...] | None = None
+    orthogonality_weight: Weight = 0.0
+
+
+class Components(NamedTuple):
+    prompts: Tensor  # [components, layers, rows × width]
+    keys: Tensor  # [components, layers, width]
+    attention: Tensor  # likewise
+
+    def mixed(self, queries: Tensor, visible: Tensor | float = 1.0) -> Tensor:
+        """Each image's prefixes [images, layers, rows, width], from the components that are `visible` to it."""
+        weights = F.cosine_similarity(queries[:, None, None] * self.attention, self.keys, dim=-1)
+        return torch.einsum("ncl,cld->nld", weights * visible, self.prompts).unflatten(-1, (-1, queries.shape[-1]))
+
+
+class CodaLearner(Learner):
+    def __init__(self, config: CodaPromptConfig, layers: tuple[int, ...], earlier: Components, classes: int) -> None:
+        super().__init__()
+        self.config = config
+        self.layers = layers
+        self.head = LinearHead(classes, earlier.keys.shape[-1])
+        for name, frozen in earlier._asdict().items():
+            self.register_buffer(f"earlier_{name}", frozen, persistent=False)
+            self.register_parameter(name, nn.Parameter(orthonormal_to(frozen, config.components)))
+
+    def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
+        parts = ([self.get_buffer(f"earlier_{name}"), self.get_parameter(name)] for name in Components._fields)
+        components = Components(*map(torch.cat, parts))
+        prefixes = prefixes_at(self.layers, components.mixed(query_of(backbone, batch.pixel_values)))
+        logits = self.head(backbone.image(batch.pixel_values, prefixes))
+        if batch.labels is None:
+            return logits, {}
+        losses = {"classification": F.cross_entropy(logits, batch.labels)}
+        if weight := self.config.orthogonality_weight:
+            losses["orthogonality"] = weight * torch.stack([overlap(rows) for rows in components]).sum()
+        return logits, losses
+
+    def schedule(self, share: float) -> float:
+        return math.cos(0.495 * math.pi * share)
+
+
+@register_method("coda-prompt", CodaPromptConfig)
+class CodaPrompt(VisualPromptMethod[CodaPromptConfig]):
+    def __init__(self, config: CodaPromptConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        self.layers = config.layers = self.layers_or(config.layers, range(5))
+        if config.components > backbone.image.width:
+            raise ValueError(f"components must be at most {backbone.image.width}, or they cannot be orthogonal.")
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(epochs=20, batch_size=128, learning_rate=0.001, max_grad_norm=None, augmentation="crop")
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner:
+        return CodaLearner(self.config, self.layers, self._components(), len(task.class_names))
+
+    def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
+        components = self._components()
+        owners = torch.arange(len(components.keys), device=tasks.device) // self.config.components
+        rows = components.mixed(self.features(pixel_values), (owners <= tasks.unsqueeze(1)).unsqueeze(-1))
+        return self.backbone.image(pixel_values, prefixes_at(self.layers, rows))
+
+    def _components(self) -> Components:
+        if self.task_tensors:
+            return Components(*map(self.stacked, Components._fields))
+        none = torch.empty(0, len(self.layers), self.backbone.image.width)
+        return Components(none.repeat(1, 1, 2 * self.config.prefix_length), none, none)
+
+
+def orthonormal_to(earlier: Tensor, count: int) -> Tensor:
+    """`count` random unit rows for each layer, orthogonal to each other and to as many `earlier` ones as can be."""
+    rows = torch.cat([earlier.cpu(), torch.randn(count, *earlier.shape[1:])])[-earlier.shape[-1] :]
+    return torch.linalg.qr(rows.permute(1, 2, 0)).Q.permute(2, 0, 1)[-count:].contiguous()
+
+
+def overlap(rows: Tensor) -> Tensor:
+    """mean((XXᵀ - I)²) of each layer's rows, summed over the layers."""
+    products = torch.einsum("ald,bld->lab", rows, rows)
+    return (products - torch.eye(len(rows), device=rows.device)).square().mean(dim=(1, 2)).sum()

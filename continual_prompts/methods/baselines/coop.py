@@ -1,0 +1,102 @@
+"""CoOp (Zhou et al., 2022): learned words before every class name. Here it keeps no images to replay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...backbones import Backbone
+from ...backbones.text import TextEncoder, Tokens
+from ...classifiers.class_sums import cosines
+from ...data.passes import TaskData
+from ...state.task import Task
+from ...utils.settings import Count
+from ...utils.tensors import Tensors
+from ..base import Batch, Learner
+from ..class_text import TextMethodConfig
+from ..config import Recipe
+from ..registry import register_method
+from ..text_prompts import TextPromptMethod
+
+WARM_UP_SHARE = 1 / 200  # one of its 200 epochs
+WARM_UP_RATE = 1e-5 / 0.002
+
+
+@dataclass(kw_only=True)
+class CoOpConfig(TextMethodConfig):
+    """Context Optimization.
+
+    Attributes:
+        prompt_length: The tokens of the context.
+        class_specific: Whether each class has a context of its own. Otherwise all tasks train one.
+    """
+
+    prompt_length: Count = 16
+    class_specific: bool = False
+
+
+class CoOpLearner(Learner):
+    reads_pixels = False
+
+    def __init__(self, context: Tensor, names: Sequence[Tokens]) -> None:
+        super().__init__()
+        self.context = nn.Parameter(context)  # [1 or names, length, width]
+        self.names = names
+
+    def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
+        texts = _encode(backbone.text, self.context, self.names)
+        logits = backbone.text.logit_scale * cosines(batch.features(backbone), texts)
+        return logits, {} if batch.labels is None else {"classification": F.cross_entropy(logits, batch.labels)}
+
+    def schedule(self, share: float) -> float:
+        return WARM_UP_RATE if share < WARM_UP_SHARE else super().schedule(share)
+
+
+@register_method("coop", CoOpConfig)
+class CoOp(TextPromptMethod[CoOpConfig]):
+    """No text depends on the image, so all names' `text_features` are encoded once after each task, and shared."""
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(
+            epochs=200,
+            max_steps=2000,  # the epochs are meant for a few images a class
+            batch_size=32,
+            optimizer="sgd",
+            weight_decay=5e-4,
+            max_grad_norm=None,
+            augmentation="crop",
+        )
+
+    @property
+    def context_length(self) -> int:
+        return self.config.prompt_length
+
+    def check_task(self, task: Task) -> None:
+        super().check_task(task)
+        if self.config.class_specific and self.config.uses_own_classifier and len(task.class_names) == 1:
+            raise ValueError("With class_specific=True, a task of one class would keep a random context. Add a class.")
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner:
+        names = self.name_tokens(task)
+        specific = self.config.class_specific
+        context = 0.02 * torch.randn(len(names) if specific else 1, self.context_length, self.backbone.text.width)
+        return CoOpLearner(context if specific else self.inherited("context", context), names)
+
+    def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        assert isinstance(learner, CoOpLearner)
+        earlier = [self.stacked("context")] if self.config.class_specific and self.task_tensors else []
+        contexts = torch.cat([*earlier, learner.context])
+        names = [*self.stored_names(), *learner.names]
+        self.share({"text_features": _encode(self.backbone.text, contexts, names)})
+        return super().end_task(task, data, learner)
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        scores = cosines(self.features(pixel_values), self.shared["text_features"])
+        return {"logits": self.backbone.text.logit_scale * self.best_by_class(scores)}
+
+
+def _encode(encoder: TextEncoder, contexts: Tensor, names: Sequence[Tokens]) -> Tensor:
+    return encoder.all_pairs(contexts, names)[0] if len(contexts) == 1 else encoder.pairs(contexts, names)

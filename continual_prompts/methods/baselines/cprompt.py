@@ -1,0 +1,128 @@
+"""CPrompt (Gao et al., 2024): heads are trained to cope with the wrong task's prompt, as they must when testing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...backbones import Backbone, PromptTokens
+from ...classifiers.class_sums import cosines
+from ...data.passes import TaskData
+from ...state.task import Task
+from ...utils.devices import rows_at, send
+from ...utils.modules import TensorGroup
+from ...utils.settings import Count, Index, Positive
+from ...utils.tensors import Tensors
+from ..base import Batch, Learner
+from ..config import MethodConfig, Recipe
+from ..probes import LinearHead, linear
+from ..registry import register_method
+from ..visual_prompts import SelectingMethod, query_of
+
+
+@dataclass(kw_only=True)
+class CPromptConfig(MethodConfig):
+    """Consistent Prompting.
+
+    Attributes:
+        prompt_length: The tokens that enter before each of the layers.
+        layers: Counted from 0. By default 0 and 5.
+        temperature: How much an earlier head is smoothed where it outbids the current one.
+    """
+
+    prompt_length: Count = 50
+    layers: tuple[Index, ...] | None = None
+    temperature: Positive = 1.2
+
+
+class CPromptLearner(Learner):
+    def __init__(self, method: "CPrompt", task: Task) -> None:
+        super().__init__()
+        config = method.config
+        classes = len(task.class_names)
+        width = method.backbone.image.width
+        self.temperature = config.temperature
+        self.layers = method.layers
+        first = 0.01 * torch.rand(1, len(self.layers), config.prompt_length, width)
+        self.prompt = nn.Parameter(method.inherited("prompt", first))
+        self.keys = nn.Parameter(0.01 * torch.rand(classes, width))
+        self.head = LinearHead(classes, width)
+        self.auxiliary_head = LinearHead(classes, width)
+        self.earlier_head_sizes = [len(earlier.class_names) for earlier in method.state.tasks]
+        earlier = {name: method.stacked(name) if task.index else one[:0] for name, one in self.tensors().items()}
+        earlier["keys"] = earlier["keys"][method.earlier_entries(task)]
+        self.earlier = TensorGroup(earlier, method.backbone.device)
+
+    def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
+        features = _encode(backbone, batch.pixel_values, self.layers, self.prompt)
+        logits = self.head(features)
+        if batch.labels is None:
+            return logits, {}
+        under_any = logits
+        if self.training and self.earlier_head_sizes:
+            prompts = torch.cat([self.earlier["prompt"], self.prompt])
+            draws = send(torch.rand(batch.labels.shape), prompts.device) if batch.draws is None else batch.draws
+            drawn = (draws * len(prompts)).long() % len(prompts)  # float32 may round a draw up to 1
+            under_any = self.head(_encode(backbone, batch.pixel_values, self.layers, rows_at(prompts, drawn)))
+        queries = query_of(backbone, batch.pixel_values, final_norm=False)
+        losses = {
+            "auxiliary": F.cross_entropy(self.auxiliary_head(features), batch.labels),
+            "keys": F.cross_entropy(cosines(queries, torch.cat([self.keys, self.earlier["keys"]])), batch.labels),
+            "classification": F.cross_entropy(under_any, batch.labels),
+        }
+        if self.earlier_head_sizes:
+            earlier = linear(features, self.earlier["head/weight"], self.earlier["head/bias"])
+            losses["smoothing"] = smoothing_loss(
+                earlier.split(self.earlier_head_sizes, dim=1), logits, self.temperature
+            )
+        return logits, losses
+
+    def tensors(self) -> Tensors:
+        return {name: tensor for name, tensor in super().tensors().items() if not name.startswith("auxiliary")}
+
+
+@register_method("cprompt", CPromptConfig)
+class CPrompt(SelectingMethod[CPromptConfig]):
+    """Its query and its feature are both taken before the final LayerNorm."""
+
+    def __init__(self, config: CPromptConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        self.layers = config.layers = self.layers_or(config.layers, (0, 5))
+
+    @property
+    def recipe(self) -> Recipe:
+        # Clipped, unlike the source: ViT-B's feature is 30 times as long before its LayerNorm, and plain SGD diverges.
+        return Recipe(
+            epochs=18, optimizer="sgd", learning_rate=0.01, weight_decay=5e-4, max_grad_norm=1.0, augmentation="crop"
+        )
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner:
+        return CPromptLearner(self, task)
+
+    def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
+        if tasks is None:
+            return self.backbone.plain_image(pixel_values, final_norm=False)
+        return self.encode_under(pixel_values, tasks)
+
+    def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
+        return _encode(self.backbone, pixel_values, self.layers, self.stacked("prompt")[tasks])
+
+    def affinity(self, pixel_values: Tensor) -> Tensor:
+        return self.best_by_task(cosines(self.features(pixel_values), self.stacked("keys")), self.stacked_tasks())
+
+
+def smoothing_loss(earlier_heads: Sequence[Tensor], current: Tensor, temperature: float) -> Tensor:
+    """Where an earlier head's top logit reaches the current head's, its softmax is drawn to a flatter copy."""
+    losses = []
+    for logits in earlier_heads:
+        outbids = logits.amax(dim=1, keepdim=True) >= current.amax(dim=1, keepdim=True)
+        losses.append(F.cross_entropy(logits, torch.where(outbids, logits / temperature, logits).softmax(1).detach()))
+    return torch.stack(losses).mean()
+
+
+def _encode(backbone: Backbone, pixel_values: Tensor | None, layers: Sequence[int], prompts: Tensor) -> Tensor:
+    """With `prompts` [images, layers, length, width] as tokens."""
+    tokens = {layer: PromptTokens(prompts[:, place]) for place, layer in enumerate(layers)}
+    return backbone.image(pixel_values, tokens, final_norm=False)

@@ -1,0 +1,97 @@
+"""DualPrompt (Wang et al., 2022): a general prefix that all tasks train, and an expert prefix for each."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...backbones import Backbone, Prefix
+from ...classifiers.class_sums import cosines
+from ...data.passes import TaskData
+from ...state.task import Task
+from ...utils.settings import Count, Index, Weight
+from ...utils.tensors import Tensors
+from ..base import Batch, Learner
+from ..config import MethodConfig, Recipe
+from ..probes import LinearHead
+from ..registry import register_method
+from ..visual_prompts import SelectingMethod, prefixes_at, query_of
+
+
+@dataclass(kw_only=True)
+class DualPromptConfig(MethodConfig):
+    """DualPrompt.
+
+    Attributes:
+        prefix_length: The key rows of a prefix. It has as many value rows.
+        layers: The layers to prompt, counted from 0. By default 0 to 4.
+        general_layers: The first so many of them take the general prefix, and the rest the task's own.
+        matching_weight: Of the loss that draws the task's key to the queries.
+    """
+
+    prefix_length: Count = 5
+    layers: tuple[Index, ...] | None = None
+    general_layers: Index = 2
+    matching_weight: Weight = 1.0
+
+
+Config = TypeVar("Config", bound=DualPromptConfig)
+
+
+class DualPromptLearner(Learner):
+    def __init__(self, config: DualPromptConfig, layers: tuple[int, ...], prompt: Tensor, classes: int) -> None:
+        super().__init__()
+        self.config = config
+        self.layers = layers
+        self.head = LinearHead(classes, prompt.shape[-1])
+        self.prompt = nn.Parameter(prompt)  # [1, layers, rows, width]: the general layers, then the expert ones
+        self.key = nn.Parameter(0.01 * torch.rand(1, prompt.shape[-1]))
+
+    def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
+        logits = self.head(backbone.image(batch.pixel_values, self.prefixes()))
+        if batch.labels is None:
+            return logits, {}
+        matching = -self.config.matching_weight * cosines(query_of(backbone, batch.pixel_values), self.key).mean()
+        return logits, {"classification": F.cross_entropy(logits, batch.labels), "matching": matching}
+
+    def prefixes(self) -> dict[int, Prefix]:
+        return prefixes_at(self.layers, self.prompt)
+
+    def schedule(self, share: float) -> float:
+        return 1.0
+
+
+@register_method("dualprompt", DualPromptConfig)
+class DualPrompt(SelectingMethod[Config]):
+    def __init__(self, config: Config, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        self.layers = config.layers = self.layers_or(config.layers, range(5))
+        if config.general_layers >= len(self.layers):
+            raise ValueError(f"general_layers must leave one of the {len(self.layers)} layers for the task's prefix.")
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(epochs=5, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="crop")
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner:
+        return DualPromptLearner(self.config, self.layers, self.starting_prompt(), len(task.class_names))
+
+    def starting_prompt(self) -> Tensor:
+        shape = (1, len(self.layers), 2 * self.config.prefix_length, self.backbone.image.width)
+        return self.inherited("prompt", 0.01 * torch.rand(shape))
+
+    def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
+        return self.backbone.image(pixel_values, prefixes_at(self.layers, self.stacked("prompt")[tasks]))
+
+    def affinity(self, pixel_values: Tensor) -> Tensor:
+        return cosines(self.features(pixel_values), self.stacked("key"))
+
+    def classify_by(self, pixel_values: Tensor, affinity: Tensor) -> Tensor:
+        """Under the newest general prefix, and the selected task's expert prefix."""
+        prompts = self.stacked("prompt")
+        split = self.config.general_layers
+        general = prefixes_at(self.layers[:split], prompts[-1:, :split])
+        expert = prefixes_at(self.layers[split:], prompts[affinity.argmax(dim=1), split:])
+        return self.head_logits(self.backbone.image(pixel_values, general | expert))

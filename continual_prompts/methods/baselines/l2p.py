@@ -1,0 +1,102 @@
+"""L2P (Wang et al., 2022): each image picks a few prompts from one pool, which all tasks train."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...backbones import Backbone, PromptTokens
+from ...classifiers.class_sums import cosines
+from ...data.passes import TaskData
+from ...state.task import Task
+from ...utils.devices import rows_at
+from ...utils.settings import Count, Weight
+from ...utils.tensors import Tensors
+from ..base import Batch, Learner
+from ..config import MethodConfig, Recipe
+from ..probes import LinearHead
+from ..registry import register_method
+from ..visual_prompts import SelectingMethod, query_of
+
+
+@dataclass(kw_only=True)
+class L2PConfig(MethodConfig):
+    """Learning to Prompt.
+
+    Attributes:
+        pool_size: The prompts in the pool, each with a key.
+        prompt_length: The tokens of each prompt.
+        selected: The prompts that an image takes.
+        matching_weight: Of the loss that draws the selected keys to the query.
+    """
+
+    pool_size: Count = 10
+    prompt_length: Count = 10
+    selected: Count = 4
+    matching_weight: Weight = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.selected > self.pool_size:
+            raise ValueError(f"selected must be at most pool_size, {self.pool_size}, not {self.selected}.")
+
+
+class L2PLearner(Learner):
+    def __init__(self, config: L2PConfig, pool: Tensor, keys: Tensor, classes: int) -> None:
+        super().__init__()
+        self.config = config
+        self.head = LinearHead(classes, keys.shape[-1])
+        self.pool = nn.Parameter(pool)  # [1, prompts, length, width]
+        self.keys = nn.Parameter(keys)  # [1, prompts, width]
+
+    def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
+        nearest = cosines(query_of(backbone, batch.pixel_values), self.keys[0]).topk(self.config.selected)
+        logits = self.head(_encode(backbone, batch.pixel_values, rows_at(self.pool[0], nearest.indices)))
+        if batch.labels is None:
+            return logits, {}
+        matching = -self.config.matching_weight * nearest.values.sum(dim=1).mean()
+        return logits, {"classification": F.cross_entropy(logits, batch.labels), "matching": matching}
+
+    def schedule(self, share: float) -> float:
+        return 1.0
+
+
+@register_method("l2p", L2PConfig)
+class L2P(SelectingMethod[L2PConfig]):
+    selects_tasks = False
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(epochs=5, batch_size=128, learning_rate=0.03, rate_batch_size=256, augmentation="crop")
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner:
+        size = self.config.pool_size
+        length = self.config.prompt_length
+        width = self.backbone.image.width
+        pool = self.inherited("pool", 0.01 * torch.rand(1, size, length, width))
+        keys = self.inherited("keys", 0.01 * torch.rand(1, size, width))
+        return L2PLearner(self.config, pool, keys, len(task.class_names))
+
+    def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
+        affinity = F.cosine_similarity(self.features(pixel_values).unsqueeze(1), self.stacked("keys")[tasks], dim=-1)
+        return self._encode_by(pixel_values, tasks, affinity)
+
+    def affinity(self, pixel_values: Tensor) -> Tensor:
+        return cosines(self.features(pixel_values), self.stacked("keys")[-1])
+
+    def classify_by(self, pixel_values: Tensor, affinity: Tensor) -> Tensor:
+        return self.head_logits(self._encode_by(pixel_values, self.newest_task(pixel_values), affinity))
+
+    def vote(self, affinity: Tensor) -> Tensor:
+        return affinity.topk(self.config.selected).indices.flatten().bincount(minlength=affinity.shape[1]).float()
+
+    def _encode_by(self, pixel_values: Tensor, tasks: Tensor, affinity: Tensor) -> Tensor:
+        prompts = self.stacked("pool")[tasks.unsqueeze(1), affinity.topk(self.config.selected).indices]
+        return _encode(self.backbone, pixel_values, prompts)
+
+
+def _encode(backbone: Backbone, pixel_values: Tensor | None, prompts: Tensor) -> Tensor:
+    """With `prompts` [images, selected, length, width] as tokens. The feature is the mean of their outputs."""
+    tokens = prompts.flatten(1, 2)
+    return backbone.image(pixel_values, {0: PromptTokens(tokens)}, read=slice(1, 1 + tokens.shape[1]))

@@ -1,0 +1,91 @@
+"""RanPAC (McDonnell et al., 2023): ridge regression on a wide random projection of frozen features."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...backbones import Backbone
+from ...classifiers.calibration import DEFAULT_SCALE
+from ...classifiers.class_sums import ClassSums
+from ...classifiers.ridge import CHUNK_IMAGES, Ridge, random_signs
+from ...data.passes import TaskData
+from ...state.task import Task
+from ...utils.tensors import Tensors, from_group, into_group
+from ..base import Learner, Method
+from ..config import MethodConfig
+from ..probes import LoraLearner, linear
+from ..registry import register_method
+
+PENALTIES = [10.0**power for power in range(8, -9, -1)]
+LEAST_SEARCH_IMAGES = 20  # held out
+SEARCH_IMAGES = 2000  # of a task, at most, choose the penalty
+
+
+@dataclass(kw_only=True)
+class RanPACConfig(MethodConfig):
+    """RanPAC without its adapter; `lora_rank` above 0 makes it the full method.
+
+    `projection_size` is by default the paper's 10,000 for 768 features or more, and in proportion for fewer.
+    """
+
+
+@register_method("ranpac", RanPACConfig)
+class RanPAC(Method[RanPACConfig]):
+    exports_to_onnx = True
+
+    def __init__(self, config: RanPACConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        self.size = config.projection_size = (
+            config.projection_size or 10_000 * min(backbone.image.feature_size, 768) // 768
+        )
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
+        return LoraLearner(task, data) if self.trains_lora(task) else None
+
+    def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        if task.index == 0:
+            self.share({"projection": random_signs(self.backbone.image.feature_size, self.size)})
+        statistics = ClassSums.restore(from_group("ridge", self.memory), len(self.class_names), self.size)
+        for queries, labels in zip(data.queries.split(CHUNK_IMAGES), data.labels.split(CHUNK_IMAGES), strict=True):
+            statistics.add(self._project(queries), labels)
+        penalty = self._penalty(data, statistics)
+        self._keep(statistics, penalty)
+        return {"penalty": torch.tensor([penalty])}
+
+    def regroup(self, destinations: Tensor) -> None:
+        statistics = ClassSums.restore(from_group("ridge", self.memory), len(destinations), self.size)
+        self._keep(statistics.regrouped(destinations), self.stacked("penalty")[-1].item())
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        return {"logits": DEFAULT_SCALE * linear(self._project(self.features(pixel_values)), self.shared["weights"])}
+
+    def _keep(self, statistics: ClassSums, penalty: float) -> None:
+        self.memory |= into_group("ridge", statistics.tensors())
+        self.share({"weights": Ridge(statistics, penalty, uniform_priors=False).weights})
+
+    def _project(self, features: Tensor) -> Tensor:
+        return linear(features, self.shared["projection"].to(features).T).relu()
+
+    def _penalty(self, data: TaskData, statistics: ClassSums) -> float:
+        """The power of ten with the least squared error on a fifth of the task, after fitting on the rest."""
+        rows = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[:SEARCH_IMAGES]
+        asked, fitted = rows.tensor_split([len(rows) // 5])
+        asked = asked[torch.isin(data.labels[asked], data.labels[fitted])]
+        if len(asked) < LEAST_SEARCH_IMAGES or len(data.labels.unique()) == 1:
+            # Too little to measure, and the penalty governs all earlier classes too. A share of the variance is safe.
+            return 0.1 * statistics.variance + 1e-6 * float(statistics.gram.trace())
+        rows = torch.cat([asked, fitted])
+        held_out = len(asked)
+        features = self._project(data.queries[rows]).double()
+        targets = F.one_hot(data.labels[rows]).double()
+        # In the dual form, one decomposition of an images × images matrix serves every penalty.
+        values, vectors = torch.linalg.eigh(features[held_out:] @ features[held_out:].T)
+        left = features[:held_out] @ features[held_out:].T @ vectors
+        right = vectors.T @ targets[held_out:]
+        floor = min(PENALTIES[0], 1e-12 * float(statistics.gram.trace()))  # anything less is lost in rounding
+        solvable = [penalty for penalty in PENALTIES if penalty >= floor]
+        return min(
+            solvable, key=lambda penalty: float(F.mse_loss(left / (values + penalty) @ right, targets[:held_out]))
+        )

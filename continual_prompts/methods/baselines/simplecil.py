@@ -1,0 +1,38 @@
+"""SimpleCIL (Zhou et al., 2023): the nearest class mean of frozen features. The baseline that prompts must beat."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...classifiers.class_sums import class_means, cosines, sum_by_class
+from ...data.passes import TaskData
+from ...state.task import Task
+from ...utils.tensors import Tensors
+from ..base import Learner, Method
+from ..config import MethodConfig
+from ..probes import CosineHead, LoraLearner
+from ..registry import register_method
+
+
+@dataclass(kw_only=True)
+class SimpleCILConfig(MethodConfig):
+    """Classifies by the cosine to each class's mean feature. Trains nothing, unless it has a LoRA."""
+
+
+@register_method("simplecil", SimpleCILConfig)
+class SimpleCIL(Method[SimpleCILConfig]):
+    exports_to_onnx = True
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
+        return LoraLearner(task, data) if self.trains_lora(task) else None
+
+    def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        counts = torch.bincount(data.labels)[task.class_ids]
+        return {"means": class_means(data.queries, data.labels, task.class_ids), "counts": counts}
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        # A class that returned has a mean in several tasks. Their weighted sum points along its overall mean.
+        parts = self.stacked("means") * self.stacked("counts").unsqueeze(1)
+        sums = sum_by_class(parts, self.stacked_class_ids(), len(self.class_names))
+        return {"logits": CosineHead.SCALE * cosines(self.features(pixel_values), sums)}

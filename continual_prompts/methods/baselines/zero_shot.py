@@ -1,0 +1,63 @@
+"""Zero-shot CLIP and Continual-CLIP: each task adds its class names, and nothing trains."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...backbones.text import Tokens
+from ...classifiers.class_sums import cosines
+from ...data.passes import TaskData
+from ...state.task import Task
+from ...utils.tensors import Tensors
+from ..base import Learner, Method
+from ..class_text import DEFAULT_CLIP, TextMethodConfig
+from ..registry import register_method
+
+
+@dataclass(kw_only=True)
+class ZeroShotCLIPConfig(TextMethodConfig):
+    """Classifies by the cosine to each class's text.
+
+    Attributes:
+        templates: One sentence or several, with {} for the class. The features of several are averaged.
+            Continual-CLIP's is "a bad photo of a {}.".
+    """
+
+    templates: str | tuple[str, ...] = ("a photo of a {}.",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.templates = (self.templates,) if isinstance(self.templates, str) else self.templates
+        if not self.templates or any("{}" not in template for template in self.templates):
+            raise ValueError(f"templates needs one sentence or more, each with {{}} for the class: {self.templates}.")
+        if self.lora_rank:
+            raise ValueError("Zero-shot CLIP trains nothing, so lora_rank must be 0.")
+
+
+@register_method("zero-shot", ZeroShotCLIPConfig)
+class ZeroShotCLIP(Method[ZeroShotCLIPConfig]):
+    default_base = DEFAULT_CLIP
+    reads_text = True
+    reads_queries = False
+
+    def check_task(self, task: Task) -> None:
+        for name in task.class_names:
+            self._sentences(name)
+
+    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
+        return None
+
+    def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        text = self.backbone.text
+        sentences = [one for name in task.class_names for one in self._sentences(name)]
+        features = text.all_pairs(torch.empty(1, 0, text.width, device=self.backbone.device), sentences)[0]
+        return {"text_features": F.normalize(features).unflatten(0, (len(task.class_names), -1)).mean(dim=1)}
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        scores = cosines(self.features(pixel_values), self.stacked("text_features"))
+        return {"logits": self.backbone.text.logit_scale * self.best_by_class(scores)}
+
+    def _sentences(self, class_name: str) -> list[Tokens]:
+        return [self.config.tokens(self.backbone.text, class_name, template) for template in self.config.templates]

@@ -1,0 +1,88 @@
+"""From pixel values to logits, in one state of a model."""
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..classifiers.ridge import RidgeClassifier, random_signs
+from ..classifiers.two_pass import TwoPassClassifier
+from ..state.model_state import ModelState
+from ..utils.modules import shallow_copy
+from ..utils.tensors import Tensors
+from .base import Method
+from .cache import FeatureCache
+
+
+class Predictor(nn.Module):
+    """A method and its classifier on the model's device. A call that holds one sees no later change of the model.
+
+    Where the classifier is unsure of an image, the image is encoded again under the prompt of the likeliest class's
+    task, and the method may add an opinion of its own.
+    """
+
+    def __init__(self, method: Method[Any]) -> None:
+        super().__init__()
+        self.method = method
+        self.classifier = self.state.classifier and self.state.classifier.ready(method.backbone.device)
+
+    @property
+    def state(self) -> ModelState:
+        return self.method.state
+
+    def with_cache(self, cache: FeatureCache | None) -> Self:
+        """A predictor that looks features up in `cache`."""
+        cached = shallow_copy(self)
+        cached.method = shallow_copy(self.method)
+        cached.method.cache = cache
+        return cached
+
+    def classify(self, pixel_values: Tensor) -> Tensors:
+        """The "logits", and those of the method's partial classifiers."""
+        if not self.state.class_names:
+            raise ValueError("This model knows no classes yet. Teach it a task first.")
+        if self.classifier is None:
+            return self.method.classify(pixel_values)
+        queries, logits = self.first_pass(pixel_values)
+        unsure = self.is_unsure(logits).nonzero().flatten()
+        if len(unsure):
+            second_opinions = self.second_pass(pixel_values[unsure], queries[unsure], logits[unsure])
+            logits = logits.index_copy(0, unsure, second_opinions)
+        return {"logits": logits}
+
+    def first_pass(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+        """The queries, and their logits."""
+        assert self.classifier is not None
+        tasks = same_task(pixel_values, 0) if self.classifier.query_is_prompted else None
+        queries = self.method.features(pixel_values, tasks)
+        return queries, self.classifier.logits(self.classifier.first, queries)
+
+    def is_unsure(self, logits: Tensor) -> Tensor:
+        threshold = self.method.config.second_pass_threshold
+        return logits.softmax(dim=1).amax(dim=1) < (math.inf if threshold == 1 else threshold)
+
+    def second_pass(self, pixel_values: Tensor, queries: Tensor, logits: Tensor) -> Tensor:
+        assert self.classifier is not None
+        if self.classifier.second is not None:
+            tasks = self.method.latest_tasks()[logits.argmax(dim=1)]
+            features = self.method.features(pixel_values, tasks)
+            logits = (logits + self.classifier.logits(self.classifier.second, features)) / 2
+        return self.method.reconsider(queries, logits)
+
+
+def empty_state(method: Method[Any]) -> ModelState:
+    """The state before the first task, with the classifier that the method's config names."""
+    config = method.config
+    if config.uses_own_classifier:
+        return ModelState()
+    size = method.backbone.image.feature_size
+    if config.projection_size is None:
+        config.projection_size = min(8 * size, 4096)
+    classifier = RidgeClassifier(random_signs(size, config.projection_size), config.priors == "uniform")
+    return ModelState(classifier=TwoPassClassifier(classifier, classifier if method.prompts_images else None))
+
+
+def same_task(pixel_values: Tensor, index: int) -> Tensor:
+    """The `tasks` that put every image under one task's prompt."""
+    return pixel_values.new_full(pixel_values.shape[:1], index, dtype=torch.long)

@@ -1,0 +1,53 @@
+"""Grad-CAM (Selvaraju et al., 2017): the patches of an image that raise a class's score."""
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from ..model import ContinualModel
+
+PANEL = 336
+CAPTION = 32
+GAP = 8  # pixels
+_HEAT = np.array([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]])  # from cold to hot
+
+
+def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dict[str, Tensor]:
+    """For one image, a map [rows, columns] of the model's logit and of each of the method's further scores."""
+    backbone = model.method.backbone
+    edge = model.preprocessing.size // model.method.backbone.image.patch_size
+    pixel_values = pixel_values.to(model.device, copy=True).requires_grad_()
+    with torch.enable_grad(), backbone.recording_patches() as passes:
+        logit = model(pixel_values).logits[:, class_id]
+        scores = {"model": logit, **model.method.further_scores(pixel_values, class_id)}
+
+    def grad_cam(score: Tensor) -> Tensor:
+        """Summed over the image's passes through the backbone. The patches are each pass's last tokens."""
+        gradients = torch.autograd.grad(score, passes, retain_graph=True, materialize_grads=True)
+        pairs = zip(passes, gradients, strict=True)
+        parts = [tokens[0, -(edge**2) :] @ gradient[0, -(edge**2) :].mean(dim=0) for tokens, gradient in pairs]
+        return torch.stack(parts).sum(dim=0).relu().view(edge, edge).detach().cpu()
+
+    return {title: grad_cam(score) for title, score in scores.items()}
+
+
+def draw(image: Image.Image, maps: dict[str, Tensor]) -> Image.Image:
+    """The image, and beside it each map laid over it."""
+    image = image.resize((PANEL, PANEL), Image.Resampling.BICUBIC)
+    panels = {"image": image} | {title: Image.blend(image, _heat(values), 0.55) for title, values in maps.items()}
+    sheet = Image.new("RGB", (len(panels) * (PANEL + GAP) - GAP, PANEL + CAPTION), "white")
+    pen = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(18)
+    for place, (title, panel) in enumerate(panels.items()):
+        left = place * (PANEL + GAP)
+        sheet.paste(panel, (left, 0))
+        pen.text((left + PANEL / 2, PANEL + CAPTION / 2), title, "black", font, anchor="mm")
+    return sheet
+
+
+def _heat(values: Tensor) -> Image.Image:
+    levels = Image.fromarray((values / values.max().clamp(min=1e-30)).numpy())
+    smooth = np.asarray(levels.resize((PANEL, PANEL), Image.Resampling.BICUBIC))
+    stops = np.linspace(0, 1, len(_HEAT))
+    return Image.fromarray(np.dstack([np.interp(smooth, stops, channel) for channel in _HEAT.T]).astype(np.uint8))

@@ -1,0 +1,72 @@
+"""Everything that a model has learned, as one value."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from ..classifiers.two_pass import TwoPassClassifier
+from ..utils.lazy import Lazy
+from ..utils.tensors import Tensors
+from .task import Task, classes_of
+
+
+@dataclass(frozen=True)
+class FinishedTask:
+    task: Task
+    tensors: Tensors  # what the method's `end_task` returned, and the LoRA
+
+
+@dataclass(frozen=True, eq=False)
+class ModelState:
+    """Neither it nor its tensors ever change, so a change is one assignment, and going back is keeping the old one.
+
+    Attributes:
+        finished: The tasks, oldest first. All tensors are on the CPU.
+        shared: The method's tensors that predicting needs and later tasks replace.
+        training: The method's tensors that only further learning needs.
+        classifier: None if the method uses its own.
+        previous: The state before the last task, while that is known. Only one step back is kept.
+        history: The kind and a digest of each change so far, by which a save knows what it may replace.
+        steps_taken: By all tasks, so that a tracker's curve goes on where it stopped.
+    """
+
+    finished: tuple[FinishedTask, ...] = ()
+    shared: Tensors = field(default_factory=dict)
+    training: Lazy[Tensors] = field(default_factory=lambda: Lazy(dict))
+    classifier: TwoPassClassifier | None = None
+    previous: "Lazy[ModelState] | None" = None
+    history: tuple[str, ...] = ()
+    steps_taken: int = 0
+
+    @cached_property
+    def tasks(self) -> tuple[Task, ...]:
+        return tuple(entry.task for entry in self.finished)
+
+    @cached_property
+    def task_tensors(self) -> tuple[Tensors, ...]:
+        return tuple(entry.tensors for entry in self.finished)
+
+    @property
+    def task_names(self) -> list[str]:
+        return [entry.task.name for entry in self.finished]
+
+    @cached_property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(classes_of(self.tasks))
+
+    @property
+    def undone_tasks(self) -> int:
+        return sum(change.startswith("undo ") for change in self.history)
+
+    def recording(self, change: str, details: bytes) -> Self:
+        """With one more entry in `history`."""
+        digest = hashlib.sha256(details).hexdigest()[:16]
+        return replace(self, history=(*self.history, f"{change} {digest}"))
+
+    def as_previous(self) -> Lazy["ModelState"] | None:
+        """What the next state keeps of this one. An empty state can be made again."""
+        return Lazy.of(replace(self, previous=None)) if self.finished else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self

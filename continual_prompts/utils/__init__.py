@@ -1,0 +1,1 @@
+"""Settings, devices, processes and other helpers that know nothing of models."""
