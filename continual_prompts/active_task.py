@@ -1,6 +1,7 @@
 """One task, from its beginning to its end. The model's own state is not touched until the result is complete."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -14,9 +15,11 @@ from .data.passes import TaskData, TaskImages
 from .data.preprocessing import Preprocessing
 from .methods.base import Batch, Learner, Method
 from .methods.predictor import same_task
+from .state import known_images
 from .state.model_state import FinishedTask, ModelState
 from .state.task import Task
 from .storage.files import serialise
+from .utils.lazy import Lazy
 from .utils.processes import Processes
 from .utils.tensors import Tensors
 
@@ -69,13 +72,16 @@ class ActiveTask(nn.Module):
         """Encode the queries, and make the learner and the LoRA."""
         before = method.state
         refuse_lookalikes([*before.class_names, *images.class_names])
-        task = Task.following(before.tasks, name_for_task(before.task_names, name), images.class_names, len(images))
+        before.training.get()  # a damaged file must stop us now, and not after training
+        is_new = torch.tensor(known_images.new_among(images, before))
+        name = name_for_task(before.task_names, name)
+        task = Task.following(before.tasks, name, images.class_names, int(is_new.sum()))
         method.check_task(task)
 
         device = method.backbone.device
         task_images = TaskImages(images, _labels(task, images), preprocessing, device, processes)
-        state, queries = _choose_queries(method, task, task_images)
-        data = task_images.with_queries(queries)
+        state, queries = _choose_queries(method, task, task_images, is_new)
+        data = task_images.with_queries(queries, is_new)
 
         working = method.with_state(state, open_task=task)
         learner = working.begin_task(task, data)
@@ -126,8 +132,7 @@ class ActiveTask(nn.Module):
     @torch.no_grad()
     def finish(self, images: LabelledImages, steps: int = 0) -> ModelState:
         """The model's state with this task in it."""
-        if not all(parameter.isfinite().all() for parameter in self.trainable.parameters()):
-            raise FloatingPointError("Training left weights that are not finite. Try a lower learning rate.")
+        _require_finite(self.trainable.parameters(), "weights")
         self.eval()
         method = self.method
         lora = {name: matrix.detach() for name, matrix in self.trainable.lora.items()}
@@ -136,27 +141,31 @@ class ActiveTask(nn.Module):
         with _full_precision(method.backbone.device):
             data = self._final_data(images)
             tensors = method.end_task(self.task, data, self.trainable.learner) | lora
-            # Copies, which the caller's optimiser cannot reach. The digest lets a save tell diverged models apart.
-            tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-            tensors["data_digest"] = torch.tensor(list(bytes.fromhex(images.digest)), dtype=torch.uint8)
-            state = replace(
-                method.written_state(),
-                finished=(*self.before.finished, FinishedTask(self.task, tensors)),
-                previous=self.before.as_previous(),
-                steps_taken=self.before.steps_taken + steps,
-            )
+            finished = _finished(self.task, tensors, images, data.is_new)
+            state = method.written_state().after(self.before, finished)
             state = _teach_classifier(method.with_state(state), self.task, data)
-        return state.recording("learn", repr((self.task.name, self.task.class_names)).encode() + serialise(tensors))
+            if state.classifier is None and self.trains:  # huge weights are finite, but their results are not
+                pixel_values = data.preprocessing.pixel_values([data.preprocessing.frames(images.frames(0))])
+                logits = method.with_state(state).classify(pixel_values.to(data.device))["logits"]
+                _require_finite([logits.softmax(dim=1)], "scores")
+        return _recorded(replace(state, steps_taken=state.steps_taken + steps))
 
     def _final_data(self, images: LabelledImages) -> TaskData:
         """`images`, with their queries as the trained model makes them."""
         data = replace(self.data, device=self.method.backbone.device)
         # A method with image prompts asks its query of the plain backbone. For the others, a LoRA moves it.
         lora_moved_queries = len(self.trainable.lora) > 0 and not self.method.prompts_images
-        if not lora_moved_queries and images.digest == data.images.digest:
+        if not lora_moved_queries and images.hashes == data.images.hashes and images.labels == data.images.labels:
             return data
         data = replace(data, images=images, labels=_labels(self.task, images))
-        return data.with_queries(_queries(self.method, data))
+        is_new = torch.tensor(known_images.new_among(images, self.before))
+        return data.with_queries(_queries(self.method, data), is_new)
+
+
+def with_empty_task(state: ModelState, name: str, images: LabelledImages) -> ModelState:
+    """`state` after a task of nothing but known `images`, which teaches nothing but can be undone like any other."""
+    task = Task.following(state.tasks, name, class_names=[], images=0)
+    return _recorded(state.after(state, _finished(task, {}, images, torch.zeros(len(images), dtype=torch.bool))))
 
 
 def sum_losses(losses: Tensors) -> Tensor:
@@ -173,6 +182,26 @@ def name_for_task(taken: list[str], name: str | None) -> str:
     return name
 
 
+def _finished(task: Task, tensors: Tensors, images: LabelledImages, is_new: Tensor) -> FinishedTask:
+    # Copies, which the caller's optimiser cannot reach. The digest lets a save tell diverged models apart.
+    tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    tensors["data_digest"] = torch.tensor(list(bytes.fromhex(images.digest)), dtype=torch.uint8)
+    new_images = images.where(is_new.tolist())
+    known = known_images.record(new_images, task.class_names)
+    return FinishedTask(replace(task, images=len(new_images)), tensors, Lazy.of(known))
+
+
+def _recorded(state: ModelState) -> ModelState:
+    """With its last task in its history."""
+    last = state.finished[-1]
+    return state.recording("learn", repr((last.task.name, last.task.class_names)).encode() + serialise(last.tensors))
+
+
+def _require_finite(tensors: Iterable[Tensor], kind: str) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise FloatingPointError(f"Training left {kind} that are not finite. Try a lower learning rate.")
+
+
 def _labels(task: Task, images: LabelledImages) -> Tensor:
     ids = dict(zip(task.class_names, task.class_ids.tolist(), strict=True))
     return torch.tensor([ids[label] for label in images.labels])
@@ -185,7 +214,9 @@ def _encode(method: Method[Any], images: TaskImages, task_index: int | None) -> 
         return method.encode(pixel_values, None if task_index is None else same_task(pixel_values, task_index))
 
     with _full_precision(images.device):
-        return images.encode(encode)
+        features = images.encode(encode)
+    _require_finite([features.norm(dim=-1)], "features")
+    return features
 
 
 def _queries(method: Method[Any], images: TaskImages) -> Tensor:
@@ -195,7 +226,7 @@ def _queries(method: Method[Any], images: TaskImages) -> Tensor:
     return _encode(method, images, 0 if classifier and classifier.query_is_prompted else None)
 
 
-def _choose_queries(method: Method[Any], task: Task, images: TaskImages) -> tuple[ModelState, Tensor]:
+def _choose_queries(method: Method[Any], task: Task, images: TaskImages, is_new: Tensor) -> tuple[ModelState, Tensor]:
     """The task's queries, and the state to learn from. The second task settles how queries are made."""
     state = method.state
     if state.classifier is None or state.classifier.second is None or task.index != 1:
@@ -203,7 +234,7 @@ def _choose_queries(method: Method[Any], task: Task, images: TaskImages) -> tupl
     plain = TaskFeatures(_encode(method, images, None), images.labels, task.class_ids)
     prompted = plain._replace(features=_encode(method, images, 0))
     with _full_precision(images.device):
-        classifier = state.classifier.with_better_query(plain, prompted)
+        classifier = state.classifier.with_better_query(plain.where(is_new), prompted.where(is_new))
     chosen = prompted if classifier.query_is_prompted else plain
     return replace(state, classifier=classifier), chosen.features
 
@@ -214,8 +245,10 @@ def _teach_classifier(method: Method[Any], task: Task, data: TaskData) -> ModelS
     if state.classifier is None:
         return state
     queries = TaskFeatures(data.queries, data.labels, task.class_ids)
-    prompted = queries._replace(features=_encode(method, data, task.index)) if method.prompts_images else None
-    return replace(state, classifier=state.classifier.learn(queries, prompted))
+    prompted = None
+    if method.prompts_images:
+        prompted = queries._replace(features=_encode(method, data, task.index)).where(data.is_new)
+    return replace(state, classifier=state.classifier.learn(queries.where(data.is_new), prompted))
 
 
 def _full_precision(device: torch.device) -> torch.autocast:

@@ -1,10 +1,12 @@
 """`ContinualModel`: a frozen base model, and all that it has been taught."""
 
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, Self, TypedDict, cast
 
 import numpy as np
 import torch
@@ -21,16 +23,17 @@ from .data.names import RETIRED, clean_name
 from .data.preprocessing import Preprocessing
 from .data.sources import load_images
 from .methods.base import Batch, Method
-from .methods.config import MethodConfig
+from .methods.config import Classifier, MethodConfig
 from .methods.predictor import Predictor, empty_state
 from .methods.registry import method_for, method_named
 from .state import edits
 from .state.model_state import ModelState
 from .storage import folder, hub
 from .storage.files import Bundle
-from .storage.manifest import Measurement
+from .storage.manifest import Measurement, setting_checksums
 from .storage.state_files import bundle_state, load_state, saved_tokenizer
 from .utils.devices import quickest_batch_size, send
+from .utils.locks import CopyableLock
 from .utils.processes import Processes, is_main_process
 from .utils.settings import Count, Fraction, checked
 from .utils.tensors import Tensors
@@ -56,7 +59,9 @@ class ContinualModel(nn.Module):
         self.preprocessing = preprocessing
         self.predictor = Predictor(method)  # holds the state, so that a change is one assignment
         self.active_task: ActiveTask | None = None  # from `begin_task` to `end_task`
+        self._change_lock = CopyableLock()
         self.measurements: dict[tuple[str, ...], Measurement] = {}  # the last evaluation, by its state's history
+        self._fix_settings()
 
     @property
     def method(self) -> Method[Any]:
@@ -145,10 +150,11 @@ class ContinualModel(nn.Module):
 
     def begin_task(self, data: Any, name: str | None = None, *, processes: Processes | None = None) -> None:
         """Add the task's classes and its trainable parameters."""
-        self.require_no_open_task("begin another")
-        images = load_images(data)
-        active = ActiveTask.begin(self.method, self.preprocessing, images, name, processes or Processes())
-        self.active_task = active.train(self.training)
+        with self.changing("begin another"):
+            active = ActiveTask.begin(
+                self.method, self.preprocessing, load_images(data), name, processes or Processes()
+            )
+            self.active_task = active.train(self.training)
 
     def set_progress(self, share: float) -> None:
         """Tell the method what share of the task's steps is done. Some have phases, such as a gate that hardens."""
@@ -187,18 +193,18 @@ class ContinualModel(nn.Module):
 
     def undo_task(self) -> None:
         """Go back to before the last task, but keep what has been renamed or retired since."""
-        self.require_no_open_task("undo")
-        self.commit(edits.undo(self.state, empty_state(self.method)))
+        with self.changing("undo") as state:
+            self.commit(edits.undo(state, empty_state(self.method)))
 
     def _relabel(self, name: str, new_name: str) -> None:
-        self.require_no_open_task("change a class")
-        self.commit(edits.relabel(self.state, name, new_name, self.method.regrouped_state))
+        with self.changing("change a class") as state:
+            self.commit(edits.relabel(state, name, new_name, self.method.regrouped_state))
 
     # Saving and loading
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Save to a new or empty folder, or to this model's own. Of several processes, only the main one writes."""
-        self.require_no_open_task("save")
+        self._require_no_open_task("save")
         if is_main_process():
             folder.write_folder(Path(save_directory).expanduser(), self.bundle())
 
@@ -206,7 +212,7 @@ class ContinualModel(nn.Module):
         self, repo_id: str, *, private: bool | None = None, token: hub.Token = None, commit_message: str | None = None
     ) -> str | None:
         """Upload what is new in one commit, and return its URL. Of several processes, only the main one does."""
-        self.require_no_open_task("push")
+        self._require_no_open_task("push")
         if not is_main_process():
             return None
         return hub.push(self.bundle(), repo_id, private=private, token=token, message=commit_message)
@@ -226,20 +232,32 @@ class ContinualModel(nn.Module):
         config = method_named(manifest.method).config_class.from_dict(manifest.config)
         method = _build_method(base, config)
         method.backbone.adopt_identity(manifest.base)
+
+        def was_saved_again() -> bool:
+            return saved.is_local and hub.open_model(path_or_repo).manifest != manifest
+
         try:
             state = load_state(saved, method.state)
             if method.reads_text:
                 method.backbone.text.set_tokenizer(saved_tokenizer(saved))
         except FileNotFoundError:
-            if hub.open_model(path_or_repo, revision, token).manifest == manifest:
+            if not was_saved_again():
                 raise
-            return cls.from_pretrained(base, path_or_repo, revision=revision, token=token)  # a save came in between
+        if was_saved_again():  # and may have deleted files that we have not got hold of
+            return cls.from_pretrained(base, path_or_repo)
         model = cls(method.with_state(state), manifest.preprocessing)
         if manifest.measurement:
             model.measurements = {state.history: manifest.measurement}
         return model
 
     # For the trainer and the commands
+
+    @contextmanager
+    def changing(self, action: str) -> Iterator[ModelState]:
+        """The state to change. Another thread's change waits for this block, and its predictions do not."""
+        with self._change_lock:
+            self._require_no_open_task(action)
+            yield self.state
 
     def commit(self, state: ModelState) -> None:
         """Make `state` the model's, in one assignment."""
@@ -248,17 +266,62 @@ class ContinualModel(nn.Module):
     def bundle(self) -> Bundle:
         """The model's files."""
         method = self.method
+        name = method_for(self.config).name
+        config = self.config.from_dict(self.config.to_dict()).to_dict()  # only what will load again
+        fixed = {setting: value for setting, value in config.items() if setting not in self.config.adjustable}
         return bundle_state(
             method.state,
             tokenizer=method.backbone.text.tokenizer_json if method.reads_text else None,
-            method=method_for(self.config).name,
-            config=self.config.from_dict(self.config.to_dict()).to_dict(),  # only what will load again
+            method=name,
+            config=config,
             preprocessing=self.preprocessing,
             base=method.backbone.identity,
+            setting_checksums=setting_checksums(name, fixed, self.preprocessing),
             measurement=self.measurements.get(method.state.history),
         )
 
-    def require_no_open_task(self, action: str) -> None:
+    # What `nn.Module` may do to a model
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, `cuda`, `half` and their like."""
+        if fn(torch.empty(0, dtype=torch.float32)).dtype != torch.float32:
+            raise TypeError(
+                "A continual model stays in float32, since what it has learned would not survive a cast. "
+                "To predict in lower precision, wrap the call in torch.autocast."
+            )
+        with self._change_lock:
+            super()._apply(fn, recurse)
+            self.predictor = Predictor(self.method)  # the classifier follows the backbone's device
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        """Puts a digest of all that was learned into the state dict, since most of it is not there itself."""
+        return torch.tensor(list(hashlib.sha256(repr(self.state.history).encode()).digest()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """There is nothing to set: `_load_from_state_dict` has found the digest to be this model's."""
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
+        """Only an open task's parameters can be loaded. This runs before any of them is."""
+        for name, own in self.state_dict(keep_vars=True).items():
+            given = state_dict.get(prefix + name)
+            is_fixed = not (own.requires_grad or name.startswith("active_task.trainable."))
+            if given is not None and is_fixed and not torch.equal(given.to(own.device), own):
+                raise RuntimeError(
+                    f"load_state_dict cannot change the base model or what has been learned ({name} differs). "
+                    "Use save_pretrained and from_pretrained."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._fix_settings()
+
+    def _fix_settings(self) -> None:
+        self.config.fix(self.config.adjustable)
+        self.preprocessing.fix()
+
+    def _require_no_open_task(self, action: str) -> None:
         if active := self.active_task:
             raise RuntimeError(f"The task {active.task.name!r} is open. Call end_task or cancel_task, then {action}.")
 
@@ -297,6 +360,7 @@ def get_continual_model(model: nn.Module, config: MethodConfig, processor: Any =
 def _build_method(base: nn.Module, config: MethodConfig) -> Method[Any]:
     method_class = method_for(config).method_class
     config = replace(config)  # our own copy, checked again, in which defaults get resolved
+    config.classifier = cast(Classifier, str(config.classifier))  # a default is now a choice
     method = method_class(config, Backbone(base, reads_text=method_class.reads_text))
     return method.with_state(empty_state(method))
 

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,7 +105,9 @@ def test_earlier_task_files_never_change(model, folder):
     teach(model, TASKS[2:]).save_pretrained(folder)
     after = files_in(folder / "tasks")
     assert len(after) == 3 and before.items() <= after.items()
-    assert len(files_in(folder)) <= 3 + 6  # with the config, the card, and two shared and training files each
+    assert (
+        len(files_in(folder)) <= 2 * 3 + 6
+    )  # with statistics, the config, the card, and two shared and training files each
 
 
 def test_learning_after_a_reload_equals_learning_without_one(case, model, folder):
@@ -128,23 +131,27 @@ def test_no_gradient_depends_on_the_order_of_threads(model):
         teach(model, [["yak", "zebu"]])
 
 
-@pytest.mark.parametrize("role", ["task", "shared", "training", "config"])
+@pytest.mark.parametrize("role", ["task", "shared", "training", "statistics", "config"])
 def test_a_damaged_or_missing_file_is_refused_by_name(case, model, folder, role):
     manifest = model.bundle().manifest
     files = {"task": manifest.tasks[1].file, "shared": manifest.shared, "training": manifest.training}
+    files["statistics"] = manifest.statistics[0]
     path = folder / (files[role].path if role in files else "continual_config.json")
     content = path.read_bytes()
     path.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
     with pytest.raises(ValueError, match=f"{path.name} is damaged"):
-        case.load(folder)
+        teach(case.load(folder), TASKS[2:])
     path.unlink()
     with pytest.raises(FileNotFoundError, match=f"{path.name} is missing"):
         teach(case.load(folder), TASKS[2:])
 
 
-def test_predicting_needs_no_training_file(case, model, folder):
-    for path in folder.glob("training-*"):
-        path.unlink()
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"?")], ids=["deleted", "damaged"])
+def test_predicting_needs_only_the_task_files_and_the_shared_one(case, model, folder, harm):
+    manifest = model.bundle().manifest
+    needed = {manifest.shared.path, *(task.file.path for task in manifest.tasks)}
+    for path in {file.path for file in manifest.files} - needed:
+        harm(folder / path)
     assert torch.equal(probe(case.load(folder)), probe(model))
 
 

@@ -46,8 +46,17 @@ def test_a_push_is_one_commit_of_the_new_files(hub, repo, model):
     url = teach(model, TASKS[1:2]).push_to_hub(repo)
     sha, files = hub.head(repo)
     assert len(hub.repos[repo]) == 3 and url.endswith(sha)  # the repository's creation, and two pushes
-    assert kinds(hub.committed) == ["README.md", "continual_config.json", "shared", "tasks/001", "training"]
-    assert kinds(files) == sorted([".gitattributes", "tasks/000", "shared", "training", *kinds(hub.committed)])
+    assert kinds(hub.committed) == [
+        "README.md",
+        "continual_config.json",
+        "shared",
+        "statistics/001",
+        "tasks/001",
+        "training",
+    ]
+    assert kinds(files) == sorted(
+        [".gitattributes", "tasks/000", "statistics/000", "shared", "training", *kinds(hub.committed)]
+    )
     assert_close(probe(load(repo)), probe(model))
 
 
@@ -83,7 +92,7 @@ def test_loading_works_offline_from_the_cache(hub, repo, model, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     offline = load(repo)
     assert torch.equal(probe(offline), online)
-    with pytest.raises(FileNotFoundError, match="training-"):
+    with pytest.raises(FileNotFoundError, match=r"(training|statistics/000)-"):
         teach(offline, TASKS[1:2])
 
 

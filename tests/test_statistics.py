@@ -11,12 +11,15 @@ from sklearn import linear_model
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
-from continual_prompts import metrics
 from continual_prompts.classifiers import calibration
 from continual_prompts.classifiers.class_sums import ClassSums
-from continual_prompts.classifiers.ridge import Ridge
+from continual_prompts.classifiers.ridge import Ridge, RidgeClassifier
+from continual_prompts.training import metrics
 
 from . import tiny
+
+CLASSIFIERS = ["gaussian", "statistics"]
+RIDGE = RidgeClassifier(torch.empty(0, 0), uniform_priors=True)  # for its logits
 
 
 def blobs(counts, size=12, noise=1.0, seed=0):
@@ -72,11 +75,15 @@ def test_thousands_of_classes_of_one_image():
     assert ((blobs([1] * 3000, 64, 0.1, seed=1)[0] @ weights.T).argmax(dim=1) == labels).float().mean() > 0.99
 
 
+def fitted_scale(scores, labels):
+    return calibration.fitted_scale(calibration.add_evidence(calibration.no_evidence(), RIDGE, scores, labels), RIDGE)
+
+
 def test_held_out_calibration_holds_on_new_images():
     (features, labels), (new_features, new_labels) = (blobs([count] * 20, 24, 2, seed=count) for count in (50, 200))
     ridge = Ridge(statistics_of(features, labels), 10, uniform_priors=True)
-    evidence = calibration.add_evidence(calibration.no_evidence(), ridge.held_out_scores(features, labels), labels)
-    scores, answers = (calibration.fitted_scale(evidence) * new_features @ ridge.weights.T).softmax(dim=1).max(dim=1)
+    scale = fitted_scale(ridge.held_out_scores(features, labels), labels)
+    scores, answers = (scale * new_features @ ridge.weights.T).softmax(dim=1).max(dim=1)
     assert 0.4 < (answers == new_labels).float().mean() < 0.9
     assert metrics.calibration_error(scores, answers == new_labels) < 0.05
 
@@ -84,10 +91,11 @@ def test_held_out_calibration_holds_on_new_images():
 @pytest.mark.parametrize(("wrong", "mean_score"), [(0, 0.98), (5, 0.95), (10, 0.9)])
 def test_the_mean_score_is_the_accuracy_up_to_a_cap(wrong, mean_score):
     scores, labels = torch.tensor([[0.5, 0.0]]).expand(100, 2), (torch.arange(100) < wrong).long()
-    scale = calibration.fitted_scale(calibration.add_evidence(calibration.no_evidence(), scores, labels))
+    scale = fitted_scale(scores, labels)
     assert torch.tensor(0.5 * scale).sigmoid().item() == pytest.approx(mean_score, abs=0.001)
 
 
+@pytest.mark.parametrize("classifier", CLASSIFIERS)
 @pytest.mark.parametrize("method", ["rainbow", "protps", "simplecil"])
 @pytest.mark.parametrize(
     "tasks",
@@ -99,8 +107,8 @@ def test_the_mean_score_is_the_accuracy_up_to_a_cap(wrong, mean_score):
     ],
     ids=["one image", "one class", "one image a class", "unequal"],
 )
-def test_tasks_of_odd_sizes_are_learned(method, tasks):
-    model = tiny.make_model(method, classifier="statistics")
+def test_tasks_of_odd_sizes_are_learned(method, classifier, tasks):
+    model = tiny.make_model(method, classifier=classifier)
     trainer = tiny.trainer_for(model, epochs=None, steps=3)
     for task in tasks:
         trainer.train_task(concatenate_datasets([tiny.dataset([name], count) for name, count in task.items()]))
@@ -115,7 +123,7 @@ def test_tasks_add_up_to_joint_learning_and_keep_no_features():
         tiny.trainer_for(split).train_task(part)
     tiny.trainer_for(joint).train_task(concatenate_datasets(parts))
     assert_close(*(model.state.classifier.first.weights for model in (split, joint)), atol=1e-4, rtol=0)
-    sizes = {size for tensor in tiny.saved_tensors(split) for size in tensor.shape}
+    sizes = {size for tensor in tiny.saved_tensors(split) if tensor.is_floating_point() for size in tensor.shape}
     assert sizes.isdisjoint({7, 11, 14, 22, 36})
 
 
@@ -140,9 +148,10 @@ def test_only_unsure_images_get_a_second_pass():
     assert passes == [14, unsure.sum()] and 0 < unsure.sum() < 14
 
 
+@pytest.mark.parametrize("classifier", CLASSIFIERS)
 @pytest.mark.parametrize("spoiled", ["prompted", "plain"])
-def test_the_second_task_picks_the_better_query(spoiled, monkeypatch):
-    model = tiny.make_model()
+def test_the_second_task_picks_the_better_query(spoiled, classifier, monkeypatch):
+    model = tiny.make_model(classifier=classifier)
     encode = type(model.method).encode
 
     def encode_with_noise(method, pixels, tasks):

@@ -105,7 +105,7 @@ def stop_at(step, monkeypatch):
     return steps
 
 
-TRAINS_NOTHING = ("simplecil", "simplecil-statistics", "ranpac", "zero-shot")
+TRAINS_NOTHING = ("simplecil", "simplecil-statistics", "simplecil-gaussian", "ranpac", "zero-shot")
 RESUMED = [  # RainbowPrompt's gates are soft at step 3, and hard at step 9
     *((variant, 9, "fp32") for variant in tiny.variants() if variant not in TRAINS_NOTHING),
     *product(["rainbow", "rainbow-paper"], [3], ["fp32", "fp16"]),

@@ -108,7 +108,7 @@ def test_a_retired_class_is_not_evaluated_and_can_be_taught_again():
     assert trainer.evaluate(held_out).per_task == {"task-1": 1, "task-3": 1}
 
 
-@pytest.mark.parametrize("variant", ["simplecil-statistics", "ranpac"])
+@pytest.mark.parametrize("variant", ["simplecil-statistics", "simplecil-gaussian", "ranpac"])
 def test_retired_images_do_not_count_against_a_class_that_is_taught_again(variant):
     method, settings = VARIANTS[variant]
     trainer = trainer_for(model := tiny.make_model(method, **settings))
@@ -220,9 +220,10 @@ def test_undoing_from_the_hub_fetches_only_the_earlier_files(hub):
     loaded = load(repo)
     hub.downloaded.clear()
     loaded.undo_task()
-    earlier = tensor_files(taught(tasks=1))
-    assert set(hub.downloaded) == {path for path in earlier if not path.startswith("tasks/")}
     loaded.push_to_hub(repo)
+    earlier = tensor_files(taught(tasks=1))
+    fetched = {path for path in hub.downloaded if path.endswith(".safetensors")}
+    assert fetched == {path for path in earlier if not path.startswith("tasks/")}
     assert {path for path in hub.head(repo)[1] if path.endswith(".safetensors")} == earlier.keys()
     assert torch.equal(probe(teach(load(repo), TASKS[1:2], epochs=1)), probe(model))
 

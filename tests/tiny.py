@@ -137,5 +137,6 @@ def variants():
             cases[f"{name}-paper"] = (name, {"classifier": "paper"})
     cases |= {f"{name}-lora": (name, {"lora_rank": 2}) for name in ("protps", "ranpac")}
     cases["rainbow-without-lora"] = ("rainbow", {"lora_rank": 0})
-    cases["simplecil-statistics"] = ("simplecil", {"classifier": "statistics"})
+    cases |= {f"{name}-statistics": (name, {"classifier": "statistics"}) for name in ("rainbow", "simplecil")}
+    cases["simplecil-gaussian"] = ("simplecil", {"classifier": "gaussian"})
     return cases

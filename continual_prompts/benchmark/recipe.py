@@ -12,6 +12,7 @@ from ..training.config import TrainingConfig
 from ..utils.settings import Count, Fraction, Index, Settings, checked, refuse_unknown
 
 BASELINE = "No prompts (class means)"
+_SCIKIT_LEARN = "scikit-learn"  # which needs all images at once
 _PROMPT_FREE = ("simplecil", "ranpac")
 _ROW_SETTINGS = ("name", "method", "joint")
 _TRAINING_SETTINGS = [name for name in TrainingConfig.field_names() if name not in ("seed", "checkpoint_dir")]
@@ -59,12 +60,13 @@ class View(NamedTuple):
 
     base: str
     image_size: int | None
-    center_crop: bool
+    center_crop: bool | None
 
     @property
     def label(self) -> str:
         size = f" at {self.image_size} px" if self.image_size else ""
-        return f"{self.base}{size}{'' if self.center_crop else ', uncropped'}"
+        framing = {None: "", True: ", cropped", False: ", uncropped"}[self.center_crop]
+        return f"{self.base}{size}{framing}"
 
 
 class Entry(NamedTuple):
@@ -80,7 +82,8 @@ class Entry(NamedTuple):
 
     @property
     def is_baseline(self) -> bool:
-        return self.method in _PROMPT_FREE and not self.joint and not self.config.lora_rank
+        is_continual_baseline = self.method in _PROMPT_FREE and not self.joint and not self.config.lora_rank
+        return is_continual_baseline or self.method == _SCIKIT_LEARN
 
     @property
     def view(self) -> View:
@@ -149,6 +152,8 @@ class BenchmarkConfig(Settings):
     def _entry(self, row: dict[str, Any]) -> Entry:
         if "method" not in row:
             raise ValueError('Each [[methods]] table needs a method, such as method = "rainbow".')
+        if row["method"] == _SCIKIT_LEARN:
+            import_module(".scikit_learn", __package__)
         method = method_named(checked("method", row["method"], str))
         own = method.config_class.field_names()
         refuse_unknown("setting", row, [*_ROW_SETTINGS, *_COMMON_SETTINGS, *own])
@@ -164,7 +169,7 @@ class BenchmarkConfig(Settings):
             method=method.name,
             base=checked("base", values.get("base", method.method_class.default_base), str),
             seeds=seeds,
-            joint=checked("joint", row.get("joint", False), bool),
+            joint=checked("joint", row.get("joint", False), bool) or method.name == _SCIKIT_LEARN,
             config=method.config_class(**{name: values[name] for name in own if name in values}),
             training=TrainingConfig(**{name: values[name] for name in _TRAINING_SETTINGS if name in values}),
         )

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,16 +18,30 @@ class TaskFeatures(NamedTuple):
     labels: Tensor  # [images], among all the model's classes
     class_ids: Tensor  # the task's classes; new ones take the next free ids
 
+    def where(self, keep: Tensor) -> Self:
+        return self._replace(features=self.features[keep], labels=self.labels[keep])
+
 
 class ClassifierTensors(NamedTuple):
     """A classifier as it is saved."""
 
     predicting: Tensors
     learning: Lazy[Tensors]  # only further learning needs them
+    by_task: Sequence[Lazy[Tensors]] = ()  # likewise; empty, or one for each task
 
 
 class Classifier(ABC):
-    """Chooses among the classes of all tasks. It never changes: learning and editing return a new one."""
+    """Chooses among the classes of all tasks. It never changes: learning and editing return a new one.
+
+    Attributes:
+        usual_scale: Of its scores, until there is evidence for another.
+        caution: How far its mean top score may stay under its held-out accuracy, to keep the usual scale.
+        trusts_first_prompt: Whether a model of one task encodes every image under that task's prompt.
+    """
+
+    usual_scale: ClassVar[float]
+    caution: ClassVar[float] = 0.0
+    trusts_first_prompt: ClassVar[bool] = False
 
     @abstractmethod
     def scores(self, features: Tensor) -> Tensor:

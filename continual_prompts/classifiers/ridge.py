@@ -14,6 +14,7 @@ from .base import Classifier, ClassifierTensors, TaskFeatures
 from .class_sums import ClassSums
 
 PENALTY = 0.3  # times the features' variance
+USUAL_SCALE = 12.0  # typical for tens of classes
 CHUNK_IMAGES = 256  # are widened at a time
 
 
@@ -55,6 +56,8 @@ class Ridge:
 class RidgeClassifier(Classifier):
     """`classifier="statistics"`: ridge regression on the unit feature and many random features of it."""
 
+    usual_scale = USUAL_SCALE
+
     projection: Tensor  # [feature size, random features]
     uniform_priors: bool
     weights: Tensor = field(default_factory=lambda: torch.empty(0))  # [classes, feature size + random features]
@@ -93,6 +96,8 @@ class RidgeClassifier(Classifier):
         return ClassifierTensors(predicting, self.sums.map(lambda sums: into_group(name, sums)))
 
     def restored(self, saved: ClassifierTensors, name: str, class_ids: Sequence[Tensor]) -> Self:
+        if saved.predicting["projection"].shape != self.projection.shape:
+            raise ValueError(f"projection_size must be {saved.predicting['projection'].shape[1]}, as it was saved.")
         return replace(
             self,
             projection=saved.predicting["projection"],

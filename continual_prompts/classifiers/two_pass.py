@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ..utils.lazy import Lazy
+from ..utils.tensors import Tensors
 from . import calibration
 from .base import Classifier, ClassifierTensors, TaskFeatures
+from .class_sums import sum_by_class
 
 TRUSTED_FIRST_TASK = 100  # images
 LEAST_HELD_OUT_IMAGES = 10
@@ -31,7 +33,7 @@ class TwoPassClassifier:
     first: Classifier
     second: Classifier | None
     query_is_prompted: bool = False
-    scale: float = calibration.DEFAULT_SCALE
+    scale: float = 1.0
     evidence: Lazy[Tensor] = field(default_factory=lambda: Lazy(calibration.no_evidence))
 
     def logits(self, classifier: Classifier, features: Tensor) -> Tensor:
@@ -46,35 +48,37 @@ class TwoPassClassifier:
         of the new images, so they show whether it helps beyond its own task.
         """
         assert self.second is not None
-        if (plain.labels.bincount()[plain.labels] > 1).sum() >= LEAST_HELD_OUT_IMAGES:
-            helps = _held_out_loss(self.second, prompted) < _held_out_loss(self.first, plain)
-        else:  # too few to tell
+        if (plain.labels.bincount()[plain.labels] > 1).sum() < LEAST_HELD_OUT_IMAGES:  # too few to tell
             counts = self.first.counts()
-            helps = bool(counts.sum() >= TRUSTED_FIRST_TASK) and len(counts) > 1
-        if not helps:
+            is_trusted = counts.sum() >= TRUSTED_FIRST_TASK and len(counts) > 1
+            return replace(self, first=self.second, query_is_prompted=True) if is_trusted else self
+        if _held_out_loss(self.second, prompted) >= _held_out_loss(self.first, plain):
             return self
-        return replace(self, first=self.second, query_is_prompted=True, evidence=Lazy(calibration.no_evidence))
+        # The evidence is of the plain features. It gives way only to new classes, which are a fair sample.
+        has_new_classes = (plain.labels >= len(self.first.counts())).sum() >= LEAST_HELD_OUT_IMAGES
+        evidence = self.evidence.map(torch.zeros_like) if has_new_classes else self.evidence
+        return replace(self, first=self.second, query_is_prompted=True, evidence=evidence)
 
     def learn(self, queries: TaskFeatures, prompted: TaskFeatures | None) -> Self:
         """The classifier that also knows a task, from its queries and from its features under its own prompt."""
         rows = _held_out_rows(self.first, queries)
         first, scores = self.first.learn(queries, rows)
-        evidence = self.evidence.get()
-        if scores.shape[1] > 1 and len(rows):
-            evidence = calibration.add_evidence(evidence, scores, queries.labels[rows])
+        evidence = calibration.add_evidence(self.evidence.get(), first, scores, queries.labels[rows])
         second = self.second
         if second is not None and prompted is not None:
             second, _ = second.learn(prompted, held_out=rows[:0])
-        scale = calibration.fitted_scale(evidence)
-        return replace(self, first=first, second=second, scale=scale, evidence=Lazy.of(evidence))
+        return self._calibrated(first, second, evidence)
 
     def regrouped(self, destinations: Tensor) -> Self:
-        """With class i moved to `destinations[i]`, or retired at -1."""
+        """With class i moved to `destinations[i]`, or retired at -1. A retired class takes its evidence with it."""
+        first = self.first.regrouped(destinations)
         second = self.second and self.second.regrouped(destinations)
-        return replace(self, first=self.first.regrouped(destinations), second=second)
+        return self._calibrated(first, second, sum_by_class(self.evidence.get(), destinations, len(first.counts())))
 
-    def ready(self, device: torch.device) -> Self:
-        """A copy that predicts on `device`."""
+    def ready(self, device: torch.device, tasks: int) -> Self:
+        """A copy that predicts on `device`, and is for nothing else. It has learned so many `tasks`."""
+        if tasks == 1 and self.second and self.second.trusts_first_prompt:
+            return replace(self, first=self.second.ready(device), second=None, query_is_prompted=True)
         return replace(self, first=self.first.ready(device), second=self.second and self.second.ready(device))
 
     def tensors(self) -> ClassifierTensors:
@@ -82,21 +86,31 @@ class TwoPassClassifier:
         predicting = {"scale": torch.tensor(self.scale)}
         if self.query_is_prompted:
             predicting["query_is_prompted"] = torch.tensor(True)
-        learning = {"evidence": self.evidence.get()}
         for part in parts:
             predicting |= part.predicting
-            learning |= part.learning.get()
-        return ClassifierTensors(predicting, Lazy.of(learning))
+        evidence = self.evidence.map(lambda evidence: {"evidence": evidence})
+        learning = _joined([evidence, *(part.learning for part in parts)])
+        by_task = [_joined(tensors) for tensors in zip(*(part.by_task for part in parts), strict=True)]
+        return ClassifierTensors(predicting, learning, by_task)
 
     def restored(self, saved: ClassifierTensors, class_ids: Sequence[Tensor]) -> Self:
         """A classifier with these settings and the `saved` state. `class_ids` has each task's classes."""
+        classes = max(int(ids.max()) for ids in class_ids) + 1
         return type(self)(
             first=self.first.restored(saved, "first", class_ids),
             second=self.second and self.second.restored(saved, "second", class_ids),
             query_is_prompted="query_is_prompted" in saved.predicting,
             scale=saved.predicting["scale"].item(),
-            evidence=saved.learning.map(lambda tensors: tensors["evidence"]),
+            evidence=saved.learning.map(lambda tensors: calibration.by_class(tensors["evidence"], classes)),
         )
+
+    def _calibrated(self, first: Classifier, second: Classifier | None, evidence: Tensor) -> Self:
+        scale = calibration.fitted_scale(evidence, first)
+        return replace(self, first=first, second=second, scale=scale, evidence=Lazy.of(evidence))
+
+
+def _joined(parts: Sequence[Lazy[Tensors]]) -> Lazy[Tensors]:
+    return Lazy(lambda: {name: tensor for part in parts for name, tensor in part.get().items()})
 
 
 def _held_out_loss(classifier: Classifier, task: TaskFeatures) -> float:

@@ -1,5 +1,6 @@
 """`continual-prompts learn`."""
 
+import logging
 from argparse import Namespace
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -15,6 +16,7 @@ from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_for, method_named
 from ..model import AutoContinualModel, ContinualModel, get_continual_model
+from ..state.known_images import new_among
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
 from ..training.checkpoint import remove_checkpoints
 from ..training.config import TrainingConfig
@@ -22,6 +24,8 @@ from ..training.trainer import ContinualTrainer, TaskReport, default_accelerator
 from ..utils.settings import checked, refuse_unknown
 from .inputs import read_data, read_settings
 from .output import show
+
+logger = logging.getLogger(__name__)
 
 CHECKPOINTS = ".checkpoints"
 
@@ -50,10 +54,14 @@ def learn(options: Namespace) -> None:
             refuse_lookalikes([*names, *validation.class_names])
             if set(names).isdisjoint(validation.class_names):
                 raise ValueError(f"{options.validation} has none of the model's classes, nor of the new task's.")
-        before = _accuracies(trainer, validation, model.class_names)  # named, since the new ones are not known yet
-        report = trainer.train_task(images, options.name)
-        after = _accuracies(trainer, validation, None)
-        model.save_pretrained(folder)
+        if any(new_among(images, model.state)):
+            before = _accuracies(trainer, validation, model.class_names)  # named, since the new ones are not known yet
+            report = trainer.train_task(images, options.name)
+            after = _accuracies(trainer, validation, None)
+            model.save_pretrained(folder)
+        else:  # as when the command is run again after it has saved
+            before = after = _accuracies(trainer, validation, None)
+            report = TaskReport("", [], [], images=0, steps=0, seconds=0.0, losses={}, known_images=len(images))
         if accelerator.is_main_process:
             remove_checkpoints(folder / CHECKPOINTS)
             _show_report(options, model, report, before, after)
@@ -122,8 +130,12 @@ def _show_report(
             for name in model.class_names
         ]
         document["validation"] = {"before": before, "after": after}
-    summary = (
-        f"Learned {report.name} from {report.images} images in {report.seconds:.0f} s. "
-        f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."
-    )
-    show(options.format, document, rows, summary)
+    outcome = f"Learned {report.name} from {report.images} images in {report.seconds:.0f} s."
+    if not report.images:
+        outcome = f"Nothing is new: all {report.known_images} images are known under these labels, so nothing changed."
+    elif report.known_images:
+        outcome += f" {report.known_images} more were repeats of known images, and did not count again."
+    counts = f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."
+    if options.format == "csv" and not report.images:  # which has no place for a sentence
+        logger.warning("%s", outcome)
+    show(options.format, document, rows, f"{outcome} {counts}")

@@ -38,15 +38,17 @@ def info(options: Namespace) -> None:
     ]
     document = manifest.to_dict()
     document["class_names"] = manifest.class_names
-    del document["base"]["fingerprint"]
+    del document["base"]["fingerprint"], document["setting_checksums"]
+    learning_bytes = sum(file.size for file in manifest.current.files) - manifest.shared.size
     summary = [
         f"base:     {manifest.base.name or 'unnamed'} ({manifest.base.architecture})",
         f"input:    {manifest.preprocessing.size} px",
         f"method:   {manifest.method}, with the {manifest.config.get('classifier')} classifier",
         f"classes:  {len(manifest.class_names)}",
         f"shared:   {manifest.shared.size:,} bytes",
-        f"training: {manifest.training.size:,} bytes, needed only to learn more",
+        f"training: {learning_bytes:,} bytes, needed only to learn more",
     ]
     if undo := manifest.undo:
-        summary.append(f"undo:     {undo.shared.size + undo.training.size:,} bytes, needed only to undo the last task")
+        undo_bytes = sum(file.size for file in undo.files if file not in manifest.current.files)
+        summary.append(f"undo:     {undo_bytes:,} bytes, needed only to undo the last task")
     show(options.format, document, rows, "\n".join(summary))

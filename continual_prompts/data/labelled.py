@@ -1,12 +1,16 @@
 """Labelled images, and parts and unions of them."""
 
 import hashlib
+import os
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from .images import ImageSource
+from .frames import Frames, load_frames
+from .hashes import content_hash
+from .images import ImageSource, UnreadableImageError
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,6 +21,7 @@ class LabelledImages:
     rows: Sequence[int]  # the sources in use
     labels: Sequence[str]  # one for each of `rows`, as are the checksums of the pixels
     checksums: Sequence[int]
+    hashes: Sequence[int]  # of each one's content, as it was when it was checked
     class_names: Sequence[str]
 
     def __len__(self) -> int:
@@ -25,6 +30,14 @@ class LabelledImages:
     def image(self, index: int) -> ImageSource:
         return self.sources[self.rows[index]]
 
+    def frames(self, index: int, rng: random.Random | None = None) -> Frames:
+        """The image, decoded. `rng` is for training, which draws a clip's frames at random."""
+        source = self.image(index)
+        frames = load_frames(source, rng)
+        if isinstance(source, str | os.PathLike) and content_hash(source, frames) != self.hashes[index]:
+            raise UnreadableImageError(f"{os.fspath(source)} has changed since it was first read. Start again.")
+        return frames
+
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(repr((self.checksums, self.labels)).encode()).hexdigest()
@@ -32,7 +45,7 @@ class LabelledImages:
     def where(self, keep: Iterable[bool]) -> Self:
         kept = [index for index, wanted in enumerate(keep) if wanted]
         columns: dict[str, Any] = {
-            name: [getattr(self, name)[index] for index in kept] for name in ("rows", "labels", "checksums")
+            name: [getattr(self, name)[index] for index in kept] for name in ("rows", "labels", "checksums", "hashes")
         }
         present = set(columns["labels"])
         return replace(self, **columns, class_names=[name for name in self.class_names if name in present])
@@ -48,8 +61,9 @@ class LabelledImages:
     def joined(cls, parts: Sequence["LabelledImages"]) -> Self:
         labels = [label for part in parts for label in part.labels]
         checksums = [checksum for part in parts for checksum in part.checksums]
+        hashes = [one for part in parts for one in part.hashes]
         class_names = list(dict.fromkeys(name for part in parts for name in part.class_names))
-        return cls(_Chain(parts), range(len(labels)), labels, checksums, class_names)
+        return cls(_Chain(parts), range(len(labels)), labels, checksums, hashes, class_names)
 
 
 class _Chain(Sequence[ImageSource]):

@@ -51,11 +51,11 @@ class TaskImages:
             filled += len(part)
         return whole
 
-    def with_queries(self, queries: Tensor) -> "TaskData":
-        return TaskData(self.images, self.labels, self.preprocessing, self.device, self.processes, queries)
+    def with_queries(self, queries: Tensor, is_new: Tensor) -> "TaskData":
+        return TaskData(self.images, self.labels, self.preprocessing, self.device, self.processes, queries, is_new)
 
     def _own_pixels(self, batch: Sequence[int]) -> Tensor:
-        sources = (self.images.image(batch[index]) for index in self.processes.shard(len(batch)))
+        sources = (self.images.frames(batch[index]) for index in self.processes.shard(len(batch)))
         return self.preprocessing.pixel_values([self.preprocessing.frames(source) for source in sources])
 
 
@@ -64,3 +64,4 @@ class TaskData(TaskImages):
     """What a method sees of a task's images."""
 
     queries: Tensor  # [images, feature size]: the one feature that is kept of each, for one task
+    is_new: Tensor  # [images]: False for one that was learned under its label before, and must not count again

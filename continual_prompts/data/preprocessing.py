@@ -30,9 +30,16 @@ class Preprocessing(Settings):
     resample: Annotated[int, Field(ge=0, le=5, description="one of Pillow's filters, 0 to 5")]
     mean: tuple[float, ...]  # by channel, on the scale 0 to 255
     std: tuple[Positive, ...]
+    keep_long_edge: bool = False  # whether a wide or tall image is squeezed into the square, and not cut to it
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, values in {"mean": self.mean, "std": self.std}.items():
+            if len(values) != 3:
+                raise ValueError(f"{name} must have a number for each of red, green and blue, unlike {list(values)}.")
 
     @classmethod
-    def from_processor(cls, processor: Any, image_size: int | None, center_crop: bool) -> Self:
+    def from_processor(cls, processor: Any, image_size: int | None, center_crop: bool | None) -> Self:
         processor = getattr(processor, "image_processor", processor)  # CLIPProcessor holds one
         if not hasattr(processor, "image_mean"):
             raise ValueError(f"processor must be a transformers image processor, not {type(processor).__name__}.")
@@ -41,7 +48,7 @@ class Preprocessing(Settings):
         if image_size is None and output.get("height") != output.get("width"):
             raise ValueError("The processor's output is not square. Set image_size.")
         size = image_size or _edge(output)
-        crops = crops and center_crop
+        crops = crops and center_crop is not False
         scale = processor.rescale_factor if processor.do_rescale else 1
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
         return cls(
@@ -51,6 +58,7 @@ class Preprocessing(Settings):
             resample=int(processor.resample),
             mean=tuple(np.broadcast_to(mean, 3) / scale),
             std=tuple(np.broadcast_to(std, 3) / scale),
+            keep_long_edge=center_crop is None,
         )
 
     def frames(
@@ -80,7 +88,11 @@ class Preprocessing(Settings):
         resize = max(self.size, min(self.resize, width, height))
 
         def span(edge: int) -> tuple[float, float]:
-            resized = resize * edge // min(width, height) if self.keep_aspect else resize
+            short_edge = min(width, height)
+            if self.keep_long_edge and edge > short_edge:  # its margin shrinks to nothing as it outgrows the other
+                margin = max(0, span(short_edge)[0] - (edge - short_edge) / 2)
+                return margin, edge - margin
+            resized = resize * edge // short_edge if self.keep_aspect else resize
             start = (resized - self.size) // 2
             return start * edge / resized, (start + self.size) * edge / resized
 

@@ -12,6 +12,7 @@ from . import frames, lists
 from .batches import in_threads, progress_bar
 from .columns import Columns
 from .folders import read_class_folders
+from .hashes import content_hash
 from .images import ImageSource, UnreadableImageError
 from .labelled import LabelledImages
 from .names import clean_name, in_natural_order, refuse_lookalikes
@@ -47,13 +48,14 @@ def load_images(
     sources, raw_labels, order = _read(data, Columns(image_column, label_column), splits)
     cleaned = {label: clean_name(label) for label in dict.fromkeys(raw_labels)}
     refuse_lookalikes(cleaned.values())
-    checksums = _decode_all(sources, skip_unreadable)
-    if not checksums:
+    readable = _decode_all(sources, skip_unreadable)
+    if not readable:
         raise ValueError(f"{data if isinstance(data, str | os.PathLike) else 'The data set'} holds no labelled images.")
-    labels = [cleaned[raw_labels[row]] for row in checksums]
+    rows, checksums, hashes = map(list, zip(*readable, strict=True))
+    labels = [cleaned[raw_labels[row]] for row in rows]
     position = {cleaned[name]: index for index, name in enumerate(order) if name in cleaned}
     class_names = sorted(in_natural_order(labels), key=lambda name: position.get(name, 0))
-    return LabelledImages(sources, list(checksums), labels, list(checksums.values()), class_names)
+    return LabelledImages(sources, rows, labels, checksums, hashes, class_names)
 
 
 def read_column(data: Any, column: str, split: Sequence[str], image_column: str | None) -> list[str]:
@@ -91,23 +93,24 @@ def _is_hub_name(data: str | os.PathLike[str]) -> bool:
     )
 
 
-def _decode_all(sources: Sequence[ImageSource], skip_unreadable: bool) -> dict[int, int]:
-    """A checksum for the row of each readable image."""
+def _decode_all(sources: Sequence[ImageSource], skip_unreadable: bool) -> list[tuple[int, int, int]]:
+    """The row of each readable image, the checksum of its pixels, and the hash of its content."""
 
-    def decode(row: int) -> int | UnreadableImageError:
+    def decode(row: int) -> tuple[int, int, int] | UnreadableImageError:
         try:
-            return zlib.crc32(b"".join(frame.tobytes() for frame in frames.load_frames(sources[row])))
+            source = sources[row]
+            decoded = frames.load_frames(source)
         except UnreadableImageError as error:
             return UnreadableImageError(str(error))  # without the traceback, which holds the image
+        return row, zlib.crc32(b"".join(frame.tobytes() for frame in decoded)), content_hash(source, decoded)
 
-    checksums = {}
+    readable = []
     errors = []
-    outcomes = in_threads(decode, range(len(sources)))
-    for row, outcome in enumerate(progress_bar(outcomes, "checking images", len(sources))):
-        if isinstance(outcome, int):
-            checksums[row] = outcome
-        else:
+    for outcome in progress_bar(in_threads(decode, range(len(sources))), "checking images", len(sources)):
+        if isinstance(outcome, UnreadableImageError):
             errors.append(str(outcome))
+        else:
+            readable.append(outcome)
     if errors and not skip_unreadable:
         more = f" There are {len(errors) - 5} more." if len(errors) > 5 else ""
         raise UnreadableImageError(
@@ -116,4 +119,4 @@ def _decode_all(sources: Sequence[ImageSource], skip_unreadable: bool) -> dict[i
         )
     for error in errors:
         logger.warning("%s Skipped.", error)
-    return checksums
+    return readable

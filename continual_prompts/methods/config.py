@@ -1,12 +1,19 @@
 """The settings that every method has."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 from ..data.preprocessing import Augmentation
 from ..utils.settings import Count, Fraction, Index, Settings
 
-Classifier = Literal["statistics", "paper"]
+Classifier = Literal["gaussian", "statistics", "paper"]
+
+
+class _Unchosen(str):
+    """A default that can be told from the same word given by the user."""
+
+
+BEST_CLASSIFIER = cast(Classifier, _Unchosen("gaussian"))
 
 
 @dataclass(kw_only=True)
@@ -15,24 +22,32 @@ class MethodConfig(Settings):
 
     Attributes:
         image_size: The edge of the backbone's input in pixels. By default, the processor's output size.
-        center_crop: False resizes the whole frame, even if the processor would cut out its centre.
+        center_crop: By default a wide or tall image keeps its whole length, and only the processor's margin is cut.
+            True cuts out the centre square as the processor does, and False resizes the whole frame.
         lora_rank: Above 0, a LoRA of this rank is trained with the first task and frozen afterwards.
-        classifier: "paper" is the method's own. "statistics" chooses among all classes from class statistics,
-            and takes the next three settings.
+        classifier: "paper" is the method's own. "gaussian" and "statistics", a ridge regression, choose among all
+            classes from class statistics, and take the next three settings.
         priors: "uniform" treats all classes as equally likely, and "empirical" favours those with more images.
-        projection_size: The number of random features. By default 8 times the feature size, and at most 4,096.
+        projection_size: The number of random features of "statistics", which setting it selects where "gaussian" is
+            only the default. By default 8 times the feature size, and at most 4,096.
         second_pass_threshold: An image whose top score is lower gets a second look: 0 is never and 1 is always.
     """
 
     adjustable: ClassVar[tuple[str, ...]] = ("second_pass_threshold",)  # what may change after the first task
 
     image_size: Count | None = None
-    center_crop: bool = True
+    center_crop: bool | None = None
     lora_rank: Index | None = 0
     classifier: Classifier = "paper"
     priors: Literal["uniform", "empirical"] = "uniform"
     projection_size: Index | None = None
     second_pass_threshold: Fraction = 0.7
+
+    def __post_init__(self) -> None:
+        is_unchosen = isinstance(self.classifier, _Unchosen)
+        super().__post_init__()
+        if is_unchosen:
+            self.classifier = BEST_CLASSIFIER if self.projection_size is None else "statistics"
 
     @property
     def uses_own_classifier(self) -> bool:

@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..classifiers.base import Classifier
+from ..classifiers.gaussian import GaussianClassifier
 from ..classifiers.ridge import RidgeClassifier, random_signs
 from ..classifiers.two_pass import TwoPassClassifier
 from ..state.model_state import ModelState
@@ -25,7 +27,8 @@ class Predictor(nn.Module):
     def __init__(self, method: Method[Any]) -> None:
         super().__init__()
         self.method = method
-        self.classifier = self.state.classifier and self.state.classifier.ready(method.backbone.device)
+        classifier = method.state.classifier
+        self.classifier = classifier and classifier.ready(method.backbone.device, len(method.state.tasks))
 
     @property
     def state(self) -> ModelState:
@@ -76,10 +79,13 @@ def empty_state(method: Method[Any]) -> ModelState:
     config = method.config
     if config.uses_own_classifier:
         return ModelState()
-    size = method.backbone.image.feature_size
-    if config.projection_size is None:
-        config.projection_size = min(8 * size, 4096)
-    classifier = RidgeClassifier(random_signs(size, config.projection_size), config.priors == "uniform")
+    uniform_priors = config.priors == "uniform"
+    classifier: Classifier = GaussianClassifier(uniform_priors)
+    if config.classifier == "statistics":
+        size = method.backbone.image.feature_size
+        if config.projection_size is None:
+            config.projection_size = min(8 * size, 4096)
+        classifier = RidgeClassifier(random_signs(size, config.projection_size), uniform_priors)
     return ModelState(classifier=TwoPassClassifier(classifier, classifier if method.prompts_images else None))
 
 

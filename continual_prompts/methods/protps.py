@@ -17,7 +17,7 @@ from ..utils.settings import Count, Fraction, Index, Positive, Weight
 from ..utils.tensors import Tensors
 from .base import Batch, Learner
 from .class_text import TextMethodConfig
-from .config import Classifier, Recipe
+from .config import BEST_CLASSIFIER, Classifier, Recipe
 from .registry import register_method
 from .text_prompts import TextPromptMethod, text_cosines
 
@@ -33,11 +33,11 @@ class ProTPSConfig(TextMethodConfig):
         sampled_names: The earlier class names that join each training step.
         contrastive_weight: λ_pp (eq. 4).
         prototype_rate: The unit prototypes' learning rate, as a multiple of the prompts'.
-        text_candidates: With classifier="statistics", the best classes of an unsure image that the text judges.
-        text_weight: With classifier="statistics", the text's share in that judgement.
+        text_candidates: Unless classifier="paper", the best classes of an unsure image that the text judges.
+        text_weight: Unless classifier="paper", the text's share in that judgement.
     """
 
-    classifier: Classifier = "statistics"
+    classifier: Classifier = BEST_CLASSIFIER
     prompt_length: Count = 8
     sampled_names: Index = 10
     contrastive_weight: Weight = 1.0

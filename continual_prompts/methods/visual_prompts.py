@@ -21,7 +21,7 @@ class VisualPromptMethod(Method[Config]):
     """By default each task stores its learner's parameters, among them a linear `head` for its own classes.
 
     What later tasks train further is thus stored as each task left it. So an image's feature under a task never
-    changes, on which the statistics classifier and the feature cache depend.
+    changes, on which the classifiers and the feature cache depend.
     """
 
     reads_queries = False
@@ -41,7 +41,7 @@ class VisualPromptMethod(Method[Config]):
         if self.config.uses_own_classifier and len(task.class_names) == 1 and not self.learns_one_class:
             raise ValueError(
                 'With classifier="paper" only a task\'s own classes compete, so a task of one class teaches nothing. '
-                'Add a class, or use classifier="statistics".'
+                'Add a class, or use classifier="gaussian".'
             )
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..data.names import RETIRED, clean_name, refuse_lookalikes
 from ..utils.lazy import Lazy
 from ..utils.settings import refuse_unknown
-from .model_state import ModelState
+from .known_images import without_retired
+from .model_state import FinishedTask, ModelState
 from .task import Task, ids_by_name
 
 # Moves the rows that a method keeps for each class: class i goes to `destinations[i]`, or away at -1.
@@ -48,11 +49,12 @@ def _relabelled(state: ModelState, old: str, new: str, regroup: Regroup) -> Mode
     def renamed(names: tuple[str, ...]) -> list[str]:
         return [new if name == old else name for name in names]
 
-    tasks: list[Task] = []
-    for entry in state.finished:
-        tasks.append(Task.following(tasks, entry.task.name, renamed(entry.task.class_names), entry.task.images))
-    finished = tuple(replace(entry, task=task) for entry, task in zip(state.finished, tasks, strict=True))
-    edited = replace(state, finished=finished)
+    tasks = Task.in_order((one.task.name, renamed(one.task.class_names), one.task.images) for one in state.finished)
+    finished = []
+    for earlier, task in zip(state.finished, tasks, strict=True):
+        known_images = without_retired(earlier.known_images.get(), task.class_ids)
+        finished.append(FinishedTask(task, earlier.tensors, Lazy.of(known_images)))
+    edited = replace(state, finished=tuple(finished))
     if len(edited.class_names) == len(state.class_names):
         return edited
 

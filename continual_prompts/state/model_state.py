@@ -15,6 +15,7 @@ from .task import Task, classes_of
 class FinishedTask:
     task: Task
     tensors: Tensors  # what the method's `end_task` returned, and the LoRA
+    known_images: Lazy[Tensors]  # their hashes and labels; empty for a task of format 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +42,12 @@ class ModelState:
 
     @cached_property
     def tasks(self) -> tuple[Task, ...]:
-        return tuple(entry.task for entry in self.finished)
+        """Those that methods and classifiers see. A task of only known images has no classes, and is left out."""
+        return tuple(entry.task for entry in self.finished if entry.task.class_names)
 
     @cached_property
     def task_tensors(self) -> tuple[Tensors, ...]:
-        return tuple(entry.tensors for entry in self.finished)
+        return tuple(entry.tensors for entry in self.finished if entry.task.class_names)
 
     @property
     def task_names(self) -> list[str]:
@@ -64,9 +66,12 @@ class ModelState:
         digest = hashlib.sha256(details).hexdigest()[:16]
         return replace(self, history=(*self.history, f"{change} {digest}"))
 
-    def as_previous(self) -> Lazy["ModelState"] | None:
-        """What the next state keeps of this one. An empty state can be made again."""
-        return Lazy.of(replace(self, previous=None)) if self.finished else None
+    def after(self, before: "ModelState", finished: FinishedTask) -> Self:
+        """With `finished` as its last task, which undoing takes back to `before`."""
+        previous = (
+            Lazy.of(replace(before, previous=None)) if before.finished else None
+        )  # an empty one can be made again
+        return replace(self, finished=(*before.finished, finished), previous=previous)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

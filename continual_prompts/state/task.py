@@ -14,7 +14,7 @@ from ..data.names import RETIRED, distinct_classes
 class Task:
     """A task's tensors have a row for each of its `class_names`. Later, two may be merged into one name, or retired."""
 
-    index: int
+    index: int  # among the tasks that have classes
     name: str
     class_names: tuple[str, ...]
     class_ids: Tensor  # of `class_names`, among all the model's classes; -1 for a retired one
@@ -23,9 +23,20 @@ class Task:
     @classmethod
     def following(cls, earlier: Sequence["Task"], name: str, class_names: Sequence[str], images: int) -> Self:
         """The task after `earlier`. Its known classes keep their ids, and its new ones take the next."""
-        ids = ids_by_name(distinct_classes([*classes_of(earlier), *class_names]))
-        class_ids = torch.tensor([ids[class_name] for class_name in class_names], dtype=torch.long)
-        return cls(len(earlier), name, tuple(class_names), class_ids, images)
+        described = [(task.name, task.class_names, task.images) for task in earlier]
+        return cls.in_order([*described, (name, class_names, images)])[-1]
+
+    @classmethod
+    def in_order(cls, described: Iterable[tuple[str, Sequence[str], int]]) -> list[Self]:
+        """The tasks with these names, classes and numbers of images, in the order in which they were learned."""
+        tasks = []
+        ids = {RETIRED: -1}
+        index = 0
+        for name, class_names, images in described:
+            class_ids = [ids.setdefault(class_name, len(ids) - 1) for class_name in class_names]
+            tasks.append(cls(index, name, tuple(class_names), torch.tensor(class_ids, dtype=torch.long), images))
+            index += bool(class_names)
+        return tasks
 
     @property
     def live_ids(self) -> Tensor:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -31,19 +32,23 @@ class SavedModel(NamedTuple):
     is_local: bool
 
     def tensors_later(self, record: FileRecord) -> Lazy[dict[str, Tensor]]:
-        """A folder's files are read now, since the next save into that folder deletes them."""
-        if self.is_local and self.locate(record.path).exists():
-            return Lazy.of(self.tensors(record))
-        return Lazy(lambda: self.tensors(record))
+        """The file is read, and checked, only when its tensors are needed. By then its folder may be gone."""
+        kept = _keep_hold_of(self.locate(record.path), record.size) if self.is_local else None
+
+        def read() -> dict[str, Tensor]:
+            if kept is not None and not self.locate(record.path).exists():
+                content = kept.numpy().tobytes()
+                if hashlib.sha256(content).hexdigest() == record.sha256:
+                    return _parse(content, record)
+            return self.tensors(record)
+
+        return Lazy(read)
 
     def bundle(self) -> Bundle:
         return Bundle(self.manifest, {record.path: self.content(record) for record in self.manifest.files})
 
     def tensors(self, record: FileRecord) -> dict[str, Tensor]:
-        try:
-            return safetensors.torch.load(self.content(record))
-        except SafetensorError as error:
-            raise ValueError(f"The model's file {record.path} is damaged: {error}") from error
+        return _parse(self.content(record), record)
 
     def content(self, record: FileRecord) -> bytes:
         path = self.locate(record.path)
@@ -55,7 +60,14 @@ class SavedModel(NamedTuple):
 
 
 def serialise(tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
+    distinct = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        distinct[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
+        storages.add(storage)
+    return safetensors.torch.save(distinct)
 
 
 def describe(stem: str, content: bytes) -> FileRecord:
@@ -80,6 +92,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:  # a full disk names no file
+        raise OSError(error.errno, f"Cannot write {path}: {error.strerror}") from error
     finally:
         partial.unlink(missing_ok=True)
     if os.name == "posix":  # the new name must reach the disk before whatever relies on it
@@ -88,3 +102,20 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _parse(content: bytes, record: FileRecord) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(content)
+    except SafetensorError as error:
+        raise ValueError(f"The model's file {record.path} is damaged: {error}") from error
+
+
+def _keep_hold_of(path: Path, size: int) -> Tensor | None:
+    """A mapping of the file, which reads nothing and outlives its deletion. On Windows it would prevent that."""
+    if os.name != "posix":
+        return None
+    try:
+        return torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8) if path.is_file() else None
+    except RuntimeError:  # it is cut short or unreadable, which reading it will say
+        return None

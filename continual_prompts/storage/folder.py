@@ -9,9 +9,11 @@ from filelock import FileLock, Timeout
 
 from .card import CARD_NAME, model_card
 from .files import PARTIAL_SUFFIX, Bundle, SavedModel, verified_content, write_atomically
-from .manifest import MANIFEST_NAME, TENSOR_FILE, Manifest
+from .manifest import MANIFEST_NAME, SUBFOLDERS, TENSOR_FILE, Manifest
 
 logger = logging.getLogger(__name__)
+
+FIRST_SAVE = ".first-save"  # marks the tensor files of a save that has not committed yet, which may be deleted
 
 
 def holds_model(folder: Path) -> bool:
@@ -31,10 +33,16 @@ def refuse_occupied(folder: Path) -> None:
         return
     if not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. A model needs a new or empty folder.")
-    ours = {*_own_files(folder), folder / "tasks"}
-    for path in [*folder.iterdir(), *folder.glob("tasks/*")]:
-        if not path.name.startswith(".") and (path not in ours or (path.name == "tasks" and not path.is_dir())):
+    own_files = set(_own_files(folder))
+    for path in _contents(folder):
+        is_own_folder = path.parent == folder and path.name in SUBFOLDERS and path.is_dir()
+        if not (path.name.startswith(".") or is_own_folder or path in own_files):
             raise FileExistsError(f"{folder} holds something else ({path.name}). A model needs a new or empty folder.")
+    if own_files and not (folder / FIRST_SAVE).exists():
+        raise FileExistsError(
+            f"{folder} holds a model's tensor files without its {MANIFEST_NAME}, as an unfinished copy would. "
+            "Complete the copy, or choose a new or empty folder."
+        )
 
 
 def locked(folder: Path) -> AbstractContextManager[None]:
@@ -62,17 +70,24 @@ def write_folder(folder: Path, bundle: Bundle) -> None:
     with locked(folder):
         if holds_model(folder):
             manifest.check_replaces(open_folder(folder).manifest, str(folder))
+        else:
+            write_atomically(folder / FIRST_SAVE, b"")
         for record in manifest.files:
             if verified_content(folder / record.path, record) is None:
                 write_atomically(folder / record.path, bundle.contents[record.path])
         write_atomically(folder / MANIFEST_NAME, manifest.to_bytes())  # the one step that commits the save
+        (folder / FIRST_SAVE).unlink(missing_ok=True)
         for path in set(_own_files(folder)) - {folder / record.path for record in manifest.files}:
             path.unlink()
         write_atomically(card, model_card(manifest, folder.resolve().name, card.read_bytes() if card.exists() else b""))
 
 
+def _contents(folder: Path) -> list[Path]:
+    return [*folder.iterdir(), *(path for name in SUBFOLDERS for path in folder.glob(f"{name}/*"))]
+
+
 def _own_files(folder: Path) -> Iterator[Path]:
-    for path in [*folder.iterdir(), *folder.glob("tasks/*")]:
+    for path in _contents(folder):
         name = path.name[1 : -len(PARTIAL_SUFFIX)] if path.match(f".*{PARTIAL_SUFFIX}") else path.name
         if TENSOR_FILE.fullmatch(path.with_name(name or path.name).relative_to(folder).as_posix()):
             yield path

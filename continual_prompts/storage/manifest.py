@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,11 +13,12 @@ from ..backbones import BaseIdentity
 from ..data.names import distinct_classes
 from ..data.preprocessing import Preprocessing
 from ..utils.settings import Count, Fraction, Index, Settings
+from .migrations import FORMAT_VERSION, migrate
 
 MANIFEST_NAME = "continual_config.json"
-FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 64 * 2**20
-TENSOR_FILE = re.compile(r"(tasks/[0-9]{3,}|shared|training)-[0-9a-f]{16}\.safetensors")
+SUBFOLDERS = ("tasks", "statistics")
+TENSOR_FILE = re.compile(r"((tasks|statistics)/[0-9]{3,}|shared|training)-[0-9a-f]{16}\.safetensors")
 
 
 @dataclass(kw_only=True)
@@ -34,7 +37,7 @@ class FileRecord(Settings):
 class TaskRecord(Settings):
     name: str
     classes: tuple[str, ...]  # one for each row of the task's tensors, so merged ones repeat and a retired one is ""
-    images: Count
+    images: Index
     file: FileRecord
 
     @property
@@ -48,6 +51,11 @@ class StateFiles(Settings):
 
     shared: FileRecord
     training: FileRecord
+    statistics: tuple[FileRecord | None, ...]  # one for each task; None for a task of format 1
+
+    @property
+    def files(self) -> list[FileRecord]:
+        return [self.shared, self.training, *filter(None, self.statistics)]
 
 
 @dataclass(kw_only=True)
@@ -61,7 +69,7 @@ class Measurement(Settings):
 
 @dataclass(kw_only=True)
 class Manifest(Settings):
-    format_version: Count = FORMAT_VERSION
+    format_version: Count = FORMAT_VERSION  # in which it was saved
     method: str
     config: dict[str, Any]
     preprocessing: Preprocessing
@@ -69,10 +77,12 @@ class Manifest(Settings):
     tasks: tuple[TaskRecord, ...]
     shared: FileRecord
     training: FileRecord
+    statistics: tuple[FileRecord | None, ...]
     undo: StateFiles | None  # as they were before the last task
     history: tuple[str, ...]  # each change's kind and digest, by which a save knows what it may replace
     steps_taken: Index  # by all tasks, so that a tracker's curve goes on where it stopped
     measurement: Measurement | None
+    setting_checksums: dict[str, str]  # of the settings that must not be edited
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -83,11 +93,7 @@ class Manifest(Settings):
             if not isinstance(values, dict) or not isinstance(version := values.get("format_version"), int):
                 raise ValueError("It has no format_version.")
             if version <= FORMAT_VERSION:
-                checksum = values.pop("checksum", None)
-                manifest = cls.from_dict(values)
-                if checksum != manifest._checksum():
-                    raise ValueError("Its tasks, classes or files are not the ones that were saved.")
-                return manifest
+                return cls._verified(values)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from error
         raise ValueError(
@@ -95,8 +101,21 @@ class Manifest(Settings):
             "Upgrade continual-prompts."
         )
 
+    @classmethod
+    def _verified(cls, values: dict[str, Any]) -> Self:
+        checksum = values.pop("checksum", None)
+        migrate(values)
+        manifest = cls.from_dict(values)
+        if checksum != manifest._checksum() or len(manifest.statistics) != len(manifest.tasks):
+            raise ValueError("Its tasks, classes or files are not the ones that were saved.")
+        found = setting_checksums(manifest.method, manifest.config, manifest.preprocessing)
+        for name, expected in manifest.setting_checksums.items():
+            if found.get(name) != expected:
+                raise ValueError(f"{name} was edited, and what the model has learned depends on it. Put it back.")
+        return manifest
+
     def to_bytes(self) -> bytes:
-        values = self.to_dict() | {"checksum": self._checksum()}
+        values = self.to_dict() | {"format_version": FORMAT_VERSION, "checksum": self._checksum()}
         return (json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode()
 
     def _checksum(self) -> str:
@@ -106,8 +125,12 @@ class Manifest(Settings):
 
     @property
     def files(self) -> list[FileRecord]:
-        earlier = [self.undo.shared, self.undo.training] if self.undo else []
-        return [*(task.file for task in self.tasks), self.shared, self.training, *earlier]
+        undo_files = self.undo.files if self.undo else []
+        return [*(task.file for task in self.tasks), *self.current.files, *undo_files]
+
+    @property
+    def current(self) -> StateFiles:
+        return StateFiles(shared=self.shared, training=self.training, statistics=self.statistics)
 
     @property
     def class_names(self) -> list[str]:
@@ -125,3 +148,13 @@ class Manifest(Settings):
                 f"{place} holds {tasks if lost else 'changes to its classes or tasks that this model lacks'}. "
                 "Load the model from there and go on with that one, or choose a new place."
             )
+
+
+def setting_checksums(method: str, config: Mapping[str, Any], preprocessing: Preprocessing) -> dict[str, str]:
+    """One for each setting, so that an edited one can be named."""
+    settings = {"method": method}
+    for table, values in {"config": config, "preprocessing": preprocessing.to_dict()}.items():
+        settings |= {f"{table}.{name}": value for name, value in values.items()}
+    # Other programs that rewrite JSON may reorder its keys, or spell 1.0 as 1.
+    settings = json.loads(json.dumps(settings), parse_int=float)
+    return {name: f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}" for name, value in settings.items()}

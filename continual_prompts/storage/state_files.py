@@ -1,6 +1,7 @@
 """Between a model's state and the files that hold it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from ..state.task import Task
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors, from_group, into_group, outside_group
 from .files import Bundle, SavedModel, describe, serialise
-from .manifest import FileRecord, Manifest, StateFiles, TaskRecord
+from .manifest import MANIFEST_NAME, FileRecord, Manifest, StateFiles, TaskRecord
 
 CLASSIFIER = "statistics"  # the group of the classifier's tensors, in the files that also hold the method's
+IMAGES = "images"  # the group of the hashes, in a task's statistics file
+_OTHER_CLASSIFIER = f"classifier was edited in {MANIFEST_NAME}: the model's files are another one's. Put it back."
 
 
 def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -> Bundle:
@@ -31,11 +34,21 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
     def changing_files(state: ModelState) -> StateFiles:
         shared = state.shared | constants
         training = state.training.get()
+        statistics = {one.task.name: into_group(IMAGES, one.known_images.get()) for one in state.finished}
         if state.classifier and state.tasks:
             classifier = state.classifier.tensors()
             shared = shared | into_group(CLASSIFIER, classifier.predicting)
             training = training | into_group(CLASSIFIER, classifier.learning.get())
-        return StateFiles(shared=file("shared", shared), training=file("training", training))
+            for task, tensors in zip(state.tasks, classifier.by_task, strict=False):
+                statistics[task.name] |= tensors.get()
+        return StateFiles(
+            shared=file("shared", shared),
+            training=file("training", training),
+            statistics=tuple(
+                file(f"statistics/{position:03d}", tensors) if tensors else None
+                for position, tensors in enumerate(statistics.values())
+            ),
+        )
 
     tasks = [
         TaskRecord(
@@ -60,19 +73,19 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
 def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
     """The saved state. `empty` is the model's state before its first task. Only what predicts is read now."""
     manifest = saved.manifest
-    finished: list[FinishedTask] = []
-    for record in manifest.tasks:
-        task = Task.following([entry.task for entry in finished], record.name, record.classes, record.images)
-        finished.append(FinishedTask(task, saved.tensors(record.file)))
+    tasks = Task.in_order((record.name, record.classes, record.images) for record in manifest.tasks)
+    task_tensors = [saved.tensors(record.file) for record in manifest.tasks]
+    later = {record.path: saved.tensors_later(record) for record in manifest.files}
 
-    def state_of(tasks: list[FinishedTask], files: Manifest | StateFiles) -> Lazy[ModelState]:
-        training = saved.tensors_later(files.training)
-        blank = replace(empty, finished=tuple(tasks))
-        return saved.tensors_later(files.shared).map(lambda shared: _filled(blank, shared, training))
+    def state_of(files: StateFiles) -> ModelState:
+        statistics: list[Lazy[Tensors]] = [later[record.path] if record else Lazy(dict) for record in files.statistics]
+        known_images = (file.map(partial(from_group, IMAGES)) for file in statistics)
+        state = replace(empty, finished=tuple(map(FinishedTask, tasks, task_tensors, known_images)))
+        return _filled(state, later[files.shared.path].get(), later[files.training.path], statistics)
 
     return replace(
-        state_of(finished, manifest).get(),
-        previous=state_of(finished[:-1], manifest.undo) if manifest.undo else None,
+        state_of(manifest.current),
+        previous=Lazy(partial(state_of, manifest.undo)) if manifest.undo else None,
         history=manifest.history,
         steps_taken=manifest.steps_taken,
     )
@@ -83,16 +96,21 @@ def saved_tokenizer(saved: SavedModel) -> str:
     return saved.tensors(saved.manifest.shared)["tokenizer"].numpy().tobytes().decode()
 
 
-def _filled(state: ModelState, shared: Tensors, training: Lazy[Tensors]) -> ModelState:
+def _filled(state: ModelState, shared: Tensors, training: Lazy[Tensors], statistics: list[Lazy[Tensors]]) -> ModelState:
     """With the files' tensors divided between the method and the classifier."""
     shared = {name: tensor for name, tensor in shared.items() if name != "tokenizer"}
     if state.classifier is None or not state.tasks:
+        if f"{CLASSIFIER}/scale" in shared:
+            raise ValueError(_OTHER_CLASSIFIER)
         return replace(state, shared=shared, training=training)
-    learning = training.map(lambda tensors: from_group(CLASSIFIER, tensors))
-    saved = ClassifierTensors(from_group(CLASSIFIER, shared), learning)
-    return replace(
-        state,
-        shared=outside_group(CLASSIFIER, shared),
-        training=training.map(lambda tensors: outside_group(CLASSIFIER, tensors)),
-        classifier=state.classifier.restored(saved, [task.class_ids for task in state.tasks]),
+    saved = ClassifierTensors(
+        predicting=from_group(CLASSIFIER, shared),
+        learning=training.map(partial(from_group, CLASSIFIER)),
+        by_task=[file for file, one in zip(statistics, state.finished, strict=True) if one.task.class_names],
     )
+    try:
+        classifier = state.classifier.restored(saved, [task.class_ids for task in state.tasks])
+    except KeyError:
+        raise ValueError(_OTHER_CLASSIFIER) from None
+    training = training.map(partial(outside_group, CLASSIFIER))
+    return replace(state, shared=outside_group(CLASSIFIER, shared), training=training, classifier=classifier)

@@ -75,11 +75,10 @@ class Steps:
         if not self.reads_pixels:
             return Batch(None, self.labels[rows], self.data.queries[rows], draws)
         preprocessing = self.data.preprocessing
-        images = self.data.images
-        frames = [
-            preprocessing.frames(images.image(row), self.augmentation, _random(*self.key, epoch, row))
-            for row in rows.tolist()
-        ]
+        frames = []
+        for row in rows.tolist():
+            rng = _random(*self.key, epoch, row)
+            frames.append(preprocessing.frames(self.data.images.frames(row, rng), self.augmentation, rng))
         return Batch(preprocessing.pixel_values(frames), self.labels[rows], draws=draws)
 
 

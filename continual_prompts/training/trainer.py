@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from ..active_task import ActiveTask, name_for_task
+from ..active_task import ActiveTask, name_for_task, with_empty_task
+from ..data.labelled import LabelledImages
 from ..data.sources import EVALUATION_SPLITS, load_images
 from ..methods.cache import FeatureCache
 from ..model import ContinualModel
+from ..state.known_images import new_among
+from ..state.model_state import ModelState
 from ..storage.manifest import Measurement
 from ..utils.processes import Processes
 from .config import TrainingConfig
@@ -26,10 +29,11 @@ class TaskReport:
     name: str
     new_classes: list[str]
     returning_classes: list[str]
-    images: int
+    images: int  # that were new
     steps: int
     seconds: float
     losses: dict[str, float]  # means over the last steps
+    known_images: int = 0  # that had been learned under the same label, and did not count again
 
 
 class ContinualTrainer:
@@ -47,34 +51,33 @@ class ContinualTrainer:
         self._caches: dict[int, FeatureCache] = {}
 
     def train_task(self, data: Any, name: str | None = None) -> TaskReport:
-        """Learn the classes in `data`. If that fails or is interrupted, the model stays as it was."""
-        model = self.model
-        config = replace(self.config)
+        """Learn the classes in `data`. If that fails or is interrupted, the model stays as it was.
+
+        An image that the model knows under the same label does not count again. Other threads can go on predicting.
+        """
         started = time.perf_counter()
-        model.require_no_open_task("begin another")
-        name = name_for_task(model.task_names, name)
-        images = load_images(data)
-        known = set(model.class_names)
-        self.processes.check_agree((images.digest, model.task_names, model.class_names))
-        key = (config.seed, len(model.state.tasks))
-        with seeded(*key, "begin"):
-            active = ActiveTask.begin(model.method, model.preprocessing, images, name, self.processes)
-        steps = 0
-        losses = {}
-        if active.trains:
-            loop = TrainingLoop(active, config, self.accelerator)
-            steps = loop.step_count
-            losses = loop.run()
-        with seeded(*key, "end"):
-            model.commit(active.finish(images, steps))
+        with self.model.changing("begin another") as before:
+            name = name_for_task(before.task_names, name)
+            images = load_images(data)
+            self.processes.check_agree((images.digest, before.task_names, before.class_names))
+            new_images = images.where(new_among(images, before))
+            if len(new_images) == 0:
+                after = with_empty_task(before, name, images)
+                losses: dict[str, float] = {}
+            else:
+                # A method's own head needs all the classes that it was given to compete, known images or not.
+                after, losses = self._learn(new_images if before.classifier else images, name)
+            self.model.commit(after)
+        known_classes = set(before.class_names)
         return TaskReport(
             name=name,
-            new_classes=[one for one in images.class_names if one not in known],
-            returning_classes=[one for one in images.class_names if one in known],
-            images=len(images),
-            steps=steps,
+            new_classes=[one for one in new_images.class_names if one not in known_classes],
+            returning_classes=[one for one in new_images.class_names if one in known_classes],
+            images=len(new_images),
+            steps=after.steps_taken - before.steps_taken,
             seconds=time.perf_counter() - started,
             losses=losses,
+            known_images=len(images) - len(new_images),
         )
 
     def evaluate(self, data: Any, classes: Sequence[str] | None = None) -> EvaluationReport:
@@ -85,18 +88,30 @@ class ContinualTrainer:
         model = self.model
         images = load_images(data, split=EVALUATION_SPLITS)
         self.processes.check_agree((images.digest, model.task_names, model.class_names))
-        model.require_no_open_task("evaluate")
-        predictor = model.predictor.with_cache(self._cache())
+        predictor = model.predictor
+        predictor = predictor.with_cache(self._cache(predictor.state))
         report = evaluate(predictor, model.preprocessing, images, classes, self.processes)
         if classes is None:
             measurement = Measurement(accuracy=report.accuracy, images=report.images, classes=len(report.per_class))
             model.measurements = {predictor.state.history: measurement}
         return report
 
-    def _cache(self) -> FeatureCache | None:
+    def _learn(self, images: LabelledImages, name: str) -> tuple[ModelState, dict[str, float]]:
+        """The model's state after the task, and the last losses."""
+        config = replace(self.config)  # checked again, since it may have been edited
+        method = self.model.method
+        key = (config.seed, len(method.state.tasks))
+        with seeded(*key, "begin"):
+            active = ActiveTask.begin(method, self.model.preprocessing, images, name, self.processes)
+        loop = TrainingLoop(active, config, self.accelerator) if active.trains else None
+        losses = loop.run() if loop else {}
+        with seeded(*key, "end"):
+            return active.finish(images, steps=loop.step_count if loop else 0), losses
+
+    def _cache(self, state: ModelState) -> FeatureCache | None:
         if torch.is_autocast_enabled(self.model.device.type):
             return None
-        undone = self.model.state.undone_tasks  # after an undo, a task's number stands for another prompt
+        undone = state.undone_tasks  # after an undo, a task's number stands for another prompt
         self._caches = {undone: self._caches.get(undone) or FeatureCache()}
         return self._caches[undone]
 

@@ -25,6 +25,8 @@ _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number"
 class Settings:
     """A standard dataclass, whose fields pydantic validates against their annotations."""
 
+    __slots__ = ("__dict__", "__weakref__", "_adjustable")  # so that `_adjustable` is not among the fields' values
+
     def __post_init__(self) -> None:
         own_class: type = type(self)
         for name, hint in _field_types(own_class).items():
@@ -46,6 +48,23 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def fix(self, adjustable: Collection[str] = ()) -> None:
+        """From now on, refuse to change any field but the `adjustable` ones. A copy is free again."""
+        self._adjustable = adjustable
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_adjustable") and name in self.field_names():
+            if name not in self._adjustable and value != getattr(self, name):
+                raise ValueError(
+                    f"{name} is {getattr(self, name)!r} in this model, and cannot change: its learning depends on it. "
+                    "Set it when you create a model."
+                )
+            value = getattr(dataclasses.replace(self, **{name: value}), name)  # checked like the first value
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...backbones import Backbone
-from ...classifiers.calibration import DEFAULT_SCALE
 from ...classifiers.class_sums import ClassSums
-from ...classifiers.ridge import CHUNK_IMAGES, Ridge, random_signs
+from ...classifiers.ridge import CHUNK_IMAGES, USUAL_SCALE, Ridge, random_signs
 from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.tensors import Tensors, from_group, into_group
@@ -41,6 +40,10 @@ class RanPAC(Method[RanPACConfig]):
             config.projection_size or 10_000 * min(backbone.image.feature_size, 768) // 768
         )
 
+    def check_task(self, task: Task) -> None:
+        if self.task_tensors and self.shared["projection"].shape[1] != self.size:
+            raise ValueError(f"projection_size must be {self.shared['projection'].shape[1]}, as it was saved.")
+
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         return LoraLearner(task, data) if self.trains_lora(task) else None
 
@@ -48,8 +51,8 @@ class RanPAC(Method[RanPACConfig]):
         if task.index == 0:
             self.share({"projection": random_signs(self.backbone.image.feature_size, self.size)})
         statistics = ClassSums.restore(from_group("ridge", self.memory), len(self.class_names), self.size)
-        for queries, labels in zip(data.queries.split(CHUNK_IMAGES), data.labels.split(CHUNK_IMAGES), strict=True):
-            statistics.add(self._project(queries), labels)
+        for rows in data.is_new.nonzero().flatten().split(CHUNK_IMAGES):
+            statistics.add(self._project(data.queries[rows]), data.labels[rows])
         penalty = self._penalty(data, statistics)
         self._keep(statistics, penalty)
         return {"penalty": torch.tensor([penalty])}
@@ -59,7 +62,7 @@ class RanPAC(Method[RanPACConfig]):
         self._keep(statistics.regrouped(destinations), self.stacked("penalty")[-1].item())
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        return {"logits": DEFAULT_SCALE * linear(self._project(self.features(pixel_values)), self.shared["weights"])}
+        return {"logits": USUAL_SCALE * linear(self._project(self.features(pixel_values)), self.shared["weights"])}
 
     def _keep(self, statistics: ClassSums, penalty: float) -> None:
         self.memory |= into_group("ridge", statistics.tensors())

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ...classifiers.class_sums import class_means, cosines, sum_by_class
@@ -28,8 +27,9 @@ class SimpleCIL(Method[SimpleCILConfig]):
         return LoraLearner(task, data) if self.trains_lora(task) else None
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
-        counts = torch.bincount(data.labels)[task.class_ids]
-        return {"means": class_means(data.queries, data.labels, task.class_ids), "counts": counts}
+        labels = data.labels[data.is_new]
+        counts = labels.bincount(minlength=len(self.class_names))[task.class_ids]
+        return {"means": class_means(data.queries[data.is_new], labels, task.class_ids), "counts": counts}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         # A class that returned has a mean in several tasks. Their weighted sum points along its overall mean.

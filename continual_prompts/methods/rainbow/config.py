@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...utils.settings import Count, Fraction, Index, Positive, Weight
-from ..config import Classifier, MethodConfig
+from ..config import BEST_CLASSIFIER, Classifier, MethodConfig
 
 
 @dataclass(kw_only=True)
@@ -30,7 +30,7 @@ class RainbowPromptConfig(MethodConfig):
             but none with classifier="paper".
     """
 
-    classifier: Classifier = "statistics"
+    classifier: Classifier = BEST_CLASSIFIER
     lora_rank: Index | None = None
     prompt_length: Count = 20
     projection_dim: Count = 96

@@ -47,7 +47,9 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         if self.config.uses_own_classifier:
             return Recipe(epochs=20, learning_rate=0.00375)  # as long and as fast as the authors'
         # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
-        return Recipe(epochs=2, min_steps=15, max_steps=1000) if self.task_tensors else Recipe(max_steps=2000)
+        if self.task_tensors:
+            return Recipe(epochs=2, min_steps=15, max_steps=1000)
+        return Recipe(epochs=8 if self.config.classifier == "gaussian" else 4, max_steps=2000)
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         if len(task.class_names) == 1:

@@ -1,0 +1,179 @@
+"""`classifier="gaussian"`: each class is a Gaussian, and the nearest one is the answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..utils.lazy import Lazy
+from ..utils.tensors import Tensors, from_group, into_group
+from .base import Classifier, ClassifierTensors, TaskFeatures
+from .moments import Moments, pooled_scatter
+
+LEAST_SHRINKAGE = 0.15  # of the pooled covariance towards its mean variance; fewer images get more
+OWN_COVARIANCE = 0.1  # the weight of a class's own directions, beside the pooled covariance
+MEAN_SHRINKAGE = 0.15  # towards the centre of all classes, where unseen images lie more often than learned ones
+TAIL = 4.0  # a class's odds fall with this power of its lag, since real features stray further than Gaussian ones
+SPACING_CLASSES = 256  # are sampled to measure the spacing, so that solving stays linear in the classes
+FOLDS = 5
+
+
+class Gaussians(NamedTuple):
+    """The solved classes. With z = (x - centre) @ whitening, the squared distance of a unit feature x to class c is
+
+        |z - m|² - |D (z - m)|² + a constant of the class,
+
+    where m is its mean and D its directions. The second term is Woodbury's identity for its own covariance.
+    """
+
+    centre: Tensor  # [size]
+    whitening: Tensor  # [size, size]
+    means: Tensor  # [classes, size]
+    directions: Tensor  # [classes, rank, size]
+    offsets: Tensor  # [classes, rank]: D m
+    biases: Tensor  # [classes]: the part of the distance that does not depend on x
+    spacing: Tensor  # the mean squared distance from a class to the nearest other one
+    counts: Tensor  # [classes]
+
+    @classmethod
+    def solve(cls, moments: Moments) -> Self:
+        whitening, spread = _whitening([moments])
+        counts = moments.counts.clamp(min=1)
+        centre = moments.means.sum(dim=0) / max(1, len(counts))
+        means = (1 - MEAN_SHRINKAGE) * (moments.means - centre) @ whitening
+
+        directions = moments.main_directions(whitening) @ whitening
+        weights = OWN_COVARIANCE / (counts - 1).clamp(min=1).view(-1, 1, 1)
+        directions *= (weights / (1 + weights * directions.norm(dim=2, keepdim=True).square())).sqrt()
+        offsets = (directions @ means.unsqueeze(2)).squeeze(2)
+
+        # A mean of n images is off by spread / n on average, which would otherwise count against rare classes.
+        biases = means.square().sum(dim=1) - (1 - MEAN_SHRINKAGE) ** 2 * spread / counts
+        return cls(centre, whitening, means, directions, offsets, biases, _spacing(means), moments.counts)
+
+    def scores(self, features: Tensor) -> Tensor:
+        """Minus each squared distance, in units of the spacing, and shrunk for an image that is far from all."""
+        whitened = (F.normalize(features, dim=-1) - self.centre) @ self.whitening
+        along = whitened @ self.directions.flatten(0, 1).T - self.offsets.flatten()
+        forgiven = along.square().unflatten(1, self.offsets.shape).sum(dim=2)
+        closeness = 2 * whitened @ self.means.T - self.biases + forgiven  # without the |z|² that all classes share
+        nearest = whitened.square().sum(dim=1, keepdim=True) - closeness.amax(dim=1, keepdim=True)
+        remoteness = (nearest / len(self.centre)).clamp(min=1)  # a Gaussian's own points lie about `size` away
+        return closeness / (self.spacing * remoteness)
+
+
+class Term(NamedTuple):
+    """One task's part of the classifier."""
+
+    moments: Lazy[Moments]  # with a row for each of the task's classes
+    class_ids: Tensor
+
+
+@dataclass(frozen=True)
+class GaussianClassifier(Classifier):
+    """Keeps each task's moments apart, and is solved from their sum."""
+
+    # Scores are in units of the classes' spacing, so nearly the same scale suits every data set. It is trusted over
+    # held-out training images that ask for a surer one: they often share their scenes with the rest, and flatter it.
+    usual_scale = 12.0
+    caution = 0.08
+    trusts_first_prompt = True
+
+    uniform_priors: bool
+    terms: tuple[Term, ...] = ()
+    solution: Gaussians | None = None
+
+    @property
+    def gaussians(self) -> Gaussians:
+        assert self.solution is not None, "no task has been learned"
+        return self.solution
+
+    def scores(self, features: Tensor) -> Tensor:
+        return self.gaussians.scores(features)
+
+    def logits(self, scores: Tensor, scale: float) -> Tensor:
+        lags = scores.amax(dim=1, keepdim=True) - scores
+        logits = -TAIL * torch.log1p(scale * lags / TAIL)
+        if not self.uniform_priors:
+            logits = logits + self.gaussians.counts.float().log()
+        return logits.log_softmax(dim=1)
+
+    def counts(self) -> Tensor:
+        return self.solution.counts if self.solution else torch.empty(0)
+
+    def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
+        learned = self._with_task(task)
+        scores = torch.empty(len(held_out), len(learned.counts()))
+        by_class = task.labels[held_out].argsort(stable=True)  # so that no fold takes all of a class's images
+        for fold in range(min(FOLDS, len(held_out))):
+            places = by_class[fold::FOLDS]
+            rows = held_out[places]
+            others = torch.ones_like(task.labels, dtype=torch.bool).index_fill(0, rows, False)
+            scores[places] = self._with_task(task.where(others)).scores(task.features[rows])
+        return learned, scores
+
+    def loss(self, scores: Tensor, labels: Tensor) -> float:
+        return float(F.cross_entropy(self.logits(scores, self.usual_scale), labels))
+
+    def regrouped(self, destinations: Tensor) -> Self:
+        terms = []
+        for moments, class_ids in self.terms:
+            class_ids = F.pad(destinations, (1, 0), value=-1)[1 + class_ids]  # what was retired stays so
+            terms.append(Term(Lazy.of(moments.get().without(class_ids < 0)), class_ids))
+        return self._with_terms(terms)
+
+    def ready(self, device: torch.device) -> Self:
+        return replace(self, solution=self.solution and Gaussians(*(part.to(device) for part in self.solution)))
+
+    def tensors(self, name: str) -> ClassifierTensors:
+        by_task = [term.moments.map(lambda moments: into_group(name, moments.tensors())) for term in self.terms]
+        return ClassifierTensors(into_group(name, self.gaussians._asdict()), Lazy(dict), by_task)
+
+    def restored(self, saved: ClassifierTensors, name: str, class_ids: Sequence[Tensor]) -> Self:
+        def moments(tensors: Tensors) -> Moments:
+            return Moments(**from_group(name, tensors))
+
+        terms = tuple(Term(tensors.map(moments), ids) for tensors, ids in zip(saved.by_task, class_ids, strict=True))
+        solution = Gaussians(*(saved.predicting[f"{name}/{part}"] for part in Gaussians._fields))
+        return replace(self, terms=terms, solution=solution)
+
+    def _with_task(self, task: TaskFeatures) -> Self:
+        ids, places = task.class_ids.sort()
+        own_labels = places[torch.searchsorted(ids, task.labels)]
+        moments = Moments.of(F.normalize(task.features), own_labels, len(ids))
+        # The main directions are chosen in the whitening that all tasks so far give.
+        whitening, _ = _whitening([*(term.moments.get() for term in self.terms), moments])
+        return self._with_terms([*self.terms, Term(Lazy.of(moments.reduced(whitening)), task.class_ids)])
+
+    def _with_terms(self, terms: Sequence[Term]) -> Self:
+        total = Moments.sum([(term.moments.get(), term.class_ids) for term in terms])
+        return replace(self, terms=tuple(terms), solution=Gaussians.solve(total))
+
+
+def _whitening(terms: Sequence[Moments]) -> tuple[Tensor, float]:
+    """The map that makes the shrunk, pooled covariance the identity, and an image's mean squared residual after it."""
+    scatter, freedom = pooled_scatter(terms)
+    size = len(scatter)
+    covariance = scatter / max(1, freedom)
+    # Classes of one image have no variance. So half the variance of the means counts as one more image.
+    means = torch.cat([term.means[term.counts > 0] for term in terms])
+    between = (means - means.mean(dim=0)).square().sum() / max(1, len(means))
+    variance = max(float(scatter.trace() + between / 2) / (freedom + 1) / size, 1e-8)
+    shrinkage = LEAST_SHRINKAGE + (1 - LEAST_SHRINKAGE) * size / (size + 2 * freedom)
+    identity = torch.eye(size, dtype=torch.float64)
+    factor = torch.linalg.cholesky((1 - shrinkage) * covariance + shrinkage * variance * identity)
+    whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T
+    spread = (covariance @ whitening * whitening).sum()
+    return whitening.float().contiguous(), float(spread)
+
+
+def _spacing(means: Tensor) -> Tensor:
+    if len(means) < 2:
+        return torch.tensor(1.0)
+    sample = means[:: 1 + (len(means) - 1) // SPACING_CLASSES]
+    distances = torch.cdist(sample.double(), means.double())
+    to_nearest_other = distances.topk(2, largest=False).values[:, 1]
+    return to_nearest_other.square().mean().clamp(min=1e-3).float()

@@ -1,0 +1,135 @@
+"""What the Gaussian classifier keeps of a task's features, and the sum of that over tasks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..utils.tensors import Tensors
+from .class_sums import from_triangle, sum_by_class, to_triangle
+
+DIRECTIONS = 8  # of each class's scatter
+CHUNK_ROWS = 8192  # are decomposed at a time, which bounds the memory
+
+
+class Moments(NamedTuple):
+    """The first and second moments of unit features, by class. A scatter is a sum of residuals' outer products."""
+
+    counts: Tensor  # [classes]; a class of 0 images has no part in the rest
+    means: Tensor  # [classes, size]
+    directions: Tensor  # [rows, size]; the outer products of a class's rows add up to the main part of its scatter
+    owners: Tensor  # [rows]: each direction's class
+    scatter: Tensor  # of all classes together: a triangle [size × (size + 1) / 2], or factors [rank, size] if smaller
+    freedom: Tensor  # the scatter's degrees of freedom: its images, less its classes
+
+    @classmethod
+    def of(cls, features: Tensor, labels: Tensor, classes: int) -> Self:
+        """With every residual as a direction, until `reduced` picks the main ones."""
+        counts = labels.bincount(minlength=classes)
+        means = _weighted_means(features, torch.ones_like(labels), labels, classes)
+        residuals = features - means[labels]
+        freedom = len(labels) - counts.count_nonzero()
+        return cls(counts, means, residuals, labels, _packed(_outer_products(residuals), int(freedom)), freedom)
+
+    @classmethod
+    def sum(cls, terms: Sequence[tuple["Moments", Tensor]]) -> Self:
+        """From tasks' moments, each with its `class_ids`. A class in several is as if it had come in one."""
+        counts = torch.cat([moments.counts for moments, _ in terms])
+        present = counts > 0
+        counts = counts[present]
+        class_ids = torch.cat([ids for _, ids in terms])[present]
+        means = torch.cat([moments.means for moments, _ in terms])[present]
+        classes = max(int(ids.max()) for _, ids in terms) + 1
+        total_means = _weighted_means(means, counts, class_ids, classes)
+
+        # Where a class has several means, their spread belongs to its scatter.
+        parts = class_ids.bincount(minlength=classes)
+        is_part = parts[class_ids] > 1
+        offsets = counts[is_part].sqrt().unsqueeze(1) * (means[is_part] - total_means[class_ids[is_part]])
+        scatter, freedom = pooled_scatter([moments for moments, _ in terms])
+        return cls(
+            counts=sum_by_class(counts, class_ids, classes),
+            means=total_means,
+            directions=torch.cat([offsets, *(moments.directions for moments, _ in terms)]),
+            owners=torch.cat([class_ids[is_part], *(ids[moments.owners] for moments, ids in terms)]),
+            scatter=to_triangle(scatter + _outer_products(offsets)),
+            freedom=freedom + (parts - 1).clamp(min=0).sum(),
+        )
+
+    def tensors(self) -> Tensors:
+        return self._asdict()
+
+    def main_directions(self, whitening: Tensor) -> Tensor:
+        """[classes, at most `DIRECTIONS`, size], padded with zeros. After `whitening` they are orthogonal."""
+        size = self.means.shape[1]
+        row_counts = self.owners.bincount(minlength=len(self.counts))
+        starts = row_counts.cumsum(0) - row_counts
+        order = self.owners.argsort(stable=True)
+        rank = min(DIRECTIONS, size, max([1, *(self.counts - 1).tolist()]))
+        main = self.means.new_zeros(len(self.counts), rank, size)
+        for count in row_counts[row_counts > 0].unique().tolist():  # classes with equally many rows share a batch
+            for classes in (row_counts == count).nonzero().flatten().split(max(1, CHUNK_ROWS // count)):
+                rows = self.directions[order[starts[classes, None] + torch.arange(count)]]  # [classes, count, size]
+                if count > size:
+                    rows = torch.linalg.qr(rows, mode="r").R  # fewer rows, with the same scatter
+                whitened = rows @ whitening
+                mixtures = torch.linalg.eigh(whitened @ whitened.mT).eigenvectors.flip(-1)[..., :rank]
+                main[classes, : mixtures.shape[-1]] = mixtures.mT @ rows
+        return main
+
+    def reduced(self, whitening: Tensor) -> Self:
+        """With only the directions that weigh most after `whitening`."""
+        main = self.main_directions(whitening)
+        is_spanned = torch.arange(main.shape[1]) < (self.counts - 1).unsqueeze(1)
+        return self._replace(directions=main[is_spanned], owners=is_spanned.nonzero()[:, 0].contiguous())
+
+    def without(self, retired: Tensor) -> Self:
+        """Less the classes in the mask `retired`. Their share of the scatter stays, unless no other class has one."""
+        counts = self.counts * ~retired
+        kept = ~retired[self.owners]
+        moments = self._replace(
+            counts=counts,
+            means=self.means.masked_fill(retired.unsqueeze(1), 0),
+            directions=self.directions[kept],
+            owners=self.owners[kept],
+        )
+        if (counts > 1).any():
+            return moments
+        return moments._replace(scatter=self.means.new_empty(0, self.means.shape[1]), freedom=torch.tensor(0))
+
+
+def pooled_scatter(terms: Sequence[Moments]) -> tuple[Tensor, int]:
+    """The sum of the terms' scatters, in float64 [size, size], and its degrees of freedom."""
+    size = terms[0].means.shape[1]
+    triangle = torch.zeros(size * (size + 1) // 2, dtype=torch.float64)
+    factors = [torch.empty(0, size)]
+    for term in terms:
+        if term.scatter.ndim == 1:
+            triangle += term.scatter
+        else:
+            factors.append(term.scatter)
+    scatter = from_triangle(triangle, size) + _outer_products(torch.cat(factors))
+    return scatter, sum(int(term.freedom) for term in terms)
+
+
+def _weighted_means(rows: Tensor, weights: Tensor, class_ids: Tensor, classes: int) -> Tensor:
+    sums = sum_by_class(rows.double() * weights.unsqueeze(1), class_ids, classes)
+    return (sums / sum_by_class(weights, class_ids, classes).clamp(min=1).unsqueeze(1)).float()
+
+
+def _outer_products(rows: Tensor) -> Tensor:
+    """Their sum, in float64."""
+    total = torch.zeros(rows.shape[1], rows.shape[1], dtype=torch.float64)
+    for chunk in rows.split(CHUNK_ROWS):
+        total.addmm_(chunk.double().T, chunk.double())
+    return total
+
+
+def _packed(scatter: Tensor, rank: int) -> Tensor:
+    """In float32, as the smaller of a triangle and factors. The factors are eigenvectors, and no image's residual."""
+    if 2 * rank > len(scatter):
+        return to_triangle(scatter).float()
+    values, vectors = torch.linalg.eigh(scatter)
+    factors = (vectors * values.clamp(min=0).sqrt()).T
+    return factors[len(factors) - rank :].float().contiguous()
