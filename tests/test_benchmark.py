@@ -7,6 +7,9 @@ import json
 import shutil
 import statistics
 import sys
+import tomllib
+from contextlib import contextmanager
+from dataclasses import replace
 from html.parser import HTMLParser
 from itertools import count
 from types import SimpleNamespace
@@ -14,19 +17,26 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 from pytest import approx
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix, roc_auc_score
 
 from continual_prompts import AutoContinualModel, ContinualModel, ContinualTrainer
 from continual_prompts.benchmark import timing
+from continual_prompts.benchmark.recipe import BenchmarkConfig
+from continual_prompts.benchmark.runner import run_benchmark
 from continual_prompts.cli import main
 from continual_prompts.data.sources import load_images
 from continual_prompts.methods import registry
 from continual_prompts.reports.benchmark_page import report_files
-from continual_prompts.reports.summary import costs_of, tables_of
+from continual_prompts.reports.results import Stage, Timing
+from continual_prompts.reports.summary import costs_of
+from continual_prompts.reports.tables import tables_of
 from continual_prompts.training.checkpoint import Checkpoint
 from continual_prompts.training.metrics import auroc, calibration_error, forgetting
+from continual_prompts.training.trainer import default_accelerator
 
 from . import tiny
 from .test_distributed import launch
@@ -36,6 +46,7 @@ NAMES = [MARKUP, "ant", "bee", "cat", "dog", "eel"]
 TASK_OF = {name: index // 2 for index, name in enumerate(NAMES)}
 RAINBOW = 'method = "rainbow"\nclassifier = "paper"'
 VOTING = "batch voting (leaks the task)"
+SCIKIT_LEARN_MODULE = "continual_prompts.benchmark.scikit_learn"
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +97,8 @@ def untimed(value, number=float):
 
 @pytest.fixture(scope="module")
 def folder(root):
-    rainbow, protps = f"{RAINBOW}\nname = '{MARKUP}'\nseeds = [0, 1]", 'method = "protps"\nclassifier = "paper"'
+    rainbow = f"{RAINBOW}\nname = '{MARKUP}'\nseeds = [0, 1]"
+    protps = 'method = "protps"\nclassifier = "paper"'
     joint = 'method = "simplecil"\nname = "joint"\njoint = true'
     benchmark(root, root / "out", rainbow, protps, joint, top=f"title = '{MARKUP}'\nbatch_voting = true")
     return root / "out"
@@ -98,10 +110,38 @@ def results(folder):
 
 
 @pytest.fixture(scope="module")
+def typed_results(folder):
+    """What results.json was written from. The runs are finished, so nothing is learned again."""
+    recipe = BenchmarkConfig.from_dict(tomllib.loads(folder.with_suffix(".toml").read_text()))
+    return run_benchmark(recipe, folder, default_accelerator())
+
+
+@pytest.fixture(scope="module")
 def asked(root):
-    """The test images and their classes."""
-    rows = list(csv.DictReader((root / "test.csv").read_text().splitlines()))
-    return [root / row["image"] for row in rows], [row["label"] for row in rows]
+    return read_split(root, "test")
+
+
+def read_split(root, split, names=NAMES):
+    """The images of these classes, and their labels."""
+    lines = (root / f"{split}.csv").read_text().splitlines()
+    rows = [row for row in csv.DictReader(lines) if row["label"] in names]
+    images = [root / row["image"] for row in rows]
+    labels = [row["label"] for row in rows]
+    return images, labels
+
+
+@contextmanager
+def own_registry():
+    """A recipe that names scikit-learn registers it, and other tests go through every registered method."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "METHODS", dict(registry.METHODS))
+        modules_before = set(sys.modules)
+        try:
+            yield
+        finally:
+            if SCIKIT_LEARN_MODULE in sys.modules and SCIKIT_LEARN_MODULE not in modules_before:
+                del sys.modules[SCIKIT_LEARN_MODULE]
+                del sys.modules["continual_prompts.benchmark"].scikit_learn
 
 
 def load(folder, run):
@@ -111,13 +151,16 @@ def load(folder, run):
 def test_the_metrics_on_numbers_worked_out_on_paper():
     assert forgetting([[0.7], [0.9, 0.6], [0.5, 0.8, 0.1]]) == approx((0.4 - 0.2) / 2)  # from the best, not the first
     assert auroc(torch.tensor([0.9, 0.5]), torch.tensor([0.5, 0.1, 0.7])) == approx((3 + 1.5) / 6)
-    scores, right = torch.tensor([1.0, 0.95, 0.5, 0.5]), torch.tensor([True, False, True, True])
+    scores = torch.tensor([1.0, 0.95, 0.5, 0.5])
+    right = torch.tensor([True, False, True, True])
     assert calibration_error(scores, right) == approx((0.95 + 1) / 4)
 
 
 def test_the_figures_match_the_saved_models_predictions(folder, results, asked):
-    (images, truth), run = asked, results["methods"][1]["runs"][0]
-    model, last = load(folder, run), run["stages"][-1]
+    images, truth = asked
+    run = results["methods"][1]["runs"][0]
+    model = load(folder, run)
+    last = run["stages"][-1]
     answers = [best["label"] for (best,) in model.predict(images)]
     tasks, picked = ([TASK_OF[name] for name in names] for names in (truth, answers))
 
@@ -149,8 +192,10 @@ def test_unknown_classes_are_those_to_come_halfway(results, asked):
 
 @torch.no_grad()
 def test_batch_voting_is_labelled_and_stands_beside_the_honest_figure(folder, results, asked):
-    (images, truth), run = asked, results["methods"][0]["runs"][0]
-    model, labels = load(folder, run), torch.tensor([NAMES.index(name) for name in truth])
+    images, truth = asked
+    run = results["methods"][0]["runs"][0]
+    model = load(folder, run)
+    labels = torch.tensor([NAMES.index(name) for name in truth])
     pixels = model.preprocess(images)
     affinity = model.method.affinity(pixels)
     votes = torch.stack([affinity[labels // 2 == task].mean(dim=0) for task in labels // 2])
@@ -172,13 +217,15 @@ def test_the_baselines_vote_by_count_and_not_by_strength(method, settings, votes
     assert tiny.make_model(method, **settings).method.vote(affinity).tolist() == votes
 
 
-def test_each_base_model_and_size_has_tables_of_its_own(results):
-    *others, baseline = results["methods"]
-    changes = [{"base": {"name": MARKUP}}, {"config": {"image_size": 8}}]
-    moved = [baseline | {"runs": [baseline["runs"][0] | change]} for change in changes]
-    tables = tables_of(results := results | {"methods": [*others, *moved]})
+def test_each_base_model_and_size_has_tables_of_its_own(typed_results):
+    *others, baseline = typed_results.methods
+    (run,) = baseline.runs
+    records = [replace(run.record, base_name=MARKUP), replace(run.record, config={"image_size": 8})]
+    moved = [replace(baseline, runs=[replace(run, record=record)]) for record in records]
+    results = replace(typed_results, methods=[*others, *moved])
+    tables = tables_of(results)
     assert [len(rows) for rows in tables.values()] == [3, 3, 1, 1, 1, 1]
-    assert tables[f"{MARKUP} at 16 px: Costs"][0]["method"] == baseline["name"]
+    assert tables[f"{MARKUP} at 16 px: Costs"][0]["method"] == baseline.name
     assert MARKUP not in report_files(results)["report.html"].decode()
 
 
@@ -195,39 +242,55 @@ def test_the_results_hold_a_baseline_the_spread_and_every_setting(results):
     assert run["stages"][0]["recipe"]["learning_rate"] and results["environment"]["torch"]
 
 
-def test_costs_are_file_sizes_and_ratios_and_not_percentages(folder, results):
+def test_costs_are_file_sizes_and_ratios_and_not_percentages(folder, results, typed_results):
     run = results["methods"][1]["runs"][0]
     model = folder / run["folder"] / "model"
     shared = json.loads((model / "continual_config.json").read_text())["shared"]["path"]
     assert run["costs"]["bytes per task"] == approx(sum(path.stat().st_size for path in model.glob("tasks/*")) / 3)
     assert run["costs"]["shared bytes"] == (model / shared).stat().st_size
     assert [method["runs"][0]["stages"][0]["epochs"] for method in results["methods"]] == [2, 2, 1, 1]
-    row = tables_of(results)["Costs"][1]
+    row = tables_of(typed_results)["Costs"][1]
     assert row["learning (F)"] == f"{run['costs']['learning (F)']:.2f}"
     assert row["shared bytes"] == f"{run['costs']['shared bytes']:,}"
-    slow, quick = {"seconds": 9, "plain_seconds": 1}, {"seconds": 3, "plain_seconds": 2}
-    costs = costs_of(run | {"stages": [{"epochs": 1, "learning": one, "prediction": one} for one in (slow, quick)]})
-    assert (costs["learning (F)"], costs["prediction (F)"]) == (4, 1.5)
+    record = typed_results.methods[1].runs[0].record
+    slow = Timing(seconds=9, plain_seconds=1)
+    quick = Timing(seconds=3, plain_seconds=2)
+    stages = [replace(record.stages[0], learning=one, prediction=one) for one in (slow, quick)]
+    costs = costs_of(replace(record, stages=stages))
+    assert (costs.learning, costs.prediction) == (4, 1.5)
+
+
+def test_a_stage_is_written_as_it_was_read(results):
+    halfway, _, last = results["methods"][0]["runs"][0]["stages"]
+    no_class_to_come = halfway | {"unknown_auroc": None}
+    resumed = {name: value for name, value in last.items() if name != "learning"}
+    of_another_method = {"own fact": [1, 2]} | last
+    for values in (halfway, last, no_class_to_come, resumed, of_another_method):
+        assert json.dumps(Stage.from_dict(values).to_dict()) == json.dumps(values)
 
 
 @pytest.mark.parametrize("kind", ["vit", "dinov2", "clip"])
 def test_f_is_a_plain_forward_for_each_image_and_epoch(kind, monkeypatch):
     """On a clock that counts the images that enter either model."""
-    base, seen = tiny.make_base(kind), []
+    base = tiny.make_base(kind)
+    seen = []
     model = tiny.teach(tiny.make_model("rainbow", base, classifier="paper", image_size=12), tiny.TASKS[:1], epochs=1)
     for part in (getattr(base, "vision_model", base), model.method.backbone.image):
         part.embeddings.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(seen)))
-    stopwatch, images = timing.Stopwatch(model, base), load_images(tiny.dataset(["ant"], 70))
-    assert stopwatch.learning(images, 5, 3, torch.float32) == {"seconds": 5, "plain_seconds": 3 * 70}
-    assert stopwatch.prediction(images) == {"seconds": 2 * 64, "plain_seconds": 64}  # a query, and a prompted pass
+    stopwatch = timing.Stopwatch(model, base)
+    images = load_images(tiny.dataset(["ant"], 70))
+    assert stopwatch.learning(images, 5, 3, torch.float32) == Timing(seconds=5, plain_seconds=3 * 70)
+    assert stopwatch.prediction(images) == Timing(seconds=2 * 64, plain_seconds=64)  # a query, and a prompted pass
 
 
 def test_transfer_between_data_sets(root, tmp_path, asked, no_pictures):
     method = 'method = "ranpac"\nprojection_size = 30'
     run = benchmark(root, tmp_path / "both", method, data=("zoo", "toys"))["methods"][0]["runs"][0]
     alone = benchmark(root, tmp_path / "alone", method)["methods"][0]["runs"][0]["measures"]["final accuracy"]
-    model, (images, truth), measures = load(tmp_path / "both", run), asked, run["measures"]
+    model = load(tmp_path / "both", run)
+    images, truth = asked
+    measures = run["measures"]
     assert model.class_names == [f"{data}/{name}" for data in ("zoo", "toys") for name in NAMES]
     for data, transfer in {"zoo": "backward transfer", "toys": "forward transfer"}.items():
         ranks = model.predict(images, top_k=12)
@@ -239,7 +302,8 @@ def test_transfer_between_data_sets(root, tmp_path, asked, no_pictures):
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.texts = [], []
+        self.tags = []
+        self.texts = []
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -276,7 +340,8 @@ def test_a_finished_benchmark_learns_nothing_again(root, folder, results, tmp_pa
 @pytest.mark.parametrize(("owner", "step", "calls"), [(Checkpoint, "save", 5), (ContinualModel, "save_pretrained", 1)])
 def test_an_interrupted_run_resumes_to_the_same_result(owner, step, calls, root, tmp_path, monkeypatch, no_pictures):
     options = {"top": "batch_voting = true", "settings": "batch_size = 4\ncheckpoint_steps = 1"}
-    original, counter = getattr(owner, step), count()
+    original = getattr(owner, step)
+    counter = count()
 
     def interrupt(*arguments):
         if next(counter) == calls:  # within the second task, or between its record and its model
@@ -359,3 +424,37 @@ def test_a_recipe_imports_a_method_and_a_saved_model_does_not(root, tmp_path, mo
     assert run["measures"]["final accuracy"] == approx(4 / 33) and run["measures"]["per-class mean"] == approx(1 / 6)
     with pytest.raises(ValueError, match="no method 'stubborn'"):
         load(tmp_path / "out", run)
+
+
+@torch.no_grad()
+def stock_features(base_folder, paths):
+    images = [Image.open(path).convert("RGB") for path in paths]
+    inputs = tiny.make_processor().image_processor(images, return_tensors="pt")
+    output = transformers.AutoModel.from_pretrained(base_folder)(**inputs)
+    return output.last_hidden_state[:, 0].double().numpy()
+
+
+@pytest.mark.parametrize("classes", [6, 2])
+def test_the_scikit_learn_row_is_its_own_analysis_of_stock_features(classes, root, base_folders, tmp_path, no_pictures):
+    base = base_folders["vit"]
+    train_images, train_labels = read_split(root, "train", NAMES[:classes])
+    test_images, truth = read_split(root, "test", NAMES[:classes])
+    analysis = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
+    analysis.fit(stock_features(base, train_images), train_labels)
+    test_features = stock_features(base, test_images)
+
+    arguments = command(root, tmp_path / "out", f"method = 'scikit-learn'\nbase = '{base}'")
+    recipe = tmp_path / "out.toml"
+    recipe.write_text(recipe.read_text().replace("tasks = 3", f"tasks = 2\nclasses = {classes}"))
+    with own_registry():
+        assert main(arguments) == 0
+        (method,) = results_in(tmp_path / "out")["methods"]  # it is the baseline, so none is added
+        (run,) = method["runs"]
+        answers = [best["label"] for (best,) in load(tmp_path / "out", run).predict(test_images)]
+
+    assert answers == analysis.predict(test_features).tolist()
+    assert 0 < run["measures"]["final accuracy"] == approx(analysis.score(test_features, truth)) != 1
+    assert method["joint"]
+    assert [stage["name"] for stage in run["stages"]] == ["joint"]
+    assert "scikit-learn" not in registry.METHODS
+    assert SCIKIT_LEARN_MODULE not in sys.modules

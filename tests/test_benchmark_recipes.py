@@ -15,6 +15,7 @@ from continual_prompts.benchmark.splits import load_splits
 from continual_prompts.cli import main
 
 from . import tiny
+from .test_benchmark import own_registry
 from .test_clips import write_clip
 
 ROOT = Path(__file__).parents[1]
@@ -67,6 +68,12 @@ def root(tmp_path_factory, base_folders):
 @pytest.fixture(autouse=True)
 def inside(root, monkeypatch):
     monkeypatch.chdir(root)
+
+
+@pytest.fixture(autouse=True)
+def clean_registry():
+    with own_registry():
+        yield
 
 
 def cifar_as_on_the_hub(name):

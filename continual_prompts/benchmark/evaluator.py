@@ -10,6 +10,7 @@ from ..methods.base import Method
 from ..methods.cache import FeatureCache
 from ..methods.visual_prompts import SelectingMethod
 from ..model import ContinualModel
+from ..reports.results import Evaluation
 from ..training.evaluation import classify_rows
 from ..training.metrics import auroc, calibration_error
 from ..utils.processes import Processes
@@ -44,26 +45,31 @@ class Evaluator:
         self.selector = selector_of(self.predictor.method)
         self.affinity = self.data.encode(self.selector.affinity, self.rows.tolist()) if self.selector else None
 
-    def measures(self) -> dict[str, Any]:
+    def evaluate(self) -> Evaluation:
         picked = self._picked_tasks()
+        picked_right = picked == self.tasks
         in_a_task = (self.tasks >= 0) & (self.tasks < self.task_count)
         of_task = [self.tasks == task for task in range(self.task_count)]
-        return {
-            "accuracy": _mean(self.right),
-            "per_task": [_mean(self.right[own]) for own in of_task],
-            "per_class_mean": _mean(self.labels.bincount(self.right.double()) / self.labels.bincount()),
-            "per_classifier": {name: self._accuracy(logits) for name, logits in self.partial_logits.items()},
-            "per_dataset": self._per_dataset(),
-            "calibration_error": calibration_error(self.scores, self.right),
-            "right_task": _mean((picked == self.tasks)[in_a_task]),
-            "task_confusion": [picked[own].bincount(minlength=self.task_count).tolist() for own in of_task],
-        }
+        per_class = self.labels.bincount(self.right.double()) / self.labels.bincount()
+        return Evaluation(
+            accuracy=_mean(self.right),
+            per_task=[_mean(self.right[own]) for own in of_task],
+            per_class_mean=_mean(per_class),
+            per_classifier={name: self._accuracy(logits) for name, logits in self.partial_logits.items()},
+            per_dataset=self._per_dataset(),
+            calibration_error=calibration_error(self.scores, self.right),
+            right_task=_mean(picked_right[in_a_task]),
+            task_confusion=[picked[own].bincount(minlength=self.task_count).tolist() for own in of_task],
+        )
 
     def unknown_auroc(self) -> float | None:
         """How well the top score tells these images from those of the classes that are still to come."""
-        if not len(unknown := (self.data.labels < 0).nonzero().flatten()):
+        unknown = (self.data.labels < 0).nonzero().flatten()
+        if not len(unknown):
             return None
-        return auroc(self.scores, self._logits(unknown)["logits"].softmax(dim=1).amax(dim=1))
+        logits = self._logits(unknown)["logits"]
+        unknown_scores = logits.softmax(dim=1).amax(dim=1)
+        return auroc(self.scores, unknown_scores)
 
     def accuracy_with_batch_voting(self) -> float:
         """As in L2P's code: a batch of one task's images shares the prompt that suits it best, which leaks."""
@@ -71,9 +77,11 @@ class Evaluator:
         logits = torch.empty_like(self.logits)
         for task in self.tasks.unique():
             own = (self.tasks == task).nonzero().flatten()
-            mixed = own[torch.randperm(len(own), generator=torch.Generator().manual_seed(0))]
+            generator = torch.Generator().manual_seed(0)
+            mixed = own[torch.randperm(len(own), generator=generator)]
             for batch in mixed.split(VOTING_BATCH_SIZE):
-                logits[batch] = self._logits_by(self.selector, self.selector.vote(self.affinity[batch]), batch)
+                vote = self.selector.vote(self.affinity[batch])
+                logits[batch] = self._logits_by(self.selector, vote, batch)
         return self._accuracy(logits)
 
     def _picked_tasks(self) -> Tensor:
@@ -89,7 +97,9 @@ class Evaluator:
             if all(name in self.ids for name in names):
                 ids = torch.tensor([self.ids[name] for name in names])
                 own = torch.isin(self.labels, ids)
-                accuracies[dataset] = _mean(ids[self.logits[own][:, ids].argmax(dim=1)] == self.labels[own])
+                own_logits = self.logits[own][:, ids]
+                answers = ids[own_logits.argmax(dim=1)]
+                accuracies[dataset] = _mean(answers == self.labels[own])
         return accuracies
 
     def _logits(self, rows: Tensor) -> dict[str, Tensor]:
@@ -97,7 +107,8 @@ class Evaluator:
 
     def _logits_by(self, method: SelectingMethod[Any], vote: Tensor, batch: Tensor) -> Tensor:
         def classify(pixel_values: Tensor) -> Tensor:
-            return method.classify_by(pixel_values, vote.to(pixel_values.device).expand(len(pixel_values), -1))
+            votes = vote.to(pixel_values.device).expand(len(pixel_values), -1)
+            return method.classify_by(pixel_values, votes)
 
         return self.data.encode(classify, self.rows[batch].tolist())
 

@@ -104,7 +104,9 @@ class BenchmarkConfig(Settings):
         super().__post_init__()
         if len(self.data) not in (1, 2) or len({data.name for data in self.data}) < len(self.data):
             raise ValueError("A recipe has one [[data]] table, or two with different names for a cross-dataset run.")
-        if misplaced := sorted({*self.settings} & {*self.field_names()} - {"seeds"}):
+        top_only = set(self.field_names()) - {"seeds"}
+        misplaced = sorted(top_only.intersection(self.settings))
+        if misplaced:
             raise ValueError(f"{misplaced[0]} belongs at the top of the recipe, above [settings].")
         if not self.methods:
             raise ValueError("A recipe needs at least one [[methods]] table.")
@@ -124,30 +126,34 @@ class BenchmarkConfig(Settings):
         """The recipe's methods, and a prompt-free baseline for each base and image size that lacks one."""
         for module in self.imports:  # which registers its methods
             import_module(module)
-        rows = []
+        entries = []
         for number, row in enumerate(self.methods, start=1):
             try:
-                rows.append(self._entry(row))
+                entries.append(self._entry(row))
             except ValueError as error:
                 raise ValueError(f"For [[methods]] table {number}: {error}") from None
-        known = dict.fromkeys(name for row in rows for name in row.config.field_names())
+        known = dict.fromkeys(name for entry in entries for name in entry.config.field_names())
         refuse_unknown("setting", self.settings, [*_COMMON_SETTINGS, *known])
-        views = dict.fromkeys(row.view for row in rows)
+        views = dict.fromkeys(entry.view for entry in entries)
         for view in views:
-            if not any(row.is_baseline for row in rows if row.view == view):
+            compared = [entry for entry in entries if entry.view == view]
+            if not any(entry.is_baseline for entry in compared):
                 name = f"{BASELINE}, {view.label}" if len(views) > 1 else BASELINE
-                rows.append(self._baseline(name, [row for row in rows if row.view == view]))
-        names = [row.name for row in rows]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"Two methods are called {repeated[0]!r}. Give each a name of its own.")
-        return rows
+                entries.append(self._baseline(name, compared))
+        names = [entry.name for entry in entries]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"Two methods are called {name!r}. Give each a name of its own.")
+        return entries
 
     def _baseline(self, name: str, compared: list[Entry]) -> Entry:
         seeds = list(dict.fromkeys(seed for entry in compared for seed in entry.seeds))
         # It draws no random numbers, so only another class order would give it another result.
-        seeds = seeds if any(data.class_order == "seeded" for data in self.data) else seeds[:1]
-        settings = {"method": "simplecil", "lora_rank": 0, "classifier": "paper", **compared[0].view._asdict()}
-        return self._entry({**settings, "seeds": seeds})._replace(name=name)
+        if not any(data.class_order == "seeded" for data in self.data):
+            seeds = seeds[:1]
+        view = compared[0].view
+        row = {"method": "simplecil", "lora_rank": 0, "classifier": "paper", **view._asdict(), "seeds": seeds}
+        return self._entry(row)._replace(name=name)
 
     def _entry(self, row: dict[str, Any]) -> Entry:
         if "method" not in row:

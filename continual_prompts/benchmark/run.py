@@ -5,7 +5,6 @@ import json
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -14,6 +13,7 @@ from torch import nn
 from ..methods.cache import FeatureCache
 from ..methods.class_text import TextMethodConfig
 from ..model import ContinualModel, get_continual_model
+from ..reports.results import RunRecord, Stage, Training
 from ..state.task import Task
 from ..storage.files import write_atomically
 from ..storage.folder import holds_model, open_folder
@@ -24,8 +24,6 @@ from .evaluator import Evaluator, selector_of
 from .recipe import Entry
 from .scenario import Scenario
 from .timing import Stopwatch
-
-Stage = dict[str, Any]  # a task's report, and the measures after it
 
 
 class Run:
@@ -40,8 +38,11 @@ class Run:
         # The folder is named after the settings and the images, so a changed recipe never finds stale figures.
         tasks = [(name, images.class_names, images.digest) for name, images in self.scenario.tasks.items()]
         test = (scenario.test.digest, self.scenario.test_tasks.tolist(), scenario.classes)
-        digest = hashlib.sha256(repr((entry.base, config, training, tasks, test)).encode()).hexdigest()
+        identity = repr((entry.base, config, training, tasks, test))
+        digest = hashlib.sha256(identity.encode()).hexdigest()
         self.folder = root / "runs" / digest[:16]
+        self.model_folder = self.folder / "model"
+        self.stages_file = self.folder / "stages.json"
         self.checkpoints = self.folder / "checkpoints"
         self.training = replace(training, checkpoint_dir=str(self.checkpoints))
 
@@ -49,78 +50,91 @@ class Run:
         """Raise now if the method does not suit its base or one of the tasks, and not hours later."""
         method = get_continual_model(self.base, self.config).method
         for name, images in self.scenario.tasks.items():
-            method.check_task(Task.following([], name, images.class_names, len(images)))
+            task = Task.following([], name, images.class_names, len(images))
+            method.check_task(task)
 
-    def complete(self, accelerator: Accelerator, *, batch_voting: bool) -> dict[str, Any]:
-        """Learn and measure whatever is still missing, and return the whole record."""
+    def complete(self, accelerator: Accelerator, *, batch_voting: bool) -> RunRecord | None:
+        """Learn and measure whatever is still missing. The main process gets the whole record, and the others None."""
         accelerator.wait_for_everyone()
-        saved = self.folder / "model"
-        record = self.folder / "stages.json"
-        if holds_model(saved):
-            model = ContinualModel.from_pretrained(self.base, saved)
-            stages = json.loads(record.read_bytes())[: len(model.task_names)]  # the record is written first
-        else:
-            model = get_continual_model(self.base, self.config)
-            stages = []
+        model, stages = self._resume()
         trainer = ContinualTrainer(model, self.training, accelerator)
         cache = FeatureCache()
         trainer.processes.check_agree(len(stages))
-
-        def write_record() -> None:
-            if accelerator.is_main_process:
-                write_atomically(record, json.dumps(stages).encode())
-
-        for name in list(self.scenario.tasks)[len(stages) :]:
-            stages.append(self._learn(trainer, name) | self._evaluate(trainer, cache))
-            write_record()
-            model.save_pretrained(saved)
+        remaining = list(self.scenario.tasks)[len(stages) :]
+        for name in remaining:
+            stages.append(self._learn_and_measure(trainer, name, cache))
+            self._write_stages(stages, accelerator)
+            model.save_pretrained(self.model_folder)
             if accelerator.is_main_process:
                 remove_checkpoints(self.checkpoints)
-        if batch_voting and selector_of(model.method) and "batch_voting" not in stages[-1]:
+        if batch_voting and selector_of(model.method) and stages[-1].batch_voting is None:
             evaluator = Evaluator(model, self.scenario, trainer.processes, cache)
-            stages[-1]["batch_voting"] = evaluator.accuracy_with_batch_voting()
-            write_record()
-        return self._record(stages) if accelerator.is_main_process else {}
+            stages[-1] = replace(stages[-1], batch_voting=evaluator.accuracy_with_batch_voting())
+            self._write_stages(stages, accelerator)
+        return self._record(stages) if accelerator.is_main_process else None
 
-    def _learn(self, trainer: ContinualTrainer, name: str) -> Stage:
+    def _resume(self) -> tuple[ContinualModel, list[Stage]]:
+        """The saved model and its stages, or else a new model and none."""
+        if not holds_model(self.model_folder):
+            return get_continual_model(self.base, self.config), []
+        model = ContinualModel.from_pretrained(self.base, self.model_folder)
+        written = json.loads(self.stages_file.read_bytes())
+        learned = written[: len(model.task_names)]  # a stage is written before its model, so it may be one ahead
+        return model, [Stage.from_dict(values) for values in learned]
+
+    def _write_stages(self, stages: list[Stage], accelerator: Accelerator) -> None:
+        if accelerator.is_main_process:
+            text = json.dumps([stage.to_dict() for stage in stages])
+            write_atomically(self.stages_file, text.encode())
+
+    def _learn_and_measure(self, trainer: ContinualTrainer, name: str, cache: FeatureCache) -> Stage:
         model = trainer.model
         accelerator = trainer.accelerator
+        processes = accelerator.num_processes
         images = self.scenario.tasks[name]
         recipe = self.training.applied_to(model.method.recipe)
         resumes = any(self.checkpoints.glob("*"))
+
         report = trainer.train_task(images, name)
-        processes = accelerator.num_processes
+        facts = asdict(report) | model.method.describe_task(model.method.tasks[-1])
         epochs = 1.0
         dtype = torch.float32
         if report.steps:
             accumulation = self.training.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
-            epochs = report.steps / math.ceil(len(images) / (recipe.batch_size * accumulation * processes))
+            images_per_step = recipe.batch_size * accumulation * processes
+            epochs = report.steps / math.ceil(len(images) / images_per_step)
             dtype = training_dtype(self.training.precision, accelerator.mixed_precision, accelerator.device)
-        stage = asdict(report) | model.method.describe_task(model.method.tasks[-1])
-        stage |= {"recipe": asdict(recipe), "epochs": epochs, "dtype": str(dtype), "processes": processes}
+        stopwatch = Stopwatch(model, self.base)
+        learning = None
         if not resumes:  # or the seconds are only those since the checkpoint
-            stage["learning"] = Stopwatch(model, self.base).learning(images, report.seconds * processes, epochs, dtype)
-        return stage
+            learning = stopwatch.learning(images, report.seconds * processes, epochs, dtype)
 
-    def _evaluate(self, trainer: ContinualTrainer, cache: FeatureCache) -> Stage:
-        model = trainer.model
-        test = self.scenario.test
         evaluator = Evaluator(model, self.scenario, trainer.processes, cache)
-        stage = evaluator.measures()
-        if len(model.task_names) == len(self.scenario.tasks) // 2:  # as many classes are unknown as known
-            stage["unknown_auroc"] = evaluator.unknown_auroc()
-        taught = test.where((evaluator.data.labels >= 0).tolist())
-        return stage | {"prediction": Stopwatch(model, self.base).prediction(taught)}
+        evaluation = evaluator.evaluate()
+        is_halfway = len(model.task_names) == len(self.scenario.tasks) // 2  # as many classes are unknown as known
+        unknown_auroc = evaluator.unknown_auroc() if is_halfway else None
+        is_taught = evaluator.data.labels >= 0
+        taught = self.scenario.test.where(is_taught.tolist())
+        return Stage(
+            facts=facts,
+            training=Training(recipe=asdict(recipe), epochs=epochs, dtype=str(dtype), processes=processes),
+            learning=learning,
+            evaluation=evaluation,
+            is_halfway=is_halfway,
+            unknown_auroc=unknown_auroc,
+            prediction=stopwatch.prediction(taught),
+        )
 
-    def _record(self, stages: list[Stage]) -> dict[str, Any]:
-        manifest = open_folder(self.folder / "model").manifest
-        return {
-            "folder": f"runs/{self.folder.name}",
-            "base": {"name": manifest.base.name, "revision": manifest.base.revision},
-            "config": manifest.config,
-            "training": self.training.to_dict() | {"checkpoint_dir": None},
-            "task_bytes": [task.file.size for task in manifest.tasks],
-            "shared_bytes": manifest.shared.size,
-            "training_bytes": manifest.training.size,
-            "stages": stages,
-        }
+    def _record(self, stages: list[Stage]) -> RunRecord:
+        manifest = open_folder(self.model_folder).manifest
+        return RunRecord(
+            folder=f"runs/{self.folder.name}",
+            base_name=manifest.base.name,
+            base_revision=manifest.base.revision,
+            config=manifest.config,
+            training=self.training.to_dict() | {"checkpoint_dir": None},
+            task_bytes=[task.file.size for task in manifest.tasks],
+            shared_bytes=manifest.shared.size,
+            training_bytes=manifest.training.size,
+            stages=stages,
+        )

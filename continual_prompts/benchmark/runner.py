@@ -1,19 +1,21 @@
 """Every run of a recipe."""
 
-import functools
 import platform
 import sys
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch import nn
 
 from .. import __version__
 from ..backbones.identity import load_base
-from ..reports.summary import costs_of, measures_of, spread_of
-from .recipe import BenchmarkConfig
+from ..reports.results import MethodResult, Results, RunRecord, RunResult
+from ..reports.summary import costs_of, measures_of
+from .recipe import BenchmarkConfig, Entry
 from .run import Run
 from .scenario import Scenario
 from .splits import load_splits
@@ -21,50 +23,93 @@ from .splits import load_splits
 _PACKAGES = ("torch", "transformers", "accelerate", "peft", "datasets", "numpy", "pillow")
 
 
-def run_benchmark(recipe: BenchmarkConfig, folder: Path, accelerator: Accelerator) -> dict[str, Any]:
-    """The results, which only the main process has in full."""
+def run_benchmark(recipe: BenchmarkConfig, folder: Path, accelerator: Accelerator) -> Results:
+    """The results, whose runs only the main process has."""
     entries = recipe.entries()
-    crosses = len(recipe.data) == 2
-    bases = {name: load_base(name).to(accelerator.device) for name in dict.fromkeys(one.base for one in entries)}
-    splits = [load_splits(data) for data in recipe.data]
-
-    @functools.cache
-    def scenarios(seed: int) -> list[Scenario]:
-        """The whole scenario. Across data sets also the second alone, to measure what the first gave it."""
-        pairs = zip(recipe.data, splits, strict=True)
-        parts = [Scenario.of(data, *split, seed, qualified=crosses) for data, split in pairs]
-        return [parts[0].followed_by(parts[1]), parts[1]] if crosses else parts
-
+    base_names = dict.fromkeys(entry.base for entry in entries)
+    bases = {name: load_base(name).to(accelerator.device) for name in base_names}
+    runner = _Runner(recipe, bases, folder, accelerator)
     for entry in entries:
+        runner.check(entry)
+    methods = [runner.run_method(entry) for entry in entries]
+    return Results(recipe=recipe.to_dict(), environment=_environment(accelerator), methods=methods)
+
+
+@dataclass(frozen=True)
+class _Scenarios:
+    whole: Scenario
+    second_data_alone: Scenario | None = None  # across data sets, to measure what the first gave the second
+
+
+class _Runner:
+    def __init__(
+        self, recipe: BenchmarkConfig, bases: dict[str, nn.Module], folder: Path, accelerator: Accelerator
+    ) -> None:
+        self.recipe = recipe
+        self.bases = bases
+        self.folder = folder
+        self.accelerator = accelerator
+        self.splits = [load_splits(data) for data in recipe.data]
+        self.scenarios_by_seed: dict[int, _Scenarios] = {}
+
+    def check(self, entry: Entry) -> None:
         seed = entry.seeds[0]
-        Run(entry, seed, scenarios(seed)[0], bases[entry.base], folder).check()
-    rows = []
-    for entry in entries:
-        runs = []
-        for seed in entry.seeds:
-            if accelerator.is_main_process:
-                print(f"{entry.name!r}, seed {seed}", file=sys.stderr)
-            whole, *alone = (
-                Run(entry, seed, scenario, bases[entry.base], folder).complete(
-                    accelerator, batch_voting=recipe.batch_voting
-                )
-                for scenario in scenarios(seed)[: 1 if entry.joint else None]
-            )
-            if accelerator.is_main_process:
-                run = {"seed": seed, **whole, "second_data_alone": alone[0] if alone else None}
-                runs.append(run | {"measures": measures_of(run, recipe.batch_voting), "costs": costs_of(run)})
-        about = {"name": entry.name, "method": entry.method, "classifier": entry.config.classifier}
-        rows.append({**about, "joint": entry.joint, "summary": spread_of(runs), "runs": runs})
-    return {"recipe": recipe.to_dict(), "environment": _environment(accelerator), "methods": rows}
+        scenario = self._scenarios(seed).whole
+        Run(entry, seed, scenario, self.bases[entry.base], self.folder).check()
+
+    def run_method(self, entry: Entry) -> MethodResult:
+        runs = [self._run_seed(entry, seed) for seed in entry.seeds]
+        return MethodResult(
+            name=entry.name,
+            method=entry.method,
+            classifier=entry.config.classifier,
+            joint=entry.joint,
+            runs=[run for run in runs if run is not None],
+        )
+
+    def _run_seed(self, entry: Entry, seed: int) -> RunResult | None:
+        """Every process takes part, and only the main one gets the result."""
+        if self.accelerator.is_main_process:
+            print(f"{entry.name!r}, seed {seed}", file=sys.stderr)
+        scenarios = self._scenarios(seed)
+        record = self._complete(entry, seed, scenarios.whole)
+        alone = None
+        if scenarios.second_data_alone is not None and not entry.joint:
+            alone = self._complete(entry, seed, scenarios.second_data_alone)
+        if record is None:
+            return None
+        measures = measures_of(record, alone, batch_voting=self.recipe.batch_voting)
+        return RunResult(seed=seed, record=record, second_data_alone=alone, measures=measures, costs=costs_of(record))
+
+    def _complete(self, entry: Entry, seed: int, scenario: Scenario) -> RunRecord | None:
+        run = Run(entry, seed, scenario, self.bases[entry.base], self.folder)
+        return run.complete(self.accelerator, batch_voting=self.recipe.batch_voting)
+
+    def _scenarios(self, seed: int) -> _Scenarios:
+        if seed not in self.scenarios_by_seed:
+            self.scenarios_by_seed[seed] = self._cut_scenarios(seed)
+        return self.scenarios_by_seed[seed]
+
+    def _cut_scenarios(self, seed: int) -> _Scenarios:
+        is_cross_dataset = len(self.recipe.data) == 2
+        parts = []
+        for data, (train, test) in zip(self.recipe.data, self.splits, strict=True):
+            parts.append(Scenario.of(data, train, test, seed, qualified=is_cross_dataset))
+        if not is_cross_dataset:
+            return _Scenarios(parts[0])
+        first, second = parts
+        return _Scenarios(first.followed_by(second), second_data_alone=second)
 
 
 def _environment(accelerator: Accelerator) -> dict[str, Any]:
-    on_gpu = accelerator.device.type == "cuda"
+    device_type = accelerator.device.type
+    device = torch.cuda.get_device_name() if device_type == "cuda" else f"{device_type} ({platform.machine()})"
+    versions = {package: version(package) for package in _PACKAGES}
     return {
         "continual-prompts": __version__,
         "python": platform.python_version(),
-        **{package: version(package) for package in _PACKAGES},
-        "device": torch.cuda.get_device_name() if on_gpu else f"{accelerator.device.type} ({platform.machine()})",
+        **versions,
+        "device": device,
         "threads": torch.get_num_threads(),
         "processes": accelerator.num_processes,
     }

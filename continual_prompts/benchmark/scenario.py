@@ -31,29 +31,39 @@ class Scenario:
         order = _class_order(data, train.images.class_names, seed)
         prefix = f"{data.name}/" if qualified else ""
         cuts = list(_cut_by_column(data, order, train) if data.task_column else _cut_by_class(data, order))
-        names = {name: prefix + name for name in order}
-        tasks = {prefix + cut.name: train.images.where(cut.holds(train)).with_classes(names) for cut in cuts}
-        taught = {name for task in tasks.values() for name in task.class_names}
-        names = {name: full for name, full in names.items() if full in taught}
-        test = test.where(label in names for label in test.images.labels)
-        test_tasks = torch.full((len(test.images),), -1)
-        for index, (cut, task) in enumerate(zip(cuts, tasks.values(), strict=True)):
-            own = cut._replace(classes={name.removeprefix(prefix) for name in task.class_names}).holds(test)
-            if not any(own):
-                raise ValueError(f"The task {cut.name} of {data.name} has no {'test' if task else 'training'} images.")
-            test_tasks[torch.tensor(own)] = index
-        given = {clean_name(name): text for name, text in data.class_texts.items()}
-        refuse_unknown("class", given, train.images.class_names)
-        texts = {full: given.get(name, readable(name)) for name, full in names.items() if qualified or name in given}
-        return cls(tasks, test.images.with_classes(names), test_tasks, {data.name: list(names.values())}, texts)
+        full_names = {name: prefix + name for name in order}
+
+        tasks = {}
+        taught_cuts = []  # without the classes that the task has no training images of
+        for cut in cuts:
+            images = train.images.where(cut.holds(train)).with_classes(full_names)
+            tasks[prefix + cut.name] = images
+            own_classes = {name.removeprefix(prefix) for name in images.class_names}
+            taught_cuts.append(cut._replace(classes=own_classes))
+
+        taught = {name for cut in taught_cuts for name in cut.classes}
+        taught_names = {name: full_name for name, full_name in full_names.items() if name in taught}
+        test = test.where(label in taught_names for label in test.images.labels)
+        test_tasks = _test_tasks(data, taught_cuts, test)
+        texts = _class_texts(data, train.images.class_names, taught_names, qualified=qualified)
+        return cls(
+            tasks=tasks,
+            test=test.images.with_classes(taught_names),
+            test_tasks=test_tasks,
+            classes={data.name: list(taught_names.values())},
+            texts=texts,
+        )
 
     def followed_by(self, other: Self) -> Self:
-        later_tasks = other.test_tasks + len(self.tasks) * (other.test_tasks >= 0)
-        test = LabelledImages.joined([self.test, other.test])
-        test_tasks = torch.cat([self.test_tasks, later_tasks])
-        classes = self.classes | other.classes
-        texts = self.texts | other.texts
-        return type(self)(self.tasks | other.tasks, test, test_tasks, classes, texts)
+        has_task = other.test_tasks >= 0
+        later_tasks = other.test_tasks + len(self.tasks) * has_task
+        return type(self)(
+            tasks=self.tasks | other.tasks,
+            test=LabelledImages.joined([self.test, other.test]),
+            test_tasks=torch.cat([self.test_tasks, later_tasks]),
+            classes=self.classes | other.classes,
+            texts=self.texts | other.texts,
+        )
 
     def as_one_task(self) -> Self:
         everything = LabelledImages.joined(list(self.tasks.values()))
@@ -72,30 +82,67 @@ class _Cut(NamedTuple):
         ]
 
 
+def _test_tasks(data: DataConfig, cuts: Sequence[_Cut], test: Split) -> Tensor:
+    test_tasks = torch.full((len(test.images),), -1)
+    for index, cut in enumerate(cuts):
+        in_task = cut.holds(test)
+        if not any(in_task):
+            missing = "test" if cut.classes else "training"
+            raise ValueError(f"The task {cut.name} of {data.name} has no {missing} images.")
+        test_tasks[torch.tensor(in_task)] = index
+    return test_tasks
+
+
+def _class_texts(
+    data: DataConfig, listed: Sequence[str], full_names: dict[str, str], *, qualified: bool
+) -> dict[str, str]:
+    given = {clean_name(name): text for name, text in data.class_texts.items()}
+    refuse_unknown("class", given, listed)
+    texts = {}
+    for name, full_name in full_names.items():
+        if name in given:
+            texts[full_name] = given[name]
+        elif qualified:  # the data set's name is not among the class's words
+            texts[full_name] = readable(name)
+    return texts
+
+
 def _class_order(data: DataConfig, listed: Sequence[str], seed: int) -> list[str]:
     order = list(listed)
     if data.class_order == "seeded":
         random.Random(seed).shuffle(order)
-    elif data.class_order != "listed":  # a number is a place in the listed order
-        if beyond := [one for one in data.class_order if isinstance(one, int) and one not in range(len(listed))]:
-            raise ValueError(f"class_order counts from 0 to {len(listed) - 1}, and has {beyond[0]}. Quote names.")
-        order = [listed[one] if isinstance(one, int) else clean_name(one) for one in data.class_order]
-        refuse_unknown("class", order, listed)
-        if len(set(order)) < len(order):
-            raise ValueError(f"The class_order of {data.name} names a class twice.")
+    elif data.class_order != "listed":
+        order = _given_order(data, listed)
     if len(order) < (data.classes or 0):
         raise ValueError(f"{data.name} has {len(order)} classes, and the recipe asks for {data.classes}.")
     return order[: data.classes]
 
 
+def _given_order(data: DataConfig, listed: Sequence[str]) -> list[str]:
+    """The recipe's own order, in which a number is a place in the listed order."""
+    places = [one for one in data.class_order if isinstance(one, int)]
+    for place in places:
+        if not 0 <= place < len(listed):
+            raise ValueError(f"class_order counts from 0 to {len(listed) - 1}, and has {place}. Quote names.")
+    order = [listed[one] if isinstance(one, int) else clean_name(one) for one in data.class_order]
+    refuse_unknown("class", order, listed)
+    if len(set(order)) < len(order):
+        raise ValueError(f"The class_order of {data.name} names a class twice.")
+    return order
+
+
 def _cut_by_class(data: DataConfig, order: list[str]) -> Iterator[_Cut]:
-    first = data.first_task_classes or 0
-    count = data.tasks or 1
-    if len(order) - first < count - bool(first):
-        raise ValueError(f"The {len(order)} classes of {data.name} are too few for the recipe's {count} tasks.")
-    rest = np.array_split(np.arange(first, len(order)), count - bool(first))
-    for number, places in enumerate([range(first), *rest] if first else rest, start=1):
-        yield _Cut(f"task-{number}", {order[place] for place in places})
+    task_count = data.tasks or 1
+    first_size = data.first_task_classes or 0
+    even_tasks = task_count - 1 if first_size else task_count  # which share the other classes evenly
+    if len(order) - first_size < even_tasks:
+        raise ValueError(f"The {len(order)} classes of {data.name} are too few for the recipe's {task_count} tasks.")
+    groups = np.array_split(np.arange(first_size, len(order)), even_tasks)
+    if first_size:
+        groups.insert(0, np.arange(first_size))
+    for number, places in enumerate(groups, start=1):
+        classes = {order[place] for place in places}
+        yield _Cut(f"task-{number}", classes)
 
 
 def _cut_by_column(data: DataConfig, order: list[str], train: Split) -> Iterator[_Cut]:

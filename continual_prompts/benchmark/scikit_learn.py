@@ -42,7 +42,8 @@ class ScikitLearn(Method[ScikitLearnConfig]):
         from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
         classes = len(task.class_names)
-        analysis = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto", priors=np.full(classes, 1 / classes))
+        priors = np.full(classes, 1 / classes)
+        analysis = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto", priors=priors)
         analysis.fit(data.queries.double().numpy(), data.labels.numpy())
         rows = torch.from_numpy(np.column_stack([analysis.coef_, analysis.intercept_])).float()
         if classes == 2:  # it keeps only the second class's logit, less the first's
@@ -50,4 +51,5 @@ class ScikitLearn(Method[ScikitLearnConfig]):
         return {"weight": rows[:, :-1], "bias": rows[:, -1]}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        return {"logits": linear(self.features(pixel_values), self.stacked("weight"), self.stacked("bias"))}
+        features = self.features(pixel_values)
+        return {"logits": linear(features, self.stacked("weight"), self.stacked("bias"))}

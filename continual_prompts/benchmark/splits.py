@@ -26,18 +26,28 @@ class Split(NamedTuple):
 
 
 def load_splits(data: DataConfig) -> tuple[Split, Split]:
+    """The training and the test split."""
     if data.test_share is None:
-        train, test = (_load(data, _locate(data, names), names) for names in (TRAINING_SPLITS, EVALUATION_SPLITS))
-        refuse_lookalikes([*train.images.class_names, *test.images.class_names])
-        if untaught := sorted({*test.images.class_names} - {*train.images.class_names}):
-            logger.warning("Leaving out %d class(es) without training images, such as %r.", len(untaught), untaught[0])
-        return train, test
-    if all(_find(Path(data.source).expanduser(), names) for names in (TRAINING_SPLITS, EVALUATION_SPLITS)):
+        return _load_given_splits(data)
+    root = Path(data.source).expanduser()
+    if _find(root, TRAINING_SPLITS) and _find(root, EVALUATION_SPLITS):
         raise ValueError(f"{data.source} has a test split of its own. Take test_share out of the recipe.")
     whole = _load(data, data.source, (*TRAINING_SPLITS, *EVALUATION_SPLITS))
     for_test = _draw_test_images(whole.images, data.test_share)
-    tested = [index in for_test for index in range(len(whole.images))]
-    return whole.where(not one for one in tested), whole.where(tested)
+    indices = range(len(whole.images))
+    train = whole.where(index not in for_test for index in indices)
+    test = whole.where(index in for_test for index in indices)
+    return train, test
+
+
+def _load_given_splits(data: DataConfig) -> tuple[Split, Split]:
+    train = _load(data, _locate(data, TRAINING_SPLITS), TRAINING_SPLITS)
+    test = _load(data, _locate(data, EVALUATION_SPLITS), EVALUATION_SPLITS)
+    refuse_lookalikes([*train.images.class_names, *test.images.class_names])
+    untaught = sorted(set(test.images.class_names) - set(train.images.class_names))
+    if untaught:
+        logger.warning("Leaving out %d class(es) without training images, such as %r.", len(untaught), untaught[0])
+    return train, test
 
 
 def _locate(data: DataConfig, names: Sequence[str]) -> str:
@@ -51,7 +61,12 @@ def _locate(data: DataConfig, names: Sequence[str]) -> str:
 
 
 def _find(root: Path, names: Sequence[str]) -> Path | None:
-    return next(filter(Path.exists, (root / layout.format(name) for name in names for layout in _LAYOUTS)), None)
+    for name in names:
+        for layout in _LAYOUTS:
+            path = root / layout.format(name)
+            if path.exists():
+                return path
+    return None
 
 
 def _load(data: DataConfig, source: str, names: Sequence[str]) -> Split:
@@ -72,5 +87,8 @@ def _draw_test_images(images: LabelledImages, share: float) -> set[int]:
     rng = random.Random(0)
     for index, label in enumerate(images.labels):
         by_class[label].append(index)
-    drawn = (rng.sample(own, min(len(own) - 1, round(share * len(own)))) for own in by_class.values())
-    return {index for indices in drawn for index in indices}
+    drawn: set[int] = set()
+    for indices in by_class.values():
+        count = min(len(indices) - 1, round(share * len(indices)))
+        drawn.update(rng.sample(indices, count))
+    return drawn

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +11,10 @@ from torch import Tensor
 from ..backbones.architectures import stock_class_token
 from ..data.labelled import LabelledImages
 from ..model import ContinualModel
+from ..reports.results import Timing
 from ..utils.devices import quickest_batch_size
 
 TIMED_BATCHES = 4
-
-
-class Timing(TypedDict):
-    """The seconds that some work took, and those that plain forwards of as many images take."""
-
-    seconds: float
-    plain_seconds: float
 
 
 class Stopwatch:
@@ -32,12 +26,17 @@ class Stopwatch:
         batches = self._sample(images)
         with torch.autocast(self.model.device.type, dtype, enabled=dtype != torch.float32):
             (plain,) = _time([self._plain_forward], batches)
-        return Timing(seconds=seconds, plain_seconds=plain * epochs * len(images) / sum(map(len, batches)))
+        timed_images = sum(len(batch) for batch in batches)
+        return Timing(seconds=seconds, plain_seconds=plain * epochs * len(images) / timed_images)
 
     def prediction(self, images: LabelledImages) -> Timing:
         """From pixel values to logits."""
-        seconds, plain = _time([lambda pixels: self.model(pixels).logits, self._plain_forward], self._sample(images))
+        batches = self._sample(images)
+        seconds, plain = _time([self._predict, self._plain_forward], batches)
         return Timing(seconds=seconds, plain_seconds=plain)
+
+    def _predict(self, pixel_values: Tensor) -> Tensor:
+        return self.model(pixel_values).logits
 
     def _plain_forward(self, pixel_values: Tensor) -> Tensor:
         frames = pixel_values.flatten(0, -4)  # of clips
@@ -49,7 +48,8 @@ class Stopwatch:
         size = quickest_batch_size(device)
         count = min(len(images), TIMED_BATCHES * size)
         sources = [images.image(place * len(images) // count) for place in range(count)]
-        return self.model.preprocess(sources).to(device).tensor_split(math.ceil(count / size))
+        pixel_values = self.model.preprocess(sources).to(device)
+        return pixel_values.tensor_split(math.ceil(count / size))
 
 
 @torch.no_grad()
@@ -61,5 +61,10 @@ def _time(functions: Sequence[Callable[[Tensor], Tensor]], batches: Sequence[Ten
         function(batch).cpu()  # which waits for the device
         return time.perf_counter() - started
 
-    _warm_up, *rounds = [[seconds(function, batch) for function in functions] for batch in (batches[0], *batches)]
-    return [sum(own) for own in zip(*rounds, strict=True)]
+    for function in functions:  # a first call is slower, and does not count
+        seconds(function, batches[0])
+    totals = [0.0] * len(functions)
+    for batch in batches:
+        for index, function in enumerate(functions):
+            totals[index] += seconds(function, batch)
+    return totals

@@ -9,7 +9,9 @@ from typing import Any
 
 from ..benchmark.recipe import BenchmarkConfig
 from ..benchmark.runner import run_benchmark
-from ..reports.summary import means_of, tables_of
+from ..reports.document import document_of
+from ..reports.results import Results
+from ..reports.tables import means_of, tables_of
 from ..storage.files import write_atomically
 from ..storage.folder import exclusive
 from ..training.trainer import default_accelerator
@@ -26,27 +28,33 @@ def benchmark(options: Namespace) -> None:
 
     recipe = _read_recipe(options)
     folder = Path(options.output or f"results/{Path(options.recipe).stem}").expanduser()
-    if not (folder / _MARKER).exists() and any(not path.name.startswith(".") for path in folder.glob("*")):
+    holds_results = (folder / _MARKER).exists()
+    holds_files = any(not path.name.startswith(".") for path in folder.glob("*"))
+    if holds_files and not holds_results:
         raise FileExistsError(f"{folder} holds something else. Results need a new or empty folder: see --output.")
     accelerator = default_accelerator()
-    with exclusive(folder) if accelerator.is_main_process else nullcontext():
+    lock = exclusive(folder) if accelerator.is_main_process else nullcontext()
+    with lock:
         if accelerator.is_main_process:
             (folder / _MARKER).touch()
         results = run_benchmark(recipe, folder, accelerator)
         if accelerator.is_main_process:
-            write_atomically(folder / "results.json", json.dumps(results, indent=1).encode())
+            text = json.dumps(document_of(results), indent=1)
+            write_atomically(folder / "results.json", text.encode())
             for name, content in report_files(results).items():
                 write_atomically(folder / name, content)
             _show(options.format, results, f"{recipe.title}. The report is {folder / 'report.html'}.")
     accelerator.end_training()
 
 
-def _show(form: str, results: dict[str, Any], summary: str) -> None:
+def _show(form: str, results: Results, summary: str) -> None:
+    document = document_of(results)
     if form != "table":
-        return show(form, results, means_of(results))
-    show(form, results, [], summary)
+        show(form, document, means_of(results))
+        return
+    show(form, document, [], summary)
     for heading, rows in tables_of(results).items():
-        show(form, results, rows, f"\n{heading}")
+        show(form, document, rows, f"\n{heading}")
 
 
 def _read_recipe(options: Namespace) -> BenchmarkConfig:
@@ -60,7 +68,11 @@ def _read_recipe(options: Namespace) -> BenchmarkConfig:
         recipe.data = tuple(replace(data, skip_unreadable=True) for data in recipe.data)
     flags: dict[str, Any] = {"base": options.base, "image_size": options.image_size, "epochs": options.epochs}
     flags = {name: value for name, value in flags.items() if value is not None}
-    replaced = {*flags, *(["steps"] if "epochs" in flags else []), *(["seeds"] if options.seeds else [])}
+    replaced = set(flags)
+    if "epochs" in flags:
+        replaced.add("steps")
+    if options.seeds:
+        replaced.add("seeds")
 
     def without_replaced(settings: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in settings.items() if name not in replaced}

@@ -2,11 +2,13 @@
 
 import base64
 import json
+from collections.abc import Iterable
 from html import escape
-from typing import Any
 
+from .labels import BATCH_VOTING, by_base
 from .plots import Picture, pictures
-from .summary import BATCH_VOTING, Row, by_base, tables_of
+from .results import Results
+from .tables import Row, tables_of
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1140px; margin: 2em auto; padding: 0 1em }
@@ -43,15 +45,20 @@ _MEANINGS = {
 }
 
 
-def report_files(results: dict[str, Any]) -> dict[str, bytes]:
+def report_files(results: Results) -> dict[str, bytes]:
     """The page, and each of its pictures once more as a file."""
-    drawn = list(pictures(results["methods"]))
-    return {"report.html": _page(results, drawn).encode()} | {f"pictures/{one.name}.svg": one.svg for one in drawn}
+    drawn = list(pictures(results.methods))
+    files = {"report.html": _page(results, drawn).encode()}
+    for picture in drawn:
+        files[f"pictures/{picture.name}.svg"] = picture.svg
+    return files
 
 
-def _page(results: dict[str, Any], drawn: list[Picture]) -> str:
-    title = escape(results["recipe"]["title"])
-    settings = {name: results[name] for name in ("recipe", "environment")}
+def _page(results: Results, drawn: list[Picture]) -> str:
+    title = escape(results.recipe["title"])
+    tables = "".join(_table(heading, rows) for heading, rows in tables_of(results).items())
+    sections = "".join(_section(picture) for picture in drawn)
+    settings = json.dumps({"recipe": results.recipe, "environment": results.environment}, indent=2)
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -61,18 +68,18 @@ def _page(results: dict[str, Any], drawn: list[Picture]) -> str:
 <style>{_STYLE}</style>
 <h1>{title}</h1>
 <p>{escape(_subject(results))} A figure after ± is the standard deviation over seeds.</p>
-{"".join(_table(heading, rows) for heading, rows in tables_of(results).items())}
-{"".join(map(_section, drawn))}
+{tables}
+{sections}
 <h2>Settings</h2>
-<details><summary>The recipe and the versions</summary><pre>{escape(json.dumps(settings, indent=2))}</pre></details>
+<details><summary>The recipe and the versions</summary><pre>{escape(settings)}</pre></details>
 </html>
 """
 
 
-def _subject(results: dict[str, Any]) -> str:
-    bases = by_base(results["methods"])
-    data = ", then ".join(data["name"] for data in results["recipe"]["data"])
-    return f"Data: {data}. Base model: {' and '.join(bases)}."
+def _subject(results: Results) -> str:
+    data_names = ", then ".join(data["name"] for data in results.recipe["data"])
+    bases = " and ".join(by_base(results.methods))
+    return f"Data: {data_names}. Base model: {bases}."
 
 
 def _table(heading: str, rows: list[Row]) -> str:
@@ -82,10 +89,12 @@ def _table(heading: str, rows: list[Row]) -> str:
     return f"<h2>{escape(heading)}</h2>\n<div>{table}</div>\n<dl>{meanings}</dl>\n"
 
 
-def _cells(tag: str, values: Any) -> str:
-    return "".join(f"<{tag}>{escape('-' if value is None else str(value))}</{tag}>" for value in values)
+def _cells(tag: str, values: Iterable[object]) -> str:
+    texts = ["-" if value is None else str(value) for value in values]
+    return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
 
 
 def _section(picture: Picture) -> str:
-    source = f"data:image/svg+xml;base64,{base64.b64encode(picture.svg).decode()}"
+    encoded = base64.b64encode(picture.svg).decode()
+    source = f"data:image/svg+xml;base64,{encoded}"
     return f'<h2>{picture.title}</h2>\n<p>{picture.caption}</p>\n<img alt="{picture.title}" src="{source}">\n'

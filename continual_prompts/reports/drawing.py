@@ -44,7 +44,8 @@ def styled() -> Iterator[None]:
 
 
 def as_svg(figure: Figure) -> bytes:
-    figure.savefig(svg := io.BytesIO(), format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
     return svg.getvalue()
 
 
@@ -59,8 +60,11 @@ def panels(titles: Sequence[tuple[str, str]], width: float = 3.2) -> tuple[Figur
     columns = min(len(titles), 3 if len(titles) in (5, 6, 9) else 4)
     rows = math.ceil(len(titles) / columns)
     figure = Figure((width * columns, 3.3 * rows), layout="constrained")
-    texts = (f"{textwrap.fill(title, 34)}\n{subtitle}" for title, subtitle in titles)
-    return figure, [figure.add_subplot(rows, columns, place, title=text) for place, text in enumerate(texts, start=1)]
+    grid = []
+    for place, (title, subtitle) in enumerate(titles, start=1):
+        text = f"{textwrap.fill(title, 34)}\n{subtitle}"
+        grid.append(figure.add_subplot(rows, columns, place, title=text))
+    return figure, grid
 
 
 def curve(axes: Any, values: np.ndarray, label: str, look: dict[str, str]) -> None:
@@ -84,8 +88,11 @@ def legend_beside(axes: Any, names: Sequence[str], title: str) -> None:
 
 def heatmap(axes: Any, percent: np.ndarray, across: str, down: str, first_column: int = 1) -> None:
     rows, columns = percent.shape
-    edges = (np.arange(columns + 1) + first_column - 0.5, np.arange(rows + 1) + 0.5)
-    axes.pcolormesh(*edges, percent, cmap="Blues", vmin=0, vmax=100, edgecolors="white", linewidth=4 / columns)
+    x_edges = np.arange(columns + 1) + first_column - 0.5
+    y_edges = np.arange(rows + 1) + 0.5
+    axes.pcolormesh(
+        x_edges, y_edges, percent, cmap="Blues", vmin=0, vmax=100, edgecolors="white", linewidth=4 / columns
+    )
     axes.set(xlabel=across, ylabel=down, ylim=(rows + 0.5, 0.5), frame_on=False)
     axes.tick_params(length=0)
     for axis in (axes.xaxis, axes.yaxis):
@@ -98,10 +105,15 @@ def task_matrices(titles: Sequence[tuple[str, str]], matrices: Sequence[np.ndarr
     for axes, percent in zip(grid, matrices, strict=True):
         heatmap(axes, percent, across, down)
         if len(percent) <= _LABELLED_CELLS:
-            for (row, column), value in np.ma.ndenumerate(np.ma.masked_invalid(percent)):
-                colour = "white" if value > 62 else _INK
-                size = 7 if len(percent) > 5 else 9
-                axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", size=size, color=colour)
+            _write_numbers(axes, percent)
     if max(map(len, matrices)) > _LABELLED_CELLS:
         figure.colorbar(grid[0].collections[0], ax=grid, location="top", shrink=0.3, aspect=30, pad=0.05, format="%d%%")
     return figure
+
+
+def _write_numbers(axes: Any, percent: np.ndarray) -> None:
+    size = 7 if len(percent) > 5 else 9
+    filled = np.ma.masked_invalid(percent)
+    for (row, column), value in np.ma.ndenumerate(filled):
+        colour = "white" if value > 62 else _INK
+        axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", size=size, color=colour)
