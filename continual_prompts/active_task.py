@@ -144,10 +144,6 @@ class ActiveTask(nn.Module):
             finished = _finished(self.task, tensors, images, data.is_new)
             state = method.written_state().after(self.before, finished)
             state = _teach_classifier(method.with_state(state), self.task, data)
-            if state.classifier is None and self.trains:  # huge weights are finite, but their results are not
-                pixel_values = data.preprocessing.pixel_values([data.preprocessing.frames(images.frames(0))])
-                logits = method.with_state(state).classify(pixel_values.to(data.device))["logits"]
-                _require_finite([logits.softmax(dim=1)], "scores")
         return _recorded(replace(state, steps_taken=state.steps_taken + steps))
 
     def _final_data(self, images: LabelledImages) -> TaskData:
@@ -198,8 +194,9 @@ def _recorded(state: ModelState) -> ModelState:
 
 
 def _require_finite(tensors: Iterable[Tensor], kind: str) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors):
-        raise FloatingPointError(f"Training left {kind} that are not finite. Try a lower learning rate.")
+    """By their norm, since a huge number is finite, but what is computed from it is not."""
+    if not all(tensor.norm().isfinite() for tensor in tensors):
+        raise FloatingPointError(f"Training left {kind} that are huge or not finite. Try a lower learning rate.")
 
 
 def _labels(task: Task, images: LabelledImages) -> Tensor:
@@ -215,7 +212,7 @@ def _encode(method: Method[Any], images: TaskImages, task_index: int | None) -> 
 
     with _full_precision(images.device):
         features = images.encode(encode)
-    _require_finite([features.norm(dim=-1)], "features")
+    _require_finite([features], "features")
     return features
 
 

@@ -24,7 +24,13 @@ def check(model, path):
 
 @pytest.mark.parametrize(
     ("method", "kind", "settings"),
-    [("rainbow", "clip", {"classifier": "paper"}), ("simplecil", "vit", {}), ("ranpac", "vit", {})],
+    [
+        ("rainbow", "clip", {"classifier": "paper"}),
+        ("rainbow", "vit", {"classifier": "statistics"}),
+        ("simplecil", "vit", {"classifier": "gaussian", "priors": "empirical"}),
+        ("simplecil", "vit", {}),
+        ("ranpac", "vit", {}),
+    ],
 )
 def test_onnxruntime_gives_our_logits(method, kind, settings, tmp_path):
     model = tiny.teach(tiny.make_model(method, tiny.make_base(kind), **settings), [*tiny.TASKS[:2], ["cat", "Möwe"]])

@@ -9,6 +9,7 @@ import transformers
 from PIL import Image, ImageOps
 from torch.testing import assert_close
 
+from continual_prompts import RainbowPromptConfig
 from continual_prompts.data import images
 from continual_prompts.data.images import EncodedImage, UnreadableImageError, load_image
 from continual_prompts.data.preprocessing import Preprocessing
@@ -128,6 +129,21 @@ def test_small_images_and_center_crop_false_keep_the_whole_frame():
     for image, center_crop in [(small, True), (large, False)]:
         expected = DINO(image, size={"height": 112, "width": 112}, do_center_crop=False, return_tensors="pt")
         assert_close(pixel_values(image, DINO, 112, center_crop), expected.pixel_values)
+
+
+@pytest.mark.parametrize(
+    ("size", "box"),
+    [
+        ((512, 256), (0, 16, 512, 240)),
+        ((256, 342), (16, 0, 240, 342)),
+        ((272, 256), (8, 16, 264, 240)),
+        ((256, 256), (16, 16, 240, 240)),
+    ],
+)
+def test_by_default_only_the_margin_is_cut_and_a_long_edge_stays_whole(size, box):
+    image = tiny.pictures("heron", 1)[0].resize(size)
+    (frame,) = Preprocessing.from_processor(DINO, 112, RainbowPromptConfig().center_crop).frames(image)
+    assert frame.tobytes() == image.resize((112, 112), Image.Resampling.BICUBIC, box).tobytes()
 
 
 def test_a_sliver_of_an_image_is_not_blown_up():

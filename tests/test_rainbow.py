@@ -147,7 +147,7 @@ def test_each_query_is_computed_once_however_many_epochs():
         lambda encoder, inputs, features: images.append(0 if features.requires_grad else len(features))
     )
     tiny.teach(model, tiny.TASKS[:1], epochs=3)
-    assert sum(images) == 18 + 2  # in the end, one image is classified to see that the scores are finite
+    assert sum(images) == 18
 
 
 def test_the_papers_classifier_refuses_a_task_of_one_class():

@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
 from continual_prompts.classifiers import calibration
+from continual_prompts.classifiers.base import TaskFeatures
 from continual_prompts.classifiers.class_sums import ClassSums
 from continual_prompts.classifiers.ridge import Ridge, RidgeClassifier
 from continual_prompts.training import metrics
@@ -19,7 +20,6 @@ from continual_prompts.training import metrics
 from . import tiny
 
 CLASSIFIERS = ["gaussian", "statistics"]
-RIDGE = RidgeClassifier(torch.empty(0, 0), uniform_priors=True)  # for its logits
 
 
 def blobs(counts, size=12, noise=1.0, seed=0):
@@ -76,7 +76,9 @@ def test_thousands_of_classes_of_one_image():
 
 
 def fitted_scale(scores, labels):
-    return calibration.fitted_scale(calibration.add_evidence(calibration.no_evidence(), RIDGE, scores, labels), RIDGE)
+    task = TaskFeatures(*blobs([1] * scores.shape[1]), torch.arange(scores.shape[1]))
+    ridge, _ = RidgeClassifier(torch.empty(12, 0), uniform_priors=True).learn(task, held_out=labels[:0])
+    return calibration.fitted_scale(calibration.add_evidence(calibration.no_evidence(), ridge, scores, labels), ridge)
 
 
 def test_held_out_calibration_holds_on_new_images():

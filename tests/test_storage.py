@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModel
 
 from continual_prompts import AutoContinualModel, ContinualModel
+from continual_prompts.cli import main
 from continual_prompts.methods.registry import METHODS
 from continual_prompts.storage.state_files import load_state
 
@@ -136,6 +137,34 @@ def test_a_config_that_is_newer_or_tampered_with_is_refused(edit, message, folde
         AutoContinualModel.from_pretrained(folder)
 
 
+def test_json_that_another_program_rewrote_opens_and_adjustable_settings_may_be_edited(model, folder):
+    path = folder / "continual_config.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()), sort_keys=True).replace('"gate_rate": 3.0', '"gate_rate": 3')
+    )
+    assert torch.equal(probe(AutoContinualModel.from_pretrained(folder)), probe(model))
+    edit_manifest(folder, lambda manifest: manifest["config"].update(second_pass_threshold=0))
+    assert AutoContinualModel.from_pretrained(folder).config.second_pass_threshold == 0
+
+
+def test_a_copy_that_lacks_its_json_is_refused_and_loses_nothing(model, folder, tmp_path, base_folders, capsys):
+    for name in ("continual_config.json", "README.md"):
+        (folder / name).unlink()
+    before, data = files_in(folder), tiny.write_folder(tmp_path / "data", TASKS[1])
+    assert main(["learn", str(folder), str(data), "--base", base_folders["vit"]]) == 1
+    assert "without its continual_config.json" in capsys.readouterr().err
+    with pytest.raises(FileExistsError, match="unfinished copy"):
+        model.save_pretrained(folder)
+    assert files_in(folder) == before
+
+
+def test_a_full_disk_names_the_file(model, tmp_path, monkeypatch):
+    fail_at_call(1, monkeypatch, lambda: None)
+    with pytest.raises(OSError, match=f"Cannot write {tmp_path}.*No space left") as error:
+        model.save_pretrained(tmp_path)
+    assert error.value.errno == errno.ENOSPC
+
+
 def test_a_base_that_moved_is_named_and_can_be_given(tmp_path):
     model = teach(tiny.make_model(base=AutoModel.from_pretrained(tiny.save_base("vit", tmp_path / "old"))), TASKS[:1])
     model.save_pretrained(tmp_path / "model")
@@ -173,6 +202,48 @@ def test_format_1_opens_predicts_and_learns(method):
     pixels = torch.linspace(-20, 20, 2 * 3 * tiny.SIZE**2).sin().view(2, 3, tiny.SIZE, tiny.SIZE)
     assert_close(model(pixels).logits, torch.tensor(expected), atol=1e-3, rtol=1e-3)
     assert teach(model, TASKS[2:]).class_names == [name for names in TASKS for name in names]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_format_1_becomes_format_2_in_place_and_keeps_its_undo(method, tmp_path):
+    base, folder = AutoModel.from_pretrained(FORMAT_1 / "base"), shutil.copytree(FORMAT_1 / method, tmp_path / "model")
+    ContinualModel.from_pretrained(base, folder).save_pretrained(folder)
+    assert json.loads((folder / "continual_config.json").read_text())["format_version"] == 2
+    assert files_in(folder / "tasks") == files_in(FORMAT_1 / method / "tasks")
+    old, new = (ContinualModel.from_pretrained(base, place) for place in (FORMAT_1 / method, folder))
+    assert (new.config.center_crop, new.preprocessing.keep_long_edge) == (True, False)
+    for change in (
+        lambda model: model.retire_class("ant"),
+        ContinualModel.undo_task,
+        lambda model: teach(model, TASKS[2:]),
+    ):
+        assert torch.equal(probe(old), probe(new))
+        change(old)
+        change(new)
+    assert torch.equal(probe(old), probe(new)) and new.class_names == ["bee", "cat", "fox", "gnu"]
+
+
+def test_format_1_knows_a_whole_task_again():
+    model = ContinualModel.from_pretrained(AutoModel.from_pretrained(FORMAT_1 / "base"), FORMAT_1 / "rainbow")
+    assert tiny.trainer_for(model).train_task(tiny.dataset(TASKS[1])).images == 0
+
+
+@pytest.mark.parametrize(
+    ("method", "table", "edit"),
+    [
+        ("rainbow", "config", {"classifier": "paper"}),
+        ("rainbow", "config", {"classifier": "gaussian"}),
+        ("simplecil", "config", {"classifier": "statistics"}),
+        ("rainbow", "config", {"projection_size": 8}),
+        ("ranpac", "config", {"projection_size": 8}),
+        ("rainbow", "preprocessing", {"mean": [128]}),
+    ],
+)
+def test_format_1_settings_that_do_not_fit_its_tensors_are_refused_by_name(method, table, edit, tmp_path):
+    folder = shutil.copytree(FORMAT_1 / method, tmp_path / "model")
+    edit_manifest(folder, lambda manifest: manifest[table].update(edit))
+    with pytest.raises(ValueError, match=f"{next(iter(edit))} (was edited|must)"):
+        teach(ContinualModel.from_pretrained(AutoModel.from_pretrained(FORMAT_1 / "base"), folder), TASKS[2:])
 
 
 def test_models_that_differ_only_in_their_images_do_not_overwrite_each_other(model, folder):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 
@@ -8,7 +9,7 @@ import torch
 from datasets import concatenate_datasets
 from torch.testing import assert_close
 
-from continual_prompts import RainbowPromptConfig, TrainingConfig
+from continual_prompts import MethodConfig, RainbowPromptConfig, TrainingConfig
 from continual_prompts.training.config import training_dtype
 from continual_prompts.training.loop import TrainingLoop
 
@@ -210,6 +211,19 @@ def test_calls_out_of_order_say_what_to_do(tmp_path, capsys):
 def test_bad_settings_are_refused_by_name(config, settings, message):
     with pytest.raises(ValueError, match=message):
         config(**settings)
+
+
+@dataclass(kw_only=True)
+class OutsideConfig(MethodConfig):
+    sizes: list[int] = field(default_factory=list)
+    pair: tuple[int, str] = (0, "")
+
+
+def test_an_extensions_config_may_have_any_annotation():
+    assert OutsideConfig(sizes=(1, np.int64(2)), pair=[1, "a"]) == OutsideConfig(sizes=[1, 2], pair=(1, "a"))
+    for sizes in (["1"], [True], [1.5], "12"):
+        with pytest.raises(ValueError, match=r"sizes must be a list \(each item a whole number\)"):
+            OutsideConfig(sizes=sizes)
 
 
 def test_settings_are_stored_as_plain_values():

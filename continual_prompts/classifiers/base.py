@@ -55,6 +55,10 @@ class Classifier(ABC):
     def counts(self) -> Tensor:
         """The number of images of each class."""
 
+    def own_scores(self) -> Tensor:
+        """For each class, how far its own mean scores above the average. Ones, if the scores' size does not drift."""
+        return torch.ones(len(self.counts()))
+
     @abstractmethod
     def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
         """The classifier that also knows `task`, and the scores of its rows `held_out`, each as if it were left out."""

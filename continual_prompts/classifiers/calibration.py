@@ -1,7 +1,6 @@
 """The scale that turns a classifier's scores into logits whose softmax is the chance of being right.
 
-It is fitted to evidence: for each class, sums over its images, each scored as if it had been left out. The columns
-are the images, the right answers, and the top softmax score under each of the scales.
+It is fitted to evidence: for each class, sums over its images, each scored as if it had been left out.
 """
 
 import math
@@ -18,9 +17,13 @@ _LEAST_IMAGES = 10
 _MEMORY = 1000  # images: older evidence fades, because it dates from when there were fewer classes
 _CERTAINTY = 0.98  # without this cap, easy classes would give every image, even of an unknown class, a score of 1
 
+# The evidence's columns: its images, and then sums that fade. The last has the top softmax score under each scale.
+_IMAGES, _WEIGHT, _RIGHT, _OWN_SCORE = range(4)
+_CONFIDENCE = slice(4, None)
+
 
 def no_evidence() -> Tensor:
-    return torch.zeros(0, 2 + len(_SCALES), dtype=torch.float64)
+    return torch.zeros(0, _CONFIDENCE.start + len(_SCALES), dtype=torch.float64)
 
 
 def add_evidence(evidence: Tensor, classifier: Classifier, scores: Tensor, labels: Tensor) -> Tensor:
@@ -28,27 +31,55 @@ def add_evidence(evidence: Tensor, classifier: Classifier, scores: Tensor, label
     classes = scores.shape[1]
     is_right = scores.argmax(dim=1) == labels
     is_sample = _is_fair_sample(is_right, is_returning=labels < len(evidence)) & (classes > 1)
-    columns = [torch.ones(len(labels)), is_right.float()]
-    columns += [classifier.logits(scores, scale).softmax(dim=1).amax(dim=1) for scale in _SCALES.tolist()]
-    added = sum_by_class(torch.stack(columns, dim=1)[is_sample].double(), labels[is_sample], classes)
-    added[: len(evidence)] += evidence * math.exp(-int(is_sample.sum()) / _MEMORY)
+    ones = torch.ones(len(labels))
+    confidence = [classifier.logits(scores, scale).softmax(dim=1).amax(dim=1) for scale in _SCALES.tolist()]
+    rows = torch.stack([ones, ones, is_right.float(), classifier.own_scores()[labels], *confidence], dim=1)
+    added = sum_by_class(rows[is_sample].double(), labels[is_sample], classes)
+    added[: len(evidence)] += faded(evidence, math.exp(-int(is_sample.sum()) / _MEMORY))
     return added
+
+
+def faded(evidence: Tensor, weight: float) -> Tensor:
+    return torch.cat([evidence[:, :_WEIGHT], weight * evidence[:, _WEIGHT:]], dim=1)
+
+
+def regrouped(evidence: Tensor, destinations: Tensor, classifier: Classifier) -> Tensor:
+    """For `classifier`, in which class i has moved to `destinations[i]`. A retired class takes its evidence with it.
+
+    What it leaves in the statistics may have shrunk the others' scores since their evidence was taken. A larger scale
+    then does what a smaller one did.
+    """
+    own_scores = classifier.own_scores()
+    evidence = sum_by_class(evidence, destinations, len(own_scores))
+    then = float(evidence[:, _OWN_SCORE].sum())
+    evidence[:, _OWN_SCORE] = evidence[:, _WEIGHT] * own_scores
+    now = float(evidence[:, _OWN_SCORE].sum())
+    if (destinations < 0).any() and 0 < now < then:
+        for row in evidence[:, _CONFIDENCE].numpy():
+            row[:] = np.interp(_SCALES.numpy() * now / then, _SCALES.numpy(), row)
+    return evidence
 
 
 def fitted_scale(evidence: Tensor, classifier: Classifier) -> float:
     """The scale nearest to the usual one at which the mean top score is the accuracy, or `caution` at most under it."""
-    images, right, *confidence = evidence.sum(dim=0).tolist()
-    if images < _LEAST_IMAGES:
+    sums = evidence.sum(dim=0).numpy()
+    if sums[_IMAGES] < _LEAST_IMAGES or sums[_WEIGHT] == 0:
         return classifier.usual_scale
-    surest = min(right, _CERTAINTY * images)
-    least_sure = min(right - classifier.caution * images, surest)
-    lowest, highest = np.interp([least_sure, surest], confidence, _SCALES)  # confidence rises with the scale
+    accuracy = sums[_RIGHT] / sums[_WEIGHT]
+    confidence = sums[_CONFIDENCE] / sums[_WEIGHT]  # it rises with the scale
+    bounds = np.minimum([accuracy - classifier.caution, accuracy], _CERTAINTY)
+    lowest, highest = np.interp(bounds, confidence, _SCALES.numpy())
     return float(np.float32(np.clip(classifier.usual_scale, lowest, highest)))  # as it is saved
 
 
-def by_class(evidence: Tensor, classes: int) -> Tensor:
-    """Format 1 kept one row for all classes, of which each now gets an equal share."""
-    return evidence if evidence.ndim == 2 else (evidence / max(1, classes)).repeat(classes, 1)
+def by_class(evidence: Tensor, classifier: Classifier) -> Tensor:
+    """Format 1 kept one row of the weight, the right answers and the confidence. Each class gets an equal share."""
+    if evidence.ndim == 2:
+        return evidence
+    own_scores = classifier.own_scores()
+    shares = evidence.repeat(len(own_scores), 1) / len(own_scores)
+    weights = shares[:, 0]
+    return torch.column_stack([weights, weights, shares[:, 1], weights * own_scores, shares[:, 2:]])
 
 
 def _is_fair_sample(is_right: Tensor, is_returning: Tensor) -> Tensor:

@@ -72,6 +72,11 @@ class RidgeClassifier(Classifier):
     def counts(self) -> Tensor:
         return self.sums.get().get("counts", torch.empty(0))
 
+    def own_scores(self) -> Tensor:
+        class_sums = self.sums.get()
+        centred = self.weights - self.weights.mean(dim=0)  # softmax ignores what all classes share
+        return ((centred * class_sums["sums"]).sum(dim=1) / class_sums["counts"]).float()
+
     def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
         sums = self._sums(classes=max(len(self.weights), int(task.class_ids.max()) + 1))
         for features, labels in zip(task.features.split(CHUNK_IMAGES), task.labels.split(CHUNK_IMAGES), strict=True):

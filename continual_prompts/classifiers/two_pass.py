@@ -11,7 +11,6 @@ from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
 from . import calibration
 from .base import Classifier, ClassifierTensors, TaskFeatures
-from .class_sums import sum_by_class
 
 TRUSTED_FIRST_TASK = 100  # images
 LEAST_HELD_OUT_IMAGES = 10
@@ -54,10 +53,9 @@ class TwoPassClassifier:
             return replace(self, first=self.second, query_is_prompted=True) if is_trusted else self
         if _held_out_loss(self.second, prompted) >= _held_out_loss(self.first, plain):
             return self
-        # The evidence is of the plain features. It gives way only to new classes, which are a fair sample.
-        has_new_classes = (plain.labels >= len(self.first.counts())).sum() >= LEAST_HELD_OUT_IMAGES
-        evidence = self.evidence.map(torch.zeros_like) if has_new_classes else self.evidence
-        return replace(self, first=self.second, query_is_prompted=True, evidence=evidence)
+        # The evidence is of the plain features. It now counts only for as long as there is no other.
+        evidence = calibration.faded(self.evidence.get(), 1e-9)
+        return replace(self, first=self.second, query_is_prompted=True, evidence=Lazy.of(evidence))
 
     def learn(self, queries: TaskFeatures, prompted: TaskFeatures | None) -> Self:
         """The classifier that also knows a task, from its queries and from its features under its own prompt."""
@@ -70,10 +68,10 @@ class TwoPassClassifier:
         return self._calibrated(first, second, evidence)
 
     def regrouped(self, destinations: Tensor) -> Self:
-        """With class i moved to `destinations[i]`, or retired at -1. A retired class takes its evidence with it."""
+        """With class i moved to `destinations[i]`, or retired at -1."""
         first = self.first.regrouped(destinations)
         second = self.second and self.second.regrouped(destinations)
-        return self._calibrated(first, second, sum_by_class(self.evidence.get(), destinations, len(first.counts())))
+        return self._calibrated(first, second, calibration.regrouped(self.evidence.get(), destinations, first))
 
     def ready(self, device: torch.device, tasks: int) -> Self:
         """A copy that predicts on `device`, and is for nothing else. It has learned so many `tasks`."""
@@ -95,13 +93,13 @@ class TwoPassClassifier:
 
     def restored(self, saved: ClassifierTensors, class_ids: Sequence[Tensor]) -> Self:
         """A classifier with these settings and the `saved` state. `class_ids` has each task's classes."""
-        classes = max(int(ids.max()) for ids in class_ids) + 1
+        first = self.first.restored(saved, "first", class_ids)
         return type(self)(
-            first=self.first.restored(saved, "first", class_ids),
+            first=first,
             second=self.second and self.second.restored(saved, "second", class_ids),
             query_is_prompted="query_is_prompted" in saved.predicting,
             scale=saved.predicting["scale"].item(),
-            evidence=saved.learning.map(lambda tensors: calibration.by_class(tensors["evidence"], classes)),
+            evidence=saved.learning.map(lambda tensors: calibration.by_class(tensors["evidence"], first)),
         )
 
     def _calibrated(self, first: Classifier, second: Classifier | None, evidence: Tensor) -> Self:

@@ -24,8 +24,8 @@ BASE = "facebook/dinov2-small"
 IMAGE_SIZE = 70
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 TASKS = [NAMES[start : start + 2] for start in range(0, 10, 2)]
-TRAINING_IMAGES = slice(0, 40)
-TEST_IMAGES = slice(40, 70)  # of each digit
+TRAINING_IMAGES = slice(0, 40)  # of each digit
+TEST_IMAGES = slice(40, 70)
 
 
 def demo(options: Namespace) -> None:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..model import ContinualModel
 
-PANEL = 336
+PANEL = 336  # pixels
 CAPTION = 32
-GAP = 8  # pixels
+GAP = 8
 _HEAT = np.array([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]])  # from cold to hot
 
 

@@ -28,7 +28,9 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a folder with train.parquet and test.parquet, or 'digits'")
     parser.add_argument("settings", nargs="*", help="of the method or the training, such as epochs=4 classifier=paper")
-    parser.add_argument("--method", default="rainbow", help="a method's name, or 'gaussian' for prompt-free rivals")
+    parser.add_argument(
+        "--method", default="rainbow", help="a method's name, or 'lda' for scikit-learn on stock features"
+    )
     parser.add_argument("--base", default="facebook/dinov2-small")
     parser.add_argument("--image-size", type=int, default=112)
     parser.add_argument("--classes-per-task", type=int, default=10)
@@ -127,16 +129,16 @@ def run_method(options, base, train, test, seed):
     return result
 
 
-def run_gaussian(options, base, train, test, seed):
+def run_lda(options, base, train, test, seed):
     """scikit-learn's classifier with one shrunk covariance, and class means, on unprompted features."""
     model = get_continual_model(base, SimpleCILConfig(image_size=options.image_size))
     known, asked = (torch.cat(over_batches(model, part, model.method.backbone.image)) for part in (train, test))
     labels = labels_of(train)
     means = torch.stack([known[labels == label].mean(dim=0) for label in np.unique(labels)])
     uniform = np.full(len(means), 1 / len(means))
-    gaussian = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto", priors=uniform).fit(known.double(), labels)
+    analysis = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto", priors=uniform).fit(known.double(), labels)
     nearest = (asked @ torch.nn.functional.normalize(means).T).argmax(dim=1).numpy()
-    return {"accuracy": gaussian.score(asked, labels_of(test)), "class_means": np.mean(nearest == labels_of(test))}
+    return {"accuracy": analysis.score(asked, labels_of(test)), "class_means": np.mean(nearest == labels_of(test))}
 
 
 def parse_setting(text):
@@ -153,7 +155,7 @@ def main():
     (train, test) = load_splits(options)
     for seed in options.seeds:
         started = time.perf_counter()
-        result = (run_gaussian if options.method == "gaussian" else run_method)(options, base, train, test, seed)
+        result = (run_lda if options.method == "lda" else run_method)(options, base, train, test, seed)
         result = {name: round(value, 4) if isinstance(value, float) else value for name, value in result.items()}
         print(json.dumps({"seed": seed, **result, "seconds": round(time.perf_counter() - started)}), flush=True)
 

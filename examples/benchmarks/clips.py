@@ -18,8 +18,8 @@ from transformers import AutoModel
 from continual_prompts import ContinualTrainer, RainbowPromptConfig, SimpleCILConfig, get_continual_model
 
 TASKS = [range(5), range(5, 10)]
-TRAINING_CLIPS = 15
-TEST_CLIPS = 10  # of each class
+TRAINING_CLIPS = 15  # of each class
+TEST_CLIPS = 10
 SIZE = 112
 FRAMES = 24
 

@@ -1,0 +1,156 @@
+"""Scores stay honest through corrections, retirements and repeats."""
+
+import copy
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset, concatenate_datasets
+from PIL import Image
+from torch.testing import assert_close
+
+from continual_prompts import AutoContinualModel, ContinualModel
+from continual_prompts.cli import main
+
+from . import tiny
+from .tiny import TASKS, dataset, files_in, probe, teach, trainer_for
+
+NAMES = [f"class {index}" for index in range(10)]
+VARIANTS = tiny.variants()
+CALIBRATED = ["rainbow", "rainbow-statistics", "simplecil-gaussian", "simplecil-statistics"]
+COUNTING = [*CALIBRATED, "protps", "simplecil", "ranpac"]
+
+
+def new_model(variant):
+    method, settings = VARIANTS[variant]
+    return tiny.make_model(method, **settings)
+
+
+def hard_images(names, count, seed):
+    """Each is mixed with another pattern, so that about a quarter are misclassified."""
+    images = [
+        Image.blend(image, tiny.pictures(f"{seed} {name} {place}", 1)[0], 0.36)
+        for name in names
+        for place, image in enumerate(tiny.pictures(name, count, seed))
+    ]
+    return Dataset.from_dict({"image": images, "label": np.repeat(names, count).tolist()})
+
+
+@cache
+def held_out():
+    return hard_images(NAMES, 60, seed=1)[:]
+
+
+@cache
+def first_model(variant):
+    trainer = trainer_for(new_model(variant), epochs=1)
+    trainer.train_task(hard_images(NAMES, 20, seed=0))
+    return trainer.model
+
+
+def assert_honest(model):
+    answers = [best for (best,) in model.predict(held_out()["image"], batch_size=200)]
+    accuracy = np.mean([best["label"] == label for best, label in zip(answers, held_out()["label"], strict=True)])
+    assert 0.5 < accuracy < 0.9
+    assert np.mean([best["score"] for best in answers]) == pytest.approx(accuracy, abs=0.07)  # 200 images set the scale
+
+
+@pytest.mark.parametrize("variant", CALIBRATED)
+@pytest.mark.parametrize("at_once", [1, 12])
+def test_corrections_are_no_sample_of_the_accuracy(variant, at_once):
+    model, seen = copy.deepcopy(first_model(variant)), hard_images(NAMES, 12, seed=2).shuffle(seed=0)
+    answers = [best["label"] for (best,) in model.predict(seen[:]["image"])]
+    wrong = np.flatnonzero(np.array(answers) != seen[:]["label"])[:12]
+    for rows in wrong.reshape(12 // at_once, at_once):
+        trainer_for(model, epochs=1).train_task(seen.select(rows))
+    assert_honest(model)
+
+
+@pytest.mark.parametrize("variant", CALIBRATED)
+def test_a_retired_class_takes_its_errors_with_it(variant):
+    model, mixed = copy.deepcopy(first_model(variant)), hard_images(NAMES, 40, seed=3)
+    trainer_for(model, epochs=1).train_task(mixed.remove_columns("label").add_column("label", ["other"] * 400))
+    model.retire_class("other")
+    assert_honest(model)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_task_of_known_images_is_empty_and_can_be_undone(variant, tmp_path):
+    model = teach(new_model(variant), TASKS[:1], epochs=1)
+    expected = copy.deepcopy(model)
+    model.save_pretrained(tmp_path)
+    model = ContinualModel.from_pretrained(tiny.make_base(tiny.kind_for(VARIANTS[variant][0])), tmp_path)
+    report = trainer_for(model).train_task(dataset(TASKS[0]).shuffle(seed=0))
+    assert (report.images, report.known_images, report.steps) == (0, 18, 0)
+    assert model.task_names == ["task-1", "task-2"] and torch.equal(probe(model), probe(expected))
+    model.save_pretrained(tmp_path)
+    loaded = ContinualModel.from_pretrained(tiny.make_base(tiny.kind_for(VARIANTS[variant][0])), tmp_path)
+    model.undo_task()
+    assert model.bundle().contents == expected.bundle().contents
+    assert torch.equal(*(probe(teach(one, TASKS[1:2], epochs=1)) for one in (loaded, expected)))
+
+
+@pytest.mark.parametrize("variant", COUNTING)
+def test_a_folder_that_has_grown_teaches_only_what_is_new(variant):
+    grown = teach(new_model(variant), TASKS[:1], epochs=1)
+    expected, new = copy.deepcopy(grown), dataset(["cat", "dog"], seed=2)
+    report = trainer_for(grown).train_task(concatenate_datasets([dataset(TASKS[0]), new, new]))
+    trainer_for(expected).train_task(new)
+    assert (report.images, report.known_images, report.returning_classes) == (12, 30, ["cat"])
+    assert_close(probe(grown), probe(expected), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("variant", COUNTING)
+def test_ones_own_loop_may_see_known_images_which_count_once(variant):
+    model, data = teach(new_model(variant), TASKS[:1], epochs=1), dataset(TASKS[0])
+    model.config.second_pass_threshold = 0  # which would use the new task's prompt
+    before = probe(model).argmax(dim=1)[:3]
+    model.begin_task(data)
+    if model.active_task.trains:
+        assert model(model.preprocess(data[:3]["image"]), torch.arange(3)).loss.isfinite()
+    model.end_task(data)
+    assert model.state.tasks[-1].images == 0 and torch.equal(probe(model).argmax(dim=1)[:3], before)
+    assert model.state.classifier is None or model.state.classifier.first.counts().tolist() == [6, 6, 6]
+
+
+def test_an_image_is_known_under_its_label_of_today_until_it_is_retired_or_undone():
+    model = teach(new_model("simplecil-gaussian"))
+
+    def new_images(look, label):
+        data = Dataset.from_dict({"image": tiny.pictures(look), "label": [label] * 6})
+        return trainer_for(copy.deepcopy(model)).train_task(data).images
+
+    model.rename_class("ant", "bee")
+    model.retire_class("cat")
+    assert [new_images(*pair) for pair in [("ant", "bee"), ("ant", "ant"), ("cat", "cat"), ("dog", "dog")]] == [
+        0,
+        6,
+        6,
+        0,
+    ]
+    model.undo_task()
+    assert new_images("dog", "dog") == 6 and len(model.state.finished[0].known_images.get()["hashes"]) == 12
+
+
+def test_learn_with_nothing_new_says_so_and_changes_nothing(tmp_path, base_folders, capsys):
+    data = tiny.write_folder(tmp_path / "spring", TASKS[0])
+    command = [
+        "learn",
+        str(tmp_path / "model"),
+        str(data),
+        "--base",
+        base_folders["vit"],
+        "--name=spring",
+        "--epochs=1",
+    ]
+    assert main(command) == 0
+    (data / "ant" / "0.png").rename(data / "ant" / "moved.png")
+    saved, _ = files_in(tmp_path / "model"), capsys.readouterr()
+    assert main(command) == 0 and "Nothing is new: all 18 images" in capsys.readouterr().out
+    assert main([*command, "--format=json"]) == 0 and json.loads(capsys.readouterr().out)["known_images"] == 18
+    assert files_in(tmp_path / "model") == saved
+    tiny.write_folder(data, ["dog"])
+    assert main([*command, "--name=autumn"]) == 0 and "from 6 images" in capsys.readouterr().out
+    assert AutoContinualModel.from_pretrained(tmp_path / "model").task_names == ["spring", "autumn"]
