@@ -35,8 +35,8 @@ from continual_prompts.reports.results import Stage, Timing
 from continual_prompts.reports.summary import costs_of
 from continual_prompts.reports.tables import tables_of
 from continual_prompts.training.checkpoint import Checkpoint
-from continual_prompts.training.metrics import auroc, calibration_error, forgetting
 from continual_prompts.training.trainer import default_accelerator
+from continual_prompts.utils.metrics import auroc, calibration_error, forgetting
 
 from . import tiny
 from .test_distributed import launch

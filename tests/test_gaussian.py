@@ -130,3 +130,14 @@ def test_identical_features_give_finite_and_equal_scores():
 def test_a_task_keeps_the_smaller_form_of_its_scatter(images, numbers):
     moments = taught(blobs([images] * 2, 40)).terms[0].moments.get()
     assert (moments.scatter.numel(), len(moments.directions)) == (numbers, 2 * min(images - 1, DIRECTIONS))
+
+
+@pytest.mark.parametrize(
+    ("mended", "spoiled", "trusted", "untrusted"),
+    [(0, 0, True, False), (2, 1, True, True), (3, 6, True, False), (1, 12, False, False)],
+)
+def test_a_trusted_first_prompt_is_dropped_only_for_clearly_more_mistakes(mended, spoiled, trusted, untrusted):
+    labels, rows = torch.zeros(50, dtype=torch.long), torch.arange(50)
+    plain, prompted = (F.one_hot(wrong.long(), 2).float() for wrong in (rows < mended, rows >= 50 - spoiled))
+    for is_trusted, expected in [(True, trusted), (False, untrusted)]:
+        assert GaussianClassifier(True).prefers_prompt(plain, prompted, labels, is_trusted=is_trusted) == expected

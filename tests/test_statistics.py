@@ -15,7 +15,7 @@ from continual_prompts.classifiers import calibration
 from continual_prompts.classifiers.base import TaskFeatures
 from continual_prompts.classifiers.class_sums import ClassSums
 from continual_prompts.classifiers.ridge import Ridge, RidgeClassifier
-from continual_prompts.training import metrics
+from continual_prompts.utils import metrics
 
 from . import tiny
 

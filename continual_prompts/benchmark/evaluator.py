@@ -12,7 +12,7 @@ from ..methods.visual_prompts import SelectingMethod
 from ..model import ContinualModel
 from ..reports.results import Evaluation
 from ..training.evaluation import classify_rows
-from ..training.metrics import auroc, calibration_error
+from ..utils.metrics import auroc, calibration_error
 from ..utils.processes import Processes
 from .scenario import Scenario
 

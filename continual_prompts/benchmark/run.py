@@ -14,6 +14,7 @@ from ..methods.cache import FeatureCache
 from ..methods.class_text import TextMethodConfig
 from ..model import ContinualModel, get_continual_model
 from ..reports.results import RunRecord, Stage, Training
+from ..state.known_images import images_to_train_on
 from ..state.task import Task
 from ..storage.files import write_atomically
 from ..storage.folder import holds_model, open_folder
@@ -95,6 +96,7 @@ class Run:
         recipe = self.training.applied_to(model.method.recipe)
         resumes = any(self.checkpoints.glob("*"))
 
+        trained_on = images_to_train_on(images, model.state)
         report = trainer.train_task(images, name)
         facts = asdict(report) | model.method.describe_task(model.method.tasks[-1])
         epochs = 1.0
@@ -102,12 +104,12 @@ class Run:
         if report.steps:
             accumulation = self.training.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
             images_per_step = recipe.batch_size * accumulation * processes
-            epochs = report.steps / math.ceil(len(images) / images_per_step)
+            epochs = report.steps / math.ceil(len(trained_on) / images_per_step)
             dtype = training_dtype(self.training.precision, accelerator.mixed_precision, accelerator.device)
         stopwatch = Stopwatch(model, self.base)
         learning = None
-        if not resumes:  # or the seconds are only those since the checkpoint
-            learning = stopwatch.learning(images, report.seconds * processes, epochs, dtype)
+        if trained_on and not resumes:  # or the seconds are only those since the checkpoint
+            learning = stopwatch.learning(trained_on, report.seconds * processes, epochs, dtype)
 
         evaluator = Evaluator(model, self.scenario, trainer.processes, cache)
         evaluation = evaluator.evaluate()

@@ -64,8 +64,8 @@ class Classifier(ABC):
         """The classifier that also knows `task`, and the scores of its rows `held_out`, each as if it were left out."""
 
     @abstractmethod
-    def loss(self, scores: Tensor, labels: Tensor) -> float:
-        """How badly the `scores` fit. It compares two kinds of feature."""
+    def prefers_prompt(self, plain: Tensor, prompted: Tensor, labels: Tensor, *, is_trusted: bool) -> bool:
+        """From held-out scores without and with the first prompt, which `is_trusted` if it saw many images."""
 
     @abstractmethod
     def regrouped(self, destinations: Tensor) -> Self:

@@ -115,8 +115,11 @@ class GaussianClassifier(Classifier):
             scores[places] = self._with_task(task.where(others)).scores(task.features[rows])
         return learned, scores
 
-    def loss(self, scores: Tensor, labels: Tensor) -> float:
-        return float(F.cross_entropy(self.logits(scores, self.usual_scale), labels))
+    def prefers_prompt(self, plain: Tensor, prompted: Tensor, labels: Tensor, *, is_trusted: bool) -> bool:
+        """By mistakes, since each kind of feature has its own spacing. A task that is easy both ways shows nothing."""
+        gains = (prompted.argmax(dim=1) == labels).int() - (plain.argmax(dim=1) == labels).int()
+        noise = 2 * gains.abs().sum().sqrt()  # two standard deviations of their sum, by McNemar's test
+        return bool(gains.sum() >= -noise if is_trusted else gains.sum() > 0)
 
     def regrouped(self, destinations: Tensor) -> Self:
         terms = []

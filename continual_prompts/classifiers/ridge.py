@@ -85,8 +85,9 @@ class RidgeClassifier(Classifier):
         scores = ridge.held_out_scores(self._widen(task.features[held_out]), task.labels[held_out])
         return replace(self, weights=ridge.weights, sums=Lazy.of(sums.tensors())), scores
 
-    def loss(self, scores: Tensor, labels: Tensor) -> float:
-        return float((scores - F.one_hot(labels, scores.shape[1])).square().sum())
+    def prefers_prompt(self, plain: Tensor, prompted: Tensor, labels: Tensor, *, is_trusted: bool) -> bool:
+        targets = F.one_hot(labels, plain.shape[1])
+        return bool((prompted - targets).square().sum() < (plain - targets).square().sum())
 
     def regrouped(self, destinations: Tensor) -> Self:
         """A merged class is exactly as if its images had always had one name."""

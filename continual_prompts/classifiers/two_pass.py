@@ -47,11 +47,14 @@ class TwoPassClassifier:
         of the new images, so they show whether it helps beyond its own task.
         """
         assert self.second is not None
+        counts = self.first.counts()
+        is_trusted = bool(counts.sum() >= TRUSTED_FIRST_TASK) and len(counts) > 1
         if (plain.labels.bincount()[plain.labels] > 1).sum() < LEAST_HELD_OUT_IMAGES:  # too few to tell
-            counts = self.first.counts()
-            is_trusted = counts.sum() >= TRUSTED_FIRST_TASK and len(counts) > 1
             return replace(self, first=self.second, query_is_prompted=True) if is_trusted else self
-        if _held_out_loss(self.second, prompted) >= _held_out_loss(self.first, plain):
+        rows = _held_out_rows(self.first, plain)
+        _, plain_scores = self.first.learn(plain, rows)
+        _, prompted_scores = self.second.learn(prompted, rows)
+        if not self.first.prefers_prompt(plain_scores, prompted_scores, plain.labels[rows], is_trusted=is_trusted):
             return self
         # The evidence is of the plain features. It now counts only for as long as there is no other.
         evidence = calibration.faded(self.evidence.get(), 1e-9)
@@ -109,12 +112,6 @@ class TwoPassClassifier:
 
 def _joined(parts: Sequence[Lazy[Tensors]]) -> Lazy[Tensors]:
     return Lazy(lambda: {name: tensor for part in parts for name, tensor in part.get().items()})
-
-
-def _held_out_loss(classifier: Classifier, task: TaskFeatures) -> float:
-    rows = _held_out_rows(classifier, task)
-    _, scores = classifier.learn(task, rows)
-    return classifier.loss(scores, task.labels[rows])
 
 
 def _held_out_rows(classifier: Classifier, task: TaskFeatures) -> Tensor:

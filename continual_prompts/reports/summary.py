@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ..training.metrics import forgetting
+from ..utils.metrics import forgetting
 from .results import Costs, Measures, RunRecord, Timing
 
 

@@ -41,6 +41,12 @@ def new_among(images: LabelledImages, state: ModelState) -> list[bool]:
     return is_new
 
 
+def images_to_train_on(images: LabelledImages, state: ModelState) -> LabelledImages:
+    """The new ones. But a method's own head needs all the classes that it was given to compete, if it trains at all."""
+    new_images = images.where(new_among(images, state))
+    return images if len(new_images) and state.classifier is None else new_images
+
+
 def _repeats_unrecorded_task(images: LabelledImages, finished: FinishedTask) -> bool:
     """A task of format 1 has no hashes, but it has one digest of all its images and labels."""
     if finished.known_images.get() or set(images.class_names) != set(finished.task.class_names):

@@ -14,7 +14,7 @@ from ..data.labelled import LabelledImages
 from ..data.sources import EVALUATION_SPLITS, load_images
 from ..methods.cache import FeatureCache
 from ..model import ContinualModel
-from ..state.known_images import new_among
+from ..state.known_images import images_to_train_on, new_among
 from ..state.model_state import ModelState
 from ..storage.manifest import Measurement
 from ..utils.processes import Processes
@@ -65,8 +65,7 @@ class ContinualTrainer:
                 after = with_empty_task(before, name, images)
                 losses: dict[str, float] = {}
             else:
-                # A method's own head needs all the classes that it was given to compete, known images or not.
-                after, losses = self._learn(new_images if before.classifier else images, name)
+                after, losses = self._learn(images_to_train_on(images, before), name)
             self.model.commit(after)
         known_classes = set(before.class_names)
         return TaskReport(

@@ -21,7 +21,7 @@ from transformers import AutoModel
 from continual_prompts import ContinualTrainer, SimpleCILConfig, TrainingConfig, get_continual_model
 from continual_prompts.methods.cache import FeatureCache
 from continual_prompts.methods.registry import method_named
-from continual_prompts.training.metrics import auroc, calibration_error, forgetting
+from continual_prompts.utils.metrics import auroc, calibration_error, forgetting
 
 
 def parse_arguments():

@@ -1,0 +1,23 @@
+"""The layers of docs/development.md."""
+
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "continual_prompts"
+
+
+def test_each_layer_imports_only_from_those_under_it():
+    rows = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/development.md").read_text())
+    depth = {name: place for place, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
+    depth["api"] = 0.5  # the demo uses it
+    upward = []
+    for path in PACKAGE.rglob("*.py"):
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts) and node.module and parts[0][0] != "_":
+                imported = node.module.partition(".")[0]
+                if imported != parts[0] and depth[imported] <= depth[parts[0]]:
+                    upward.append(f"{path.name} imports {node.module}")
+    assert len(depth) > 10 and not upward
