@@ -28,10 +28,10 @@ def new_model(variant):
     return tiny.make_model(method, **settings)
 
 
-def hard_images(names, count, seed):
-    """Each is mixed with another pattern, so that about a quarter are misclassified."""
+def hard_images(names, count, seed, mix=0.36):
+    """Each is mixed with another pattern, so that by default about a quarter are misclassified."""
     images = [
-        Image.blend(image, tiny.pictures(f"{seed} {name} {place}", 1)[0], 0.36)
+        Image.blend(image, tiny.pictures(f"{seed} {name} {place}", 1)[0], mix)
         for name in names
         for place, image in enumerate(tiny.pictures(name, count, seed))
     ]
@@ -74,6 +74,16 @@ def test_a_retired_class_takes_its_errors_with_it(variant):
     trainer_for(model, epochs=1).train_task(mixed.remove_columns("label").add_column("label", ["other"] * 400))
     model.retire_class("other")
     assert_honest(model)
+
+
+@pytest.mark.parametrize("variant", ["simplecil-gaussian", "simplecil-statistics"])
+def test_a_large_hard_task_of_known_classes_is_a_sample(variant):
+    trainer, asked = trainer_for(new_model(variant)), hard_images(NAMES, 30, seed=6, mix=0.55)
+    trainer.train_task(hard_images(NAMES, 10, seed=0, mix=0.2))
+    trainer.train_task(hard_images(NAMES, 60, seed=5, mix=0.55))
+    accuracy = trainer.evaluate(asked).accuracy
+    scores = [best["score"] for (best,) in trainer.model.predict(asked[:]["image"])]
+    assert accuracy < 0.5 and np.mean(scores) == pytest.approx(accuracy, abs=0.1)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -60,7 +60,7 @@ def test_adjustable_settings_are_checked_and_the_preprocessing_is_fixed(model):
 
 @pytest.mark.parametrize("config_class", [RainbowPromptConfig, ProTPSConfig])
 def test_a_projection_size_selects_the_classifier_that_it_belongs_to(config_class):
-    edited = copy.deepcopy(config_class())
+    edited = config_class()
     edited.projection_size = 8
     configs = [
         config_class(),
@@ -71,6 +71,20 @@ def test_a_projection_size_selects_the_classifier_that_it_belongs_to(config_clas
     models = [get_continual_model(tiny.make_base("clip"), config, tiny.make_processor()) for config in configs]
     assert [model.config.classifier for model in models] == ["gaussian", "statistics", "statistics", "paper"]
     assert [config.classifier for config in configs[:2]] == ["gaussian", "statistics"]
+
+
+def test_a_configs_dictionary_holds_plain_text():
+    config = RainbowPromptConfig()
+    assert {type(values["classifier"]) for values in (config.to_dict(), dataclasses.asdict(config))} == {str}
+
+
+def test_edits_ignore_the_callers_autocast(model, taught):
+    expected = copy.deepcopy(taught)
+    for one, enabled in [(model, True), (expected, False)]:
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            one.retire_class("ant")
+            one.rename_class("bee", "dog")
+    assert model.bundle() == expected.bundle()
 
 
 def test_a_state_dict_of_other_learning_is_refused(model, taught):

@@ -147,6 +147,13 @@ def test_json_that_another_program_rewrote_opens_and_adjustable_settings_may_be_
     assert AutoContinualModel.from_pretrained(folder).config.second_pass_threshold == 0
 
 
+def test_tasks_that_were_given_one_name_in_the_json_keep_their_files(model, folder):
+    teach(model, TASKS[1:2]).save_pretrained(folder)
+    edit_manifest(folder, lambda manifest: manifest["tasks"][1].update(name="task-1"))
+    AutoContinualModel.from_pretrained(folder).save_pretrained(folder)
+    assert AutoContinualModel.from_pretrained(folder).bundle().contents == model.bundle().contents
+
+
 def test_a_copy_that_lacks_its_json_is_refused_and_loses_nothing(model, folder, tmp_path, base_folders, capsys):
     for name in ("continual_config.json", "README.md"):
         (folder / name).unlink()

@@ -2,6 +2,7 @@ import json
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -220,7 +221,7 @@ class OutsideConfig(MethodConfig):
 
 
 def test_an_extensions_config_may_have_any_annotation():
-    assert OutsideConfig(sizes=(1, np.int64(2)), pair=[1, "a"]) == OutsideConfig(sizes=[1, 2], pair=(1, "a"))
+    assert OutsideConfig(sizes=(1, np.int64(2)), pair=[1, Path("a")]) == OutsideConfig(sizes=[1, 2], pair=(1, "a"))
     for sizes in (["1"], [True], [1.5], "12"):
         with pytest.raises(ValueError, match=r"sizes must be a list \(each item a whole number\)"):
             OutsideConfig(sizes=sizes)

@@ -26,11 +26,14 @@ def no_evidence() -> Tensor:
     return torch.zeros(0, _CONFIDENCE.start + len(_SCALES), dtype=torch.float64)
 
 
-def add_evidence(evidence: Tensor, classifier: Classifier, scores: Tensor, labels: Tensor) -> Tensor:
-    """With the held-out `scores` of a task's images. `evidence` has a row for each class that was known before it."""
+def add_evidence(evidence: Tensor, classifier: Classifier, scores: Tensor, labels: Tensor, growth: float = 0) -> Tensor:
+    """With the held-out `scores` of a task's images. `evidence` has a row for each class that was known before it.
+
+    `growth` is the task's images of known classes, over the images that those classes had.
+    """
     classes = scores.shape[1]
     is_right = scores.argmax(dim=1) == labels
-    is_sample = _is_fair_sample(is_right, is_returning=labels < len(evidence)) & (classes > 1)
+    is_sample = _is_fair_sample(is_right, labels < len(evidence), growth) & (classes > 1)
     ones = torch.ones(len(labels))
     confidence = [classifier.logits(scores, scale).softmax(dim=1).amax(dim=1) for scale in _SCALES.tolist()]
     rows = torch.stack([ones, ones, is_right.float(), classifier.own_scores()[labels], *confidence], dim=1)
@@ -82,8 +85,9 @@ def by_class(evidence: Tensor, classifier: Classifier) -> Tensor:
     return torch.column_stack([weights, weights, shares[:, 1], weights * own_scores, shares[:, 2:]])
 
 
-def _is_fair_sample(is_right: Tensor, is_returning: Tensor) -> Tensor:
-    """Images of known classes that are few, or mostly wrong, are corrections: they were picked for being hard."""
+def _is_fair_sample(is_right: Tensor, is_returning: Tensor, growth: float) -> Tensor:
+    """Corrections are none, since they were picked for being hard. They are few, or a mostly wrong minority."""
     returning = is_right[is_returning]
-    are_corrections = len(returning) < _LEAST_IMAGES or 2 * int(returning.sum()) < len(returning)
+    are_mostly_wrong = 2 * int(returning.sum()) < len(returning)
+    are_corrections = len(returning) < _LEAST_IMAGES or (are_mostly_wrong and growth < 1)
     return ~is_returning if are_corrections else torch.ones_like(is_returning)

@@ -64,7 +64,10 @@ class TwoPassClassifier:
         """The classifier that also knows a task, from its queries and from its features under its own prompt."""
         rows = _held_out_rows(self.first, queries)
         first, scores = self.first.learn(queries, rows)
-        evidence = calibration.add_evidence(self.evidence.get(), first, scores, queries.labels[rows])
+        known = self.first.counts()
+        returning = queries.labels[queries.labels < len(known)]
+        growth = len(returning) / max(1, float(known[returning.unique()].sum()))
+        evidence = calibration.add_evidence(self.evidence.get(), first, scores, queries.labels[rows], growth)
         second = self.second
         if second is not None and prompted is not None:
             second, _ = second.learn(prompted, held_out=rows[:0])

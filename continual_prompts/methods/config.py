@@ -12,6 +12,9 @@ Classifier = Literal["gaussian", "statistics", "paper"]
 class _Unchosen(str):
     """A default that can be told from the same word given by the user."""
 
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)  # plain text in copies, dictionaries and pickles
+
 
 BEST_CLASSIFIER = cast(Classifier, _Unchosen("gaussian"))
 

@@ -45,6 +45,7 @@ def undo(state: ModelState, empty: ModelState) -> ModelState:
 
 
 @torch.inference_mode(False)  # a method may retrain its classifier
+@torch.autocast("cpu", enabled=False)  # what is stored must not depend on the caller's precision
 def _relabelled(state: ModelState, old: str, new: str, regroup: Regroup) -> ModelState:
     def renamed(names: tuple[str, ...]) -> list[str]:
         return [new if name == old else name for name in names]

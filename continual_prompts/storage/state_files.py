@@ -34,19 +34,20 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
     def changing_files(state: ModelState) -> StateFiles:
         shared = state.shared | constants
         training = state.training.get()
-        statistics = {one.task.name: into_group(IMAGES, one.known_images.get()) for one in state.finished}
+        statistics = [into_group(IMAGES, one.known_images.get()) for one in state.finished]
         if state.classifier and state.tasks:
             classifier = state.classifier.tensors()
             shared = shared | into_group(CLASSIFIER, classifier.predicting)
             training = training | into_group(CLASSIFIER, classifier.learning.get())
-            for task, tensors in zip(state.tasks, classifier.by_task, strict=False):
-                statistics[task.name] |= tensors.get()
+            taught = [own for own, one in zip(statistics, state.finished, strict=True) if one.task.class_names]
+            for own, tensors in zip(taught, classifier.by_task, strict=False):
+                own.update(tensors.get())
         return StateFiles(
             shared=file("shared", shared),
             training=file("training", training),
             statistics=tuple(
                 file(f"statistics/{position:03d}", tensors) if tensors else None
-                for position, tensors in enumerate(statistics.values())
+                for position, tensors in enumerate(statistics)
             ),
         )
 

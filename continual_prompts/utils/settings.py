@@ -86,8 +86,8 @@ def refuse_unknown(kind: str, names: Collection[str], known: Collection[str]) ->
 
 def checked(name: str, value: Any, hint: Any) -> Any:
     """`value` as the type `hint`, or a `ValueError` that names it."""
-    if isinstance(value, os.PathLike) and str in (hint, *get_args(hint)):
-        value = os.fspath(value)
+    if _holds_text(hint):
+        value = _paths_as_text(value)
     try:
         parsed = _validate(value, hint)
         if not _is_reinterpreted(value, parsed):
@@ -114,6 +114,18 @@ def _validate(value: Any, hint: Any) -> Any:
 def _adapter(hint: Any) -> TypeAdapter[Any]:
     """For a tuple of one value, since pydantic takes no config for a bare dataclass."""
     return TypeAdapter(tuple[hint], config=ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True))
+
+
+def _holds_text(hint: Any) -> bool:
+    return hint is str or any(map(_holds_text, get_args(hint)))
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_paths_as_text, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _is_reinterpreted(given: Any, parsed: Any) -> bool:
