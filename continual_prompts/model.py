@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,6 +33,7 @@ from .storage.files import Bundle
 from .storage.manifest import Measurement, setting_checksums
 from .storage.state_files import bundle_state, load_state, saved_tokenizer
 from .utils.devices import quickest_batch_size, send
+from .utils.guards import GuardedModule
 from .utils.locks import CopyableLock
 from .utils.processes import Processes, is_main_process
 from .utils.settings import Count, Fraction, checked
@@ -51,8 +52,10 @@ class ContinualOutput:
     losses: Tensors | None = None  # the named parts of `loss`
 
 
-class ContinualModel(nn.Module):
+class ContinualModel(GuardedModule):
     """Made by `get_continual_model` or `from_pretrained`."""
+
+    trainable_prefix = "active_task.trainable."
 
     def __init__(self, method: Method[Any], preprocessing: Preprocessing) -> None:
         super().__init__()
@@ -151,9 +154,8 @@ class ContinualModel(nn.Module):
     def begin_task(self, data: Any, name: str | None = None, *, processes: Processes | None = None) -> None:
         """Add the task's classes and its trainable parameters."""
         with self.changing("begin another"):
-            active = ActiveTask.begin(
-                self.method, self.preprocessing, load_images(data), name, processes or Processes()
-            )
+            images = load_images(data)
+            active = ActiveTask.begin(self.method, self.preprocessing, images, name, processes or Processes())
             self.active_task = active.train(self.training)
 
     def set_progress(self, share: float) -> None:
@@ -280,15 +282,9 @@ class ContinualModel(nn.Module):
             measurement=self.measurements.get(method.state.history),
         )
 
-    # What `nn.Module` may do to a model
+    # As an `nn.Module`
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Behind `to`, `cuda`, `half` and their like."""
-        if fn(torch.empty(0, dtype=torch.float32)).dtype != torch.float32:
-            raise TypeError(
-                "A continual model stays in float32, since what it has learned would not survive a cast. "
-                "To predict in lower precision, wrap the call in torch.autocast."
-            )
         with self._change_lock:
             super()._apply(fn, recurse)
             self.predictor = Predictor(self.method)  # the classifier follows the backbone's device
@@ -297,21 +293,6 @@ class ContinualModel(nn.Module):
     def get_extra_state(self) -> Tensor:
         """Puts a digest of all that was learned into the state dict, since most of it is not there itself."""
         return torch.tensor(list(hashlib.sha256(repr(self.state.history).encode()).digest()), dtype=torch.uint8)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """There is nothing to set: `_load_from_state_dict` has found the digest to be this model's."""
-
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
-        """Only an open task's parameters can be loaded. This runs before any of them is."""
-        for name, own in self.state_dict(keep_vars=True).items():
-            given = state_dict.get(prefix + name)
-            is_fixed = not (own.requires_grad or name.startswith("active_task.trainable."))
-            if given is not None and is_fixed and not torch.equal(given.to(own.device), own):
-                raise RuntimeError(
-                    f"load_state_dict cannot change the base model or what has been learned ({name} differs). "
-                    "Use save_pretrained and from_pretrained."
-                )
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

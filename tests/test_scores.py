@@ -116,12 +116,13 @@ def test_a_folder_that_has_grown_teaches_only_what_is_new(variant):
 def test_ones_own_loop_may_see_known_images_which_count_once(variant):
     model, data = teach(new_model(variant), TASKS[:1], epochs=1), dataset(TASKS[0])
     model.config.second_pass_threshold = 0  # which would use the new task's prompt
-    before = probe(model).argmax(dim=1)[:3]
+    before = probe(model)
     model.begin_task(data)
     if model.active_task.trains:
         assert model(model.preprocess(data[:3]["image"]), torch.arange(3)).loss.isfinite()
     model.end_task(data)
-    assert model.state.tasks[-1].images == 0 and torch.equal(probe(model).argmax(dim=1)[:3], before)
+    assert model.state.tasks[-1].images == 0
+    assert_close(probe(model), before, atol=1e-3, rtol=1e-3)
     assert model.state.classifier is None or model.state.classifier.first.counts().tolist() == [6, 6, 6]
 
 

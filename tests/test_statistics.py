@@ -198,9 +198,12 @@ def test_metrics():
     assert metrics.auroc(known, unknown) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("first_images", "prompted"), [(6, False), (40, True)])
-def test_a_second_task_too_small_to_tell_goes_by_the_first_tasks_size(first_images, prompted):
-    trainer = tiny.trainer_for(tiny.make_model(), epochs=1)
+@pytest.mark.parametrize(
+    ("classifier", "first_images", "prompted"),
+    [("statistics", 6, False), ("statistics", 40, True), ("gaussian", 6, True)],
+)
+def test_a_second_task_too_small_to_tell_goes_by_the_first_tasks_size(classifier, first_images, prompted):
+    trainer = tiny.trainer_for(tiny.make_model(classifier=classifier), epochs=1)
     trainer.train_task(tiny.dataset(tiny.TASKS[0], first_images))
     trainer.train_task(tiny.dataset(tiny.TASKS[1], 1))
     assert trainer.model.state.classifier.query_is_prompted == prompted

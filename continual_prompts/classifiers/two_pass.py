@@ -50,7 +50,8 @@ class TwoPassClassifier:
         counts = self.first.counts()
         is_trusted = bool(counts.sum() >= TRUSTED_FIRST_TASK) and len(counts) > 1
         if (plain.labels.bincount()[plain.labels] > 1).sum() < LEAST_HELD_OUT_IMAGES:  # too few to tell
-            return replace(self, first=self.second, query_is_prompted=True) if is_trusted else self
+            keeps_prompt = is_trusted or self.second.trusts_first_prompt  # a correction must not change the features
+            return replace(self, first=self.second, query_is_prompted=True) if keeps_prompt else self
         rows = _held_out_rows(self.first, plain)
         _, plain_scores = self.first.learn(plain, rows)
         _, prompted_scores = self.second.learn(prompted, rows)
