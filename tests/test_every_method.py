@@ -199,8 +199,8 @@ def test_ones_own_loop_can_teach(case):
                 optimizer.zero_grad()
             assert model.eval()(pixels, labels).loss < start
         model.end_task(data)
-        finished = model.bundle()
+        finished = model.bundle().manifest  # which has the files' checksums
         for parameter in parameters:  # as an optimiser that is kept for the next task would
             parameter.data.zero_()
-        assert model.bundle() == finished
+        assert model.bundle().manifest == finished
     assert probe(model).shape[1] == 5 and probe(model).isfinite().all()

@@ -69,8 +69,14 @@ def test_precision_follows_the_hardware_unless_told(supported, dtype, monkeypatc
 
 def test_the_length_of_training():
     recipe = tiny.make_model().method.recipe
-    counts = [TrainingConfig().step_count(recipe, images, 16) for images in (10, 1600, 10**6)]
-    assert counts == [recipe.min_steps, 100 * recipe.epochs, recipe.max_steps]
+    counts = [TrainingConfig().step_count(recipe, images, 16) for images in (10, 160, 400, 1600, 10**6)]
+    assert counts == [
+        recipe.min_steps,
+        2 * 10 * recipe.epochs,
+        recipe.wanted_steps,
+        100 * recipe.epochs,
+        recipe.max_steps,
+    ]
     assert trainer_for(tiny.make_model(), epochs=3).train_task(dataset(TASKS[0])).steps == 3 * 3
     assert trainer_for(tiny.make_model(), epochs=None, steps=5).train_task(dataset(TASKS[0])).steps == 5
 

@@ -64,6 +64,7 @@ class Recipe:
     epochs: int = 4
     min_steps: int = 30
     max_steps: int | None = None
+    wanted_steps: int = 0  # a task with fewer gets up to twice the epochs, to reach them
     batch_size: int = 16
     optimizer: Literal["adam", "sgd"] = "adam"  # SGD has a momentum of 0.9
     learning_rate: float = 0.002

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,11 +17,32 @@ from .manifest import FileRecord, Manifest
 PARTIAL_SUFFIX = ".partial"
 
 
+class TensorFiles(Mapping[str, bytes]):
+    """Files' contents by path. Each is made when it is asked for, so that a save never holds them all at once."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, Mapping[str, Tensor]] = {}
+
+    def add(self, stem: str, tensors: Mapping[str, Tensor]) -> FileRecord:
+        record = describe(stem, serialise(tensors))
+        self._tensors[record.path] = tensors
+        return record
+
+    def __getitem__(self, path: str) -> bytes:
+        return serialise(self._tensors[path])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
 class Bundle(NamedTuple):
     """A model that is ready to be written."""
 
     manifest: Manifest
-    contents: dict[str, bytes]  # by path
+    contents: Mapping[str, bytes]  # by path
 
 
 class SavedModel(NamedTuple):

@@ -42,9 +42,9 @@ def push(bundle: Bundle, repo_id: str, *, private: bool | None, token: Token, me
     elif others := sorted(name for name in present - {CARD_NAME} if not name.startswith((".", "LICENSE"))):
         raise FileExistsError(f"{repo_id} holds something else ({others[0]}). A model needs a new or empty repository.")
     card = model_card(manifest, repo_id, download(CARD_NAME).read_bytes() if CARD_NAME in present else b"")
-    new = {path: content for path, content in bundle.contents.items() if path not in present}
+    new = {path: bundle.contents[path] for path in bundle.contents if path not in present}
     new |= {MANIFEST_NAME: manifest.to_bytes(), CARD_NAME: card}
-    stale = sorted(path for path in present if TENSOR_FILE.fullmatch(path) and path not in bundle.contents)
+    stale = sorted(path for path in present.difference(bundle.contents) if TENSOR_FILE.fullmatch(path))
     try:
         commit = api.create_commit(
             repo_id,

@@ -11,8 +11,8 @@ from ..state.model_state import FinishedTask, ModelState
 from ..state.task import Task
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors, from_group, into_group, outside_group
-from .files import Bundle, SavedModel, describe, serialise
-from .manifest import MANIFEST_NAME, FileRecord, Manifest, StateFiles, TaskRecord
+from .files import Bundle, SavedModel, TensorFiles
+from .manifest import MANIFEST_NAME, Manifest, StateFiles, TaskRecord
 
 CLASSIFIER = "statistics"  # the group of the classifier's tensors, in the files that also hold the method's
 IMAGES = "images"  # the group of the hashes, in a task's statistics file
@@ -21,15 +21,9 @@ _OTHER_CLASSIFIER = f"classifier was edited in {MANIFEST_NAME}: the model's file
 
 def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -> Bundle:
     """The files of `state`. `description` is the rest of the manifest."""
-    contents: dict[str, bytes] = {}
+    contents = TensorFiles()
     # Saved like the preprocessing, so that loading needs the base's weights alone.
     constants = {"tokenizer": torch.frombuffer(bytearray(tokenizer.encode()), dtype=torch.uint8)} if tokenizer else {}
-
-    def file(stem: str, tensors: Tensors) -> FileRecord:
-        content = serialise(tensors)
-        record = describe(stem, content)
-        contents[record.path] = content
-        return record
 
     def changing_files(state: ModelState) -> StateFiles:
         shared = state.shared | constants
@@ -43,10 +37,10 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
             for own, tensors in zip(taught, classifier.by_task, strict=False):
                 own.update(tensors.get())
         return StateFiles(
-            shared=file("shared", shared),
-            training=file("training", training),
+            shared=contents.add("shared", shared),
+            training=contents.add("training", training),
             statistics=tuple(
-                file(f"statistics/{position:03d}", tensors) if tensors else None
+                contents.add(f"statistics/{position:03d}", tensors) if tensors else None
                 for position, tensors in enumerate(statistics)
             ),
         )
@@ -56,7 +50,7 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
             name=entry.task.name,
             classes=entry.task.class_names,
             images=entry.task.images,
-            file=file(f"tasks/{position:03d}", entry.tensors),
+            file=contents.add(f"tasks/{position:03d}", entry.tensors),
         )
         for position, entry in enumerate(state.finished)
     ]

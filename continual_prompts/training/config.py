@@ -61,7 +61,10 @@ class TrainingConfig(Settings):
 
     def step_count(self, recipe: Recipe, images: int, images_per_step: int) -> int:
         steps = (self.epochs or recipe.epochs) * math.ceil(images / images_per_step)
-        return self.steps or (steps if self.epochs else max(min(steps, recipe.max_steps or steps), recipe.min_steps))
+        if self.steps or self.epochs:
+            return self.steps or steps
+        steps = max(steps, min(2 * steps, recipe.wanted_steps))
+        return max(min(steps, recipe.max_steps or steps), recipe.min_steps)
 
 
 def training_dtype(precision: Precision, launched_with: str, device: torch.device) -> torch.dtype:

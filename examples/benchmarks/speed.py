@@ -38,6 +38,7 @@ from continual_prompts.utils.devices import quickest_batch_size
 
 DEVICE = Accelerator().device
 EPOCHS = 8
+CLASSIFIER = "statistics"  # that of the figures in docs/results.md
 BATCH_SIZE = quickest_batch_size(DEVICE)  # of F
 FORWARDS = 1 if DEVICE.type == "cpu" else 20
 IMAGES = {"dinov2-small": 500, "ViT-B/16": 48, "CLIP L/14": 32} if DEVICE.type == "cpu" else {}  # in a task
@@ -120,7 +121,7 @@ def at_task(model, number):
 
 
 def rainbow(name, root, training):
-    base, model, bench, first, later = prepare(name, RainbowPromptConfig(), root)
+    base, model, bench, first, later = prepare(name, RainbowPromptConfig(classifier=CLASSIFIER), root)
     bench.learn("task 1 (with the LoRA)", model, first, training)
     bench.learn("task 10", model := at_task(model, 10), later, training)
     for title, threshold in [("no second pass", 0), ("every image twice", 1)]:
@@ -137,7 +138,7 @@ def rainbow(name, root, training):
 
 
 def growth(name, root, training):
-    _, model, bench, first, later = prepare(name, RainbowPromptConfig(), root)
+    _, model, bench, first, later = prepare(name, RainbowPromptConfig(classifier=CLASSIFIER), root)
     ContinualTrainer(model, TrainingConfig(steps=1)).train_task(first)
     sizes = [task.file.size for task in model.bundle().manifest.tasks]
     config = replace(training, epochs=2)
@@ -155,7 +156,7 @@ def growth(name, root, training):
 
 
 def protps(name, root, training):
-    _, model, bench, first, later = prepare(name, ProTPSConfig(), root)
+    _, model, bench, first, later = prepare(name, ProTPSConfig(classifier=CLASSIFIER), root)
     ContinualTrainer(model, TrainingConfig(steps=1)).train_task(write_task(root / "small", 0, 10))
     bench.learn("task 10", hundred := at_task(model, 10), later, training)
     bench.predict("100 classes, text for every image", hundred, files_in(first), 1)

@@ -49,7 +49,7 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
         if self.task_tensors:
             return Recipe(epochs=2, min_steps=15, max_steps=1000)
-        return Recipe(epochs=8 if self.config.classifier == "gaussian" else 4, max_steps=2000)
+        return Recipe(max_steps=2000, wanted_steps=128 if self.config.classifier == "gaussian" else 0)
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         if len(task.class_names) == 1:
