@@ -1,5 +1,6 @@
 """One task, from its beginning to its end. The model's own state is not touched until the result is complete."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,7 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .adaptation import EXPLANATIONS, Adaptation, Outcome, held_out_images, helps
+from .backbones.lora import ATTENTION, ATTENTION_AND_MLP, scaled_lora
 from .classifiers.base import TaskFeatures
+from .classifiers.drift import Drift
 from .data.labelled import LabelledImages
 from .data.names import clean_name, refuse_lookalikes
 from .data.passes import TaskData, TaskImages
@@ -22,6 +26,8 @@ from .storage.files import serialise
 from .utils.lazy import Lazy
 from .utils.processes import Processes
 from .utils.tensors import Tensors
+
+logger = logging.getLogger(__name__)
 
 
 class Trainable(nn.Module):
@@ -48,10 +54,19 @@ class ActiveTask(nn.Module):
     Attributes:
         before: The model's state when the task began.
         method: A working copy of the model's method, for which `task` is open.
+        adaptation: None, unless the model adapts to every task, and this one is large enough.
+        training_data: `data`, less the images that are held out to judge the adaptation.
+        outcome: What became of the features, once the task has finished in a model that adapts to every task.
     """
 
     def __init__(
-        self, before: ModelState, task: Task, method: Method[Any], data: TaskData, trainable: Trainable
+        self,
+        before: ModelState,
+        task: Task,
+        method: Method[Any],
+        data: TaskData,
+        trainable: Trainable,
+        adaptation: Adaptation | None,
     ) -> None:
         super().__init__()
         self.before = before
@@ -59,6 +74,9 @@ class ActiveTask(nn.Module):
         self.method = method
         self.data = data
         self.trainable = trainable
+        self.adaptation = adaptation
+        self.training_data = _training_data(data, adaptation)
+        self.outcome: Outcome | None = None
 
     @classmethod
     def begin(
@@ -83,12 +101,15 @@ class ActiveTask(nn.Module):
         state, queries = _choose_queries(method, task, task_images, is_new)
         data = task_images.with_queries(queries, is_new)
 
+        config = method.config
+        adaptation = Adaptation.of(method, task) if config.adapt_every_task and method.adapts_features(task) else None
         working = method.with_state(state, open_task=task)
-        learner = working.begin_task(task, data)
+        learner = working.begin_task(task, _training_data(data, adaptation))
         lora: dict[str, nn.Parameter] = {}
-        if learner is not None and working.trains_lora(task):
-            working.backbone, lora = working.backbone.with_new_lora(working.config.lora_rank)
-        return cls(before, task, working, data, Trainable(learner, lora).to(device))
+        if learner is not None and (adaptation or working.trains_lora(task)):
+            roles = ATTENTION_AND_MLP if adaptation else ATTENTION
+            working.backbone, lora = working.backbone.with_new_lora(config.lora_rank, roles)
+        return cls(before, task, working, data, Trainable(learner, lora).to(device), adaptation)
 
     @property
     def learner(self) -> Learner:
@@ -104,8 +125,18 @@ class ActiveTask(nn.Module):
     def reads_pixels(self) -> bool:
         return self.learner.reads_pixels or len(self.trainable.lora) > 0
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensors]:
-        return self.learner(self.method.backbone, batch)
+    def forward(self, batch: Batch, earlier_features: Tensor | None = None) -> tuple[Tensor, Tensors]:
+        """Logits and losses. `earlier_features` are the images' queries before the task, where the caller has them."""
+        backbone = self.method.backbone
+        if not (self.adaptation and self.adaptation.distillation and batch.labels is not None):
+            return self.learner(backbone, batch)
+        if earlier_features is None:
+            assert batch.pixel_values is not None
+            with torch.no_grad():
+                earlier_features = self.adaptation.earlier_features(batch.pixel_values)
+        with backbone.recording_features() as passes:
+            logits, losses = self.learner(backbone, batch)
+        return logits, losses | {"distillation": self.adaptation.loss(passes[0], earlier_features)}
 
     def set_progress(self, share: float) -> None:
         if self.trains:
@@ -134,24 +165,58 @@ class ActiveTask(nn.Module):
         """The model's state with this task in it."""
         _require_finite(self.trainable.parameters(), "weights")
         self.eval()
-        method = self.method
-        lora = {name: matrix.detach() for name, matrix in self.trainable.lora.items()}
-        if lora:
-            method.backbone = method.backbone.with_frozen_lora(lora)
-        with _full_precision(method.backbone.device):
-            data = self._final_data(images)
-            tensors = method.end_task(self.task, data, self.trainable.learner) | lora
-            finished = _finished(self.task, tensors, images, data.is_new)
-            state = method.written_state().after(self.before, finished)
-            state = _teach_classifier(method.with_state(state), self.task, data)
+        with _full_precision(self.method.backbone.device):
+            state = self._adapted(images) if self.method.config.adapt_every_task else self._frozen(images)
         return _recorded(replace(state, steps_taken=state.steps_taken + steps))
 
-    def _final_data(self, images: LabelledImages) -> TaskData:
-        """`images`, with their queries as the trained model makes them."""
-        data = replace(self.data, device=self.method.backbone.device)
+    def _frozen(self, images: LabelledImages) -> ModelState:
+        """For a model whose features only the first task changes."""
+        method = self.method
+        lora = self._trained_lora()
+        if lora:
+            method.backbone = method.backbone.with_frozen_loras([lora])
         # A method with image prompts asks its query of the plain backbone. For the others, a LoRA moves it.
-        lora_moved_queries = len(self.trainable.lora) > 0 and not self.method.prompts_images
-        if not lora_moved_queries and images.hashes == data.images.hashes and images.labels == data.images.labels:
+        data = self._final_data(images, is_stale=bool(lora) and not method.prompts_images)
+        tensors = method.end_task(self.task, data, self.trainable.learner)
+        return _teach_classifier(method.with_state(self._with_task(tensors | lora, data)), self.task, data)
+
+    def _adapted(self, images: LabelledImages) -> ModelState:
+        """With the task's change to the features if that helps, and otherwise with the features as they were."""
+        method = self.method
+        method.backbone = method.backbone.with_frozen_loras(self.before.loras)
+        data = self._final_data(images, is_stale=False)
+        tensors = method.end_task(self.task, data, self.trainable.learner)
+        features = TaskFeatures(data.queries, data.labels, self.task.class_ids)
+        state = self._with_task(tensors, data)
+        classifier = state.classifier
+        assert classifier is not None
+
+        self.outcome = "too small"
+        if self.adaptation and self.trains and method.adapts_features(replace(self.task, images=len(data))):
+            share = self.adaptation.share
+            adapted = self._with_task(method.damped(tensors, share) | scaled_lora(self._trained_lora(), share), data)
+            moved = _encode(method.with_state(adapted), data, self.task.index)
+            self.outcome = "adapted" if helps(data.queries, moved, data.labels) else "no gain"
+            if self.outcome == "adapted":
+                drift = Drift.fit(data.queries, moved) if self.before.tasks else None
+                features = features._replace(features=moved, drift=drift)
+                classifier = replace(classifier, query_task=self.task.index)
+                state = adapted
+        logger.info("Learned %s. %s", self.task.name, EXPLANATIONS[self.outcome])
+        return replace(state, classifier=classifier.learn(features.where(data.is_new), None))
+
+    def _trained_lora(self) -> Tensors:
+        return {name: matrix.detach() for name, matrix in self.trainable.lora.items()}
+
+    def _with_task(self, tensors: Tensors, data: TaskData) -> ModelState:
+        """The state with the task and its `tensors` in it, of which the classifier knows nothing yet."""
+        finished = _finished(self.task, tensors, data.images, data.is_new)
+        return self.method.written_state().after(self.before, finished)
+
+    def _final_data(self, images: LabelledImages, *, is_stale: bool) -> TaskData:
+        """`images`, with their queries as the working method now makes them."""
+        data = replace(self.data, device=self.method.backbone.device)
+        if not is_stale and images.hashes == data.images.hashes and images.labels == data.images.labels:
             return data
         data = replace(data, images=images, labels=_labels(self.task, images))
         is_new = torch.tensor(known_images.new_among(images, self.before))
@@ -176,6 +241,10 @@ def name_for_task(taken: list[str], name: str | None) -> str:
     if name in taken:
         raise ValueError(f"This model has a task called {name!r} already. Choose another name.")
     return name
+
+
+def _training_data(data: TaskData, adaptation: Adaptation | None) -> TaskData:
+    return data.where(~held_out_images(data.labels)) if adaptation else data
 
 
 def _finished(task: Task, tensors: Tensors, images: LabelledImages, is_new: Tensor) -> FinishedTask:
@@ -220,7 +289,7 @@ def _queries(method: Method[Any], images: TaskImages) -> Tensor:
     classifier = method.state.classifier
     if classifier is None and not method.reads_queries:
         return torch.empty(len(images), 0)
-    return _encode(method, images, 0 if classifier and classifier.query_is_prompted else None)
+    return _encode(method, images, classifier.query_task if classifier else None)
 
 
 def _choose_queries(method: Method[Any], task: Task, images: TaskImages, is_new: Tensor) -> tuple[ModelState, Tensor]:
@@ -232,7 +301,7 @@ def _choose_queries(method: Method[Any], task: Task, images: TaskImages, is_new:
     prompted = plain._replace(features=_encode(method, images, 0))
     with _full_precision(images.device):
         classifier = state.classifier.with_better_query(plain.where(is_new), prompted.where(is_new))
-    chosen = prompted if classifier.query_is_prompted else plain
+    chosen = plain if classifier.query_task is None else prompted
     return replace(state, classifier=classifier), chosen.features
 
 

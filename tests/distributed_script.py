@@ -22,10 +22,11 @@ def learn_and_measure(variant, accelerator, **training):
     parts = 2 // accelerator.num_processes  # one process splits a step as two do, since a loss may compare images
     config = TrainingConfig(epochs=2, batch_size=2, gradient_accumulation_steps=parts, precision="fp32", **training)
     trainer = ContinualTrainer(model, config, accelerator)
-    tasks = [tiny.dataset(tiny.TASKS[0], 5), tiny.dataset(["cat", "dog", "eel"], 3, seed=2)]
+    first, second = (11, 11) if model.config.adapt_every_task else (5, 3)  # images a class; adapting needs 32 a task
+    tasks = [tiny.dataset(tiny.TASKS[0], first), tiny.dataset(["cat", "dog", "eel"], second, seed=2)]
     if model.state.classifier:
         tasks.append(tiny.dataset(["fox"], 1))
-    losses = [trainer.train_task(task).losses.get("total", 0) for task in tasks]
+    learned = [trainer.train_task(task) for task in tasks]
     reports = [
         asdict(trainer.evaluate(tiny.dataset(names, count, 1))) for names, count in [(["ant"], 1), (tiny.TASKS[0], 11)]
     ]
@@ -33,7 +34,8 @@ def learn_and_measure(variant, accelerator, **training):
         "files": sorted(model.bundle().contents),
         "counts": model.state.classifier and model.state.classifier.first.counts().tolist(),
         "reports": reports,
-        "losses": losses,
+        "losses": [report.losses.get("total", 0) for report in learned],
+        "adaptation": [report.adaptation for report in learned],
         "logits": tiny.probe(model).tolist(),
     }
 

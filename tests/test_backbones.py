@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from continual_prompts import AutoContinualModel, ContinualModel, SimpleCILConfig, get_continual_model
 from continual_prompts.backbones import Backbone, Prefix, vision
-from continual_prompts.backbones.architectures import role_path
+from continual_prompts.backbones.architectures import role_paths
 from continual_prompts.backbones.attention import prefixed
 from continual_prompts.backbones.linear import speed_up_linears
 
@@ -45,7 +45,7 @@ def test_prefixed_attention_equals_attention_by_hand(kind):
     encoder = encoder_of(tiny.make_base(kind))
     layer, hidden, gates = encoder.layers[1], torch.randn(3, 5, 24), torch.tensor([1.0, 0.3, 0.0])
     prefix = random_prefix(log_gate=gates.log())
-    query, key, value = (layer.get_submodule(role_path(layer, role))(hidden) for role in ("query", "key", "value"))
+    query, key, value = (layer.get_submodule(role_paths(layer)[role])(hidden) for role in ("query", "key", "value"))
     expected = torch.zeros(3, 5, 24)
     for image in range(3):
         for head in (slice(0, 12), slice(12, 24)):
@@ -53,7 +53,7 @@ def test_prefixed_attention_equals_attention_by_hand(kind):
             values = torch.cat([prefix.value[image], value[image]])[:, head]
             weights = (query[image, :, head] @ keys.T / 12**0.5).exp() * torch.tensor([gates[image]] * 2 + [1] * 5)
             expected[image, :, head] = weights / weights.sum(dim=1, keepdim=True) @ values
-    attention = layer.get_submodule(role_path(layer, "key").rpartition(".")[0])
+    attention = layer.get_submodule(role_paths(layer)["key"].rpartition(".")[0])
     output = getattr(attention, "o_proj", None) or getattr(attention, "out_proj", torch.nn.Identity())
     with prefixed(prefix):
         assert_close(attention(hidden)[0], output(expected))

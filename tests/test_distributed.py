@@ -61,6 +61,10 @@ def test_two_processes_agree_with_each_other_and_with_one(variant, ranks):
     assert_close(torch.tensor(shared["logits"]), torch.tensor(alone["logits"]), atol=2e-2, rtol=0)
 
 
+def test_two_processes_adapt_to_each_large_task(ranks):
+    assert ranks[0]["rainbow"]["adaptation"] == ["adapted", "adapted", "too small"]
+
+
 def test_one_process_writes_and_all_resume(folder, ranks):
     assert [path.name for path in (folder / "rank-1").iterdir()] == ["results.json"]
     assert (folder / "rank-0" / "rainbow" / "continual_config.json").exists()

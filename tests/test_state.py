@@ -169,7 +169,7 @@ def test_end_task_with_other_images_makes_their_queries_as_chosen(classifier):
         one.begin_task(first)
         one.end_task(final)
         one.config.second_pass_threshold = 0
-    assert model.state.classifier.query_is_prompted
+    assert model.state.classifier.query_task == 0
     assert_close(probe(model), probe(expected))
 
 

@@ -161,7 +161,7 @@ def test_the_second_task_picks_the_better_query(spoiled, classifier, monkeypatch
         return features + 3 * torch.randn_like(features) * ((tasks is None) == (spoiled == "plain"))
 
     monkeypatch.setattr(type(model.method), "encode", encode_with_noise)
-    assert tiny.teach(model).state.classifier.query_is_prompted == (spoiled == "plain")
+    assert (tiny.teach(model).state.classifier.query_task is not None) == (spoiled == "plain")
 
 
 def features_of(model, images):
@@ -206,7 +206,7 @@ def test_a_second_task_too_small_to_tell_goes_by_the_first_tasks_size(classifier
     trainer = tiny.trainer_for(tiny.make_model(classifier=classifier), epochs=1)
     trainer.train_task(tiny.dataset(tiny.TASKS[0], first_images))
     trainer.train_task(tiny.dataset(tiny.TASKS[1], 1))
-    assert trainer.model.state.classifier.query_is_prompted == prompted
+    assert (trainer.model.state.classifier.query_task is not None) == prompted
 
 
 @pytest.mark.parametrize("images", [1, 15])

@@ -136,7 +136,7 @@ def variants():
         if registration.config_class().classifier != "paper":
             cases[f"{name}-paper"] = (name, {"classifier": "paper"})
     cases |= {f"{name}-lora": (name, {"lora_rank": 2}) for name in ("protps", "ranpac")}
-    cases["rainbow-without-lora"] = ("rainbow", {"lora_rank": 0})
+    cases["rainbow-first-task"] = ("rainbow", {"adapt_every_task": False})
     cases |= {f"{name}-statistics": (name, {"classifier": "statistics"}) for name in ("rainbow", "simplecil")}
     cases["simplecil-gaussian"] = ("simplecil", {"classifier": "gaussian"})
     return cases

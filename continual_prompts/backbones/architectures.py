@@ -17,6 +17,8 @@ _ROLES = {
     "query": ("q_proj", "query"),
     "key": ("k_proj", "key"),
     "value": ("v_proj", "value"),
+    "mlp_up": ("fc1", "up_proj"),
+    "mlp_down": ("fc2", "down_proj", "weights_out"),
 }
 
 
@@ -62,6 +64,7 @@ def stock_class_token(model: Any, frames: Tensor) -> Tensor:
     return tower(pixel_values=frames, interpolate_pos_encoding=True).last_hidden_state[:, 0]
 
 
-def role_path(layer: nn.Module, role: str) -> str:
-    """The path, inside one transformer layer, of its first "norm" or its "query", "key" or "value" projection."""
-    return next(path for path, _ in layer.named_modules() if path.rpartition(".")[2] in _ROLES[role])
+def role_paths(layer: nn.Module) -> dict[str, str]:
+    """The paths, inside one transformer layer, of its first "norm" and of the projections that it has, by role."""
+    paths = {path.rpartition(".")[2]: path for path, _ in layer.named_modules()}
+    return {role: paths[name] for role, names in _ROLES.items() for name in names if name in paths}

@@ -1,6 +1,6 @@
 """The user's model, as the methods see it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Self
 
@@ -12,7 +12,7 @@ from ..utils.modules import shallow_copy
 from .architectures import find_supported_model, frozen_view
 from .identity import BaseIdentity, Fingerprint, origin
 from .linear import speed_up_linears
-from .lora import with_merged_lora, with_trainable_lora
+from .lora import with_merged_loras, with_trainable_lora
 from .text import TextEncoder
 from .vision import ImageEncoder
 
@@ -21,7 +21,7 @@ class Backbone(nn.Module):
     """Frozen encoders that share the base model's weights. The base model itself is never changed."""
 
     plain_image: ImageEncoder
-    image: ImageEncoder  # the same, but with the LoRA once there is one
+    image: ImageEncoder  # the same, but with the tasks' LoRAs
     text: TextEncoder  # only where the method reads text
 
     def __init__(self, base: nn.Module, *, reads_text: bool) -> None:
@@ -71,15 +71,21 @@ class Backbone(nn.Module):
                 hooks.enter_context(place.register_forward_hook(lambda module, inputs, tokens: passes.append(tokens)))
             yield passes
 
-    def with_new_lora(self, rank: int) -> tuple[Self, dict[str, nn.Parameter]]:
-        """A backbone whose `image` has a LoRA to train, and that LoRA's matrices."""
-        image, matrices = with_trainable_lora(self.plain_image, rank)
+    @contextmanager
+    def recording_features(self) -> Iterator[list[Tensor]]:
+        """Collects what each pass through `image` returns. It is not for several threads."""
+        passes: list[Tensor] = []
+        with self.image.register_forward_hook(lambda module, inputs, features: passes.append(features)):
+            yield passes
+
+    def with_new_lora(self, rank: int, roles: Sequence[str]) -> tuple[Self, dict[str, nn.Parameter]]:
+        """A backbone with an `image` of its own that has a further LoRA to train, and that LoRA's matrices, if any."""
+        image, matrices = with_trainable_lora(self.image, rank, roles) if rank else (self.image.twin(), {})
         return self._with_image(image), matrices
 
-    def with_frozen_lora(self, tensors: Mapping[str, Tensor]) -> Self:
-        """A backbone whose `image` has the LoRA that is among `tensors`, or none."""
-        has_lora = any(name.startswith("lora/") for name in tensors)
-        return self._with_image(with_merged_lora(self.plain_image, tensors) if has_lora else self.plain_image)
+    def with_frozen_loras(self, loras: Sequence[Mapping[str, Tensor]]) -> Self:
+        """A backbone whose `image` has these LoRAs, and no other. Each may stand among other tensors."""
+        return self._with_image(with_merged_loras(self.plain_image, loras) if loras else self.plain_image)
 
     def _with_image(self, image: ImageEncoder) -> Self:
         backbone = shallow_copy(self)

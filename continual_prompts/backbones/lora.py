@@ -1,23 +1,34 @@
-"""A LoRA on the image encoder's query and value projections."""
+"""LoRAs on the image encoder's linear layers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
-from .architectures import role_path
+from ..utils.tensors import Tensors
+from .architectures import role_paths
 from .vision import ImageEncoder
 
+ATTENTION = ("query", "value")
+ATTENTION_AND_MLP = (*ATTENTION, "mlp_up", "mlp_down")
 
-def has_adapter(encoder: ImageEncoder) -> bool:
+
+def has_adapter(encoder: nn.Module) -> bool:
     return any(type(module).__module__.startswith("peft.") for module in encoder.modules())
 
 
-def with_trainable_lora(encoder: ImageEncoder, rank: int) -> tuple[ImageEncoder, dict[str, nn.Parameter]]:
+def has_lora(tensors: Mapping[str, Tensor]) -> bool:
+    return any(name.startswith("lora/") for name in tensors)
+
+
+def with_trainable_lora(
+    encoder: ImageEncoder, rank: int, roles: Sequence[str]
+) -> tuple[ImageEncoder, dict[str, nn.Parameter]]:
     """A twin of `encoder` into which peft has injected a LoRA, and that LoRA's matrices by layer and role."""
     from peft import LoraConfig, inject_adapter_in_model  # a slow import, which predicting never needs
 
     twin = encoder.twin()
-    targets = _targets(encoder)
+    targets = _targets(encoder, roles)
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(targets.values())), twin)
     return twin, {
         f"{name}/{side}": twin.get_parameter(f"{path}.lora_{side.upper()}.default.weight")
@@ -26,19 +37,31 @@ def with_trainable_lora(encoder: ImageEncoder, rank: int) -> tuple[ImageEncoder,
     }
 
 
-def with_merged_lora(encoder: ImageEncoder, tensors: Mapping[str, Tensor]) -> ImageEncoder:
-    """A twin of `encoder` with the LoRA in `tensors` added to its weights, where it costs no time."""
+def scaled_lora(lora: Mapping[str, Tensor], share: float) -> Tensors:
+    """The LoRA that changes each weight by `share` of what `lora` does."""
+    return {name: share * matrix if name.endswith("/b") else matrix for name, matrix in lora.items()}
+
+
+def with_merged_loras(encoder: ImageEncoder, loras: Sequence[Mapping[str, Tensor]]) -> ImageEncoder:
+    """A twin of `encoder` with all the `loras` added to its weights, where they cost no time."""
     twin = encoder.twin()
-    for name, path in _targets(encoder).items():
-        weight = twin.get_parameter(f"{path}.weight")
-        change = tensors[f"{name}/b"].cpu().double() @ tensors[f"{name}/a"].cpu().double()
-        twin.get_submodule(path).weight = nn.Parameter(weight + change.to(weight), requires_grad=False)
+    targets = _targets(encoder, ATTENTION_AND_MLP)
+    for name in {name.rpartition("/")[0] for name in loras[0] if name.startswith("lora/")}:
+        if name not in targets:
+            raise ValueError(f"This version of transformers has no layer for the model's {name}. Upgrade it.")
+        down = torch.cat([lora[f"{name}/a"].cpu() for lora in loras])  # [all ranks, inputs]
+        up = torch.cat([lora[f"{name}/b"].cpu() for lora in loras], dim=1)  # [outputs, all ranks]
+        linear = twin.get_submodule(targets[name])
+        weight = linear.get_parameter("weight")
+        linear.weight = nn.Parameter(weight + (up.double() @ down.double()).to(weight), requires_grad=False)
     return twin
 
 
-def _targets(encoder: ImageEncoder) -> dict[str, str]:
+def _targets(encoder: ImageEncoder, roles: Sequence[str]) -> dict[str, str]:
+    paths = role_paths(encoder.layers[0])
     return {
-        f"lora/layer_{index}/{role}": f"layers.{index}.{role_path(layer, role)}"
-        for index, layer in enumerate(encoder.layers)
-        for role in ("query", "value")
+        f"lora/layer_{index}/{role}": f"layers.{index}.{paths[role]}"
+        for index in range(encoder.depth)
+        for role in roles
+        if role in paths
     }

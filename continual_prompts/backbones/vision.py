@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..utils.devices import send
-from .architectures import role_path, vision_parts
+from .architectures import role_paths, vision_parts
 from .attention import accept_prefixes, prefixed
 from .prompts import Prefix, Prompts, PromptTokens, repeated
 
@@ -34,7 +34,7 @@ class ImageEncoder(nn.Module):
         self.gradient_checkpointing = any(getattr(part, "gradient_checkpointing", False) for part in model.modules())
         self.compiles_layers = False
         self._layer_arguments = (None,) if model.config.model_type.startswith("clip") else ()  # CLIP wants a mask
-        self._paths = {role: role_path(self.layers[0], role) for role in ("norm", "query", "key", "value")}
+        self._paths = role_paths(self.layers[0])
         for layer in self.layers:
             accept_prefixes(layer.get_submodule(self._paths["key"].rpartition(".")[0]))
         self.feature_size = self._probe()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
+from .drift import Drift
 
 
 class TaskFeatures(NamedTuple):
@@ -17,6 +18,7 @@ class TaskFeatures(NamedTuple):
     features: Tensor  # [images, size]
     labels: Tensor  # [images], among all the model's classes
     class_ids: Tensor  # the task's classes; new ones take the next free ids
+    drift: Drift | None = None  # how the task has moved the features of earlier ones
 
     def where(self, keep: Tensor) -> Self:
         return self._replace(features=self.features[keep], labels=self.labels[keep])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors, from_group, into_group
 from .base import Classifier, ClassifierTensors, TaskFeatures
+from .drift import Drift
 from .moments import Moments, pooled_scatter
 
 LEAST_SHRINKAGE = 0.15  # of the pooled covariance towards its mean variance; fewer images get more
@@ -68,8 +70,21 @@ class Gaussians(NamedTuple):
 class Term(NamedTuple):
     """One task's part of the classifier."""
 
-    moments: Lazy[Moments]  # with a row for each of the task's classes
+    moments: Lazy[Moments]  # with a row for each of the task's classes, in the features as the task left them
+    drift: Lazy[Drift | None]  # from the features before the task to those after it
     class_ids: Tensor
+
+    @classmethod
+    def restored(cls, saved: Lazy[Tensors], name: str, class_ids: Tensor) -> Self:
+        def drift(tensors: Tensors) -> Drift | None:
+            parts = from_group("drift", tensors)
+            return Drift(**parts) if parts else None
+
+        return cls(saved.map(lambda tensors: Moments(**from_group(name, tensors))), saved.map(drift), class_ids)
+
+    def tensors(self, name: str) -> Tensors:
+        drift = self.drift.get()
+        return into_group(name, self.moments.get().tensors()) | into_group("drift", drift._asdict() if drift else {})
 
 
 @dataclass(frozen=True)
@@ -105,14 +120,15 @@ class GaussianClassifier(Classifier):
         return self.solution.counts if self.solution else torch.empty(0)
 
     def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
-        learned = self._with_task(task)
+        earlier = _in_newest_features(self.terms, task.drift)
+        learned = self._with_task(earlier, task)
         scores = torch.empty(len(held_out), len(learned.counts()))
         by_class = task.labels[held_out].argsort(stable=True)  # so that no fold takes all of a class's images
         for fold in range(min(FOLDS, len(held_out))):
             places = by_class[fold::FOLDS]
             rows = held_out[places]
             others = torch.ones_like(task.labels, dtype=torch.bool).index_fill(0, rows, False)
-            scores[places] = self._with_task(task.where(others)).scores(task.features[rows])
+            scores[places] = self._with_task(earlier, task.where(others)).scores(task.features[rows])
         return learned, scores
 
     def prefers_prompt(self, plain: Tensor, prompted: Tensor, labels: Tensor, *, is_trusted: bool) -> bool:
@@ -123,37 +139,45 @@ class GaussianClassifier(Classifier):
 
     def regrouped(self, destinations: Tensor) -> Self:
         terms = []
-        for moments, class_ids in self.terms:
+        for moments, drift, class_ids in self.terms:
             class_ids = F.pad(destinations, (1, 0), value=-1)[1 + class_ids]  # what was retired stays so
-            terms.append(Term(Lazy.of(moments.get().without(class_ids < 0)), class_ids))
-        return self._with_terms(terms)
+            terms.append(Term(Lazy.of(moments.get().without(class_ids < 0)), drift, class_ids))
+        return replace(self, terms=tuple(terms), solution=Gaussians.solve(Moments.sum(_in_newest_features(terms))))
 
     def ready(self, device: torch.device) -> Self:
         return replace(self, solution=self.solution and Gaussians(*(part.to(device) for part in self.solution)))
 
     def tensors(self, name: str) -> ClassifierTensors:
-        by_task = [term.moments.map(lambda moments: into_group(name, moments.tensors())) for term in self.terms]
+        by_task = [Lazy(partial(term.tensors, name)) for term in self.terms]
         return ClassifierTensors(into_group(name, self.gaussians._asdict()), Lazy(dict), by_task)
 
     def restored(self, saved: ClassifierTensors, name: str, class_ids: Sequence[Tensor]) -> Self:
-        def moments(tensors: Tensors) -> Moments:
-            return Moments(**from_group(name, tensors))
-
-        terms = tuple(Term(tensors.map(moments), ids) for tensors, ids in zip(saved.by_task, class_ids, strict=True))
+        terms = tuple(Term.restored(tensors, name, ids) for tensors, ids in zip(saved.by_task, class_ids, strict=True))
         solution = Gaussians(*(saved.predicting[f"{name}/{part}"] for part in Gaussians._fields))
         return replace(self, terms=terms, solution=solution)
 
-    def _with_task(self, task: TaskFeatures) -> Self:
+    def _with_task(self, earlier: Sequence[tuple[Moments, Tensor]], task: TaskFeatures) -> Self:
+        """`earlier` are this classifier's terms in the features of `task`."""
         ids, places = task.class_ids.sort()
         own_labels = places[torch.searchsorted(ids, task.labels)]
         moments = Moments.of(F.normalize(task.features), own_labels, len(ids))
         # The main directions are chosen in the whitening that all tasks so far give.
-        whitening, _ = _whitening([*(term.moments.get() for term in self.terms), moments])
-        return self._with_terms([*self.terms, Term(Lazy.of(moments.reduced(whitening)), task.class_ids)])
+        whitening, _ = _whitening([*(moments for moments, _ in earlier), moments])
+        moments = moments.reduced(whitening)
+        term = Term(Lazy.of(moments), Lazy.of(task.drift), task.class_ids)
+        solution = Gaussians.solve(Moments.sum([*earlier, (moments, task.class_ids)]))
+        return replace(self, terms=(*self.terms, term), solution=solution)
 
-    def _with_terms(self, terms: Sequence[Term]) -> Self:
-        total = Moments.sum([(term.moments.get(), term.class_ids) for term in terms])
-        return replace(self, terms=tuple(terms), solution=Gaussians.solve(total))
+
+def _in_newest_features(terms: Sequence[Term], drift: Drift | None = None) -> list[tuple[Moments, Tensor]]:
+    """Each term's moments and class ids, after the drifts of all later terms and then a last `drift`."""
+    moved = []
+    for term in reversed(terms):
+        moments = term.moments.get()
+        moved.append((moments.moved(drift) if drift else moments, term.class_ids))
+        if own_drift := term.drift.get():
+            drift = own_drift.then(drift) if drift else own_drift
+    return moved[::-1]
 
 
 def _whitening(terms: Sequence[Moments]) -> tuple[Tensor, float]:

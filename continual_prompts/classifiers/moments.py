@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..utils.tensors import Tensors
 from .class_sums import from_triangle, sum_by_class, to_triangle
+from .drift import Drift
 
 DIRECTIONS = 8  # of each class's scatter
 CHUNK_ROWS = 8192  # are decomposed at a time, which bounds the memory
@@ -83,6 +84,16 @@ class Moments(NamedTuple):
         main = self.main_directions(whitening)
         is_spanned = torch.arange(main.shape[1]) < (self.counts - 1).unsqueeze(1)
         return self._replace(directions=main[is_spanned], owners=is_spanned.nonzero()[:, 0].contiguous())
+
+    def moved(self, drift: Drift) -> Self:
+        """The moments that the same images have after `drift`."""
+        matrix = drift.matrix
+        if self.scatter.ndim == 1:
+            scatter = to_triangle(matrix.T @ from_triangle(self.scatter, len(matrix)) @ matrix)
+        else:
+            scatter = self.scatter @ matrix
+        means = self.means @ matrix + drift.shift
+        return self._replace(means=means, directions=self.directions @ matrix, scatter=scatter)
 
     def without(self, retired: Tensor) -> Self:
         """Less the classes in the mask `retired`. Their share of the scatter stays, unless no other class has one."""

@@ -23,15 +23,16 @@ class TwoPassClassifier:
 
     Attributes:
         first: Reads the query: a feature that is made the same way for every image, so that all classes compete fairly.
-        second: Knows each class under its own task's prompt. None for a method that does not prompt images.
-        query_is_prompted: Whether the first task's prompt makes the query.
+        second: Knows each class under its own task's prompt. None where tasks have no image prompts of their own.
+        query_task: The task under which queries are encoded: the first, or the last that adapted the features.
+            None for no task's prompt.
         scale: Turns scores into logits.
         evidence: What the scale is fitted to.
     """
 
     first: Classifier
     second: Classifier | None
-    query_is_prompted: bool = False
+    query_task: int | None = None
     scale: float = 1.0
     evidence: Lazy[Tensor] = field(default_factory=lambda: Lazy(calibration.no_evidence))
 
@@ -51,7 +52,7 @@ class TwoPassClassifier:
         is_trusted = bool(counts.sum() >= TRUSTED_FIRST_TASK) and len(counts) > 1
         if (plain.labels.bincount()[plain.labels] > 1).sum() < LEAST_HELD_OUT_IMAGES:  # too few to tell
             keeps_prompt = is_trusted or self.second.trusts_first_prompt  # a correction must not change the features
-            return replace(self, first=self.second, query_is_prompted=True) if keeps_prompt else self
+            return replace(self, first=self.second, query_task=0) if keeps_prompt else self
         rows = _held_out_rows(self.first, plain)
         _, plain_scores = self.first.learn(plain, rows)
         _, prompted_scores = self.second.learn(prompted, rows)
@@ -59,7 +60,7 @@ class TwoPassClassifier:
             return self
         # The evidence is of the plain features. It now counts only for as long as there is no other.
         evidence = calibration.faded(self.evidence.get(), 1e-9)
-        return replace(self, first=self.second, query_is_prompted=True, evidence=Lazy.of(evidence))
+        return replace(self, first=self.second, query_task=0, evidence=Lazy.of(evidence))
 
     def learn(self, queries: TaskFeatures, prompted: TaskFeatures | None) -> Self:
         """The classifier that also knows a task, from its queries and from its features under its own prompt."""
@@ -83,14 +84,16 @@ class TwoPassClassifier:
     def ready(self, device: torch.device, tasks: int) -> Self:
         """A copy that predicts on `device`, and is for nothing else. It has learned so many `tasks`."""
         if tasks == 1 and self.second and self.second.trusts_first_prompt:
-            return replace(self, first=self.second.ready(device), second=None, query_is_prompted=True)
+            return replace(self, first=self.second.ready(device), second=None, query_task=0)
         return replace(self, first=self.first.ready(device), second=self.second and self.second.ready(device))
 
     def tensors(self) -> ClassifierTensors:
         parts = [self.first.tensors("first"), *([self.second.tensors("second")] if self.second else [])]
         predicting = {"scale": torch.tensor(self.scale)}
-        if self.query_is_prompted:
+        if self.query_task is not None:
             predicting["query_is_prompted"] = torch.tensor(True)
+        if self.query_task:
+            predicting["query_task"] = torch.tensor(self.query_task)
         for part in parts:
             predicting |= part.predicting
         evidence = self.evidence.map(lambda evidence: {"evidence": evidence})
@@ -101,10 +104,11 @@ class TwoPassClassifier:
     def restored(self, saved: ClassifierTensors, class_ids: Sequence[Tensor]) -> Self:
         """A classifier with these settings and the `saved` state. `class_ids` has each task's classes."""
         first = self.first.restored(saved, "first", class_ids)
+        is_prompted = "query_is_prompted" in saved.predicting
         return type(self)(
             first=first,
             second=self.second and self.second.restored(saved, "second", class_ids),
-            query_is_prompted="query_is_prompted" in saved.predicting,
+            query_task=int(saved.predicting.get("query_task", 0)) if is_prompted else None,
             scale=saved.predicting["scale"].item(),
             evidence=saved.learning.map(lambda tensors: calibration.by_class(tensors["evidence"], first)),
         )

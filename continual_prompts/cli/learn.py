@@ -9,6 +9,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from ..adaptation import EXPLANATIONS
 from ..backbones.identity import load_base
 from ..data.labelled import LabelledImages
 from ..data.names import refuse_lookalikes
@@ -135,6 +136,8 @@ def _show_report(
         outcome = f"Nothing is new: all {report.known_images} images are known under these labels, so nothing changed."
     elif report.known_images:
         outcome += f" {report.known_images} more were repeats of known images, and did not count again."
+    if report.adaptation:
+        outcome += f" {EXPLANATIONS[report.adaptation]}"
     counts = f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."
     if options.format == "csv" and not report.images:  # which has no place for a sentence
         logger.warning("%s", outcome)

@@ -1,7 +1,8 @@
 """Passes over a set of labelled images."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -65,3 +66,9 @@ class TaskData(TaskImages):
 
     queries: Tensor  # [images, feature size]: the one feature that is kept of each, for one task
     is_new: Tensor  # [images]: False for one that was learned under its label before, and must not count again
+
+    def where(self, keep: Tensor) -> Self:
+        """The images in the mask `keep`."""
+        images = self.images.where(keep.tolist())
+        labels = self.labels[keep]
+        return replace(self, images=images, labels=labels, queries=self.queries[keep], is_new=self.is_new[keep])

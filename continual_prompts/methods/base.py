@@ -24,6 +24,8 @@ from .config import MethodConfig, Recipe
 
 Config = TypeVar("Config", bound=MethodConfig)
 
+LEAST_ADAPTING_IMAGES = 32  # with fewer, neither the drift nor the gain can be measured
+
 
 class Batch(NamedTuple):
     pixel_values: Tensor | None  # None if the learner needs only the queries
@@ -86,14 +88,17 @@ class Method(nn.Module, ABC, Generic[Config]):
         self.backbone = backbone
         if config.lora_rank and has_adapter(backbone.image):
             raise ValueError("The base model has an adapter already. Call its merge_and_unload(), or set lora_rank=0.")
+        config.adapt_every_task = bool(config.adapt_every_task)
+        if config.adapt_every_task and not (config.lora_rank or self.prompts_images):
+            raise ValueError("adapt_every_task needs something that can change the features. Set lora_rank=8.")
         self.cache: FeatureCache | None = None
         self._show(ModelState(), None)
 
     def with_state(self, state: ModelState, open_task: Task | None = None) -> Self:
         """A copy of this method that shows `state`."""
         method = shallow_copy(self)
-        if _first_tensors(state) is not _first_tensors(self.state) or self.open_task:
-            method.backbone = self.backbone.with_frozen_lora(_first_tensors(state) or {})
+        if list(map(id, state.loras)) != list(map(id, self.state.loras)) or self.open_task:
+            method.backbone = self.backbone.with_frozen_loras(state.loras)
         method._show(state, open_task)
         return method
 
@@ -122,9 +127,15 @@ class Method(nn.Module, ABC, Generic[Config]):
     def recipe(self) -> Recipe:
         return Recipe(max_steps=2000)
 
+    def adapts_features(self, task: Task) -> bool:
+        """Whether `task` may change the features. It needs classes to tell apart, and perhaps images to hold out."""
+        classes = len(task.class_names)
+        if self.config.adapt_every_task:
+            return classes > 1 and task.images >= max(LEAST_ADAPTING_IMAGES, 2 * classes)
+        return classes > 1 and task.index == 0
+
     def trains_lora(self, task: Task) -> bool:
-        """Only the first task may, and only if it has classes to tell apart."""
-        return bool(self.config.lora_rank) and task.index == 0 and len(task.class_names) > 1
+        return bool(self.config.lora_rank) and self.adapts_features(task)
 
     def check_task(self, task: Task) -> None:
         """Raise a `ValueError` if the task cannot be learned. No image has been encoded yet."""
@@ -144,6 +155,10 @@ class Method(nn.Module, ABC, Generic[Config]):
     def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
         """Each image's feature under the prompt of its entry in `tasks`, or with no prompt."""
         return self.backbone.image(pixel_values)
+
+    def damped(self, tensors: Tensors, share: float) -> Tensors:
+        """With `adapt_every_task`: a task's `tensors`, changed so that they move the features only `share` as far."""
+        return tensors
 
     def reconsider(self, queries: Tensor, logits: Tensor) -> Tensor:
         """A second opinion on images of which the statistics are unsure, if the method has one."""
@@ -227,8 +242,3 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     def _by_class(self, numbers: Mapping[str, int]) -> Tensor:
         return send(torch.tensor([numbers[name] for name in self.class_names], dtype=torch.long), self.backbone.device)
-
-
-def _first_tensors(state: ModelState) -> Tensors | None:
-    """The first task's, among which is the LoRA."""
-    return state.task_tensors[0] if state.tasks else None

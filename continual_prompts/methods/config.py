@@ -27,7 +27,9 @@ class MethodConfig(Settings):
         image_size: The edge of the backbone's input in pixels. By default, the processor's output size.
         center_crop: By default a wide or tall image keeps its whole length, and only the processor's margin is cut.
             True cuts out the centre square as the processor does, and False resizes the whole frame.
-        lora_rank: Above 0, a LoRA of this rank is trained with the first task and frozen afterwards.
+        lora_rank: Above 0, a LoRA of this rank adapts the backbone to your images.
+        adapt_every_task: Whether every task adapts the features, while earlier classes' statistics follow them.
+            Otherwise only the first task trains a LoRA. It needs classifier="gaussian", and is RainbowPrompt's default.
         classifier: "paper" is the method's own. "gaussian" and "statistics", a ridge regression, choose among all
             classes from class statistics, and take the next three settings.
         priors: "uniform" treats all classes as equally likely, and "empirical" favours those with more images.
@@ -41,6 +43,7 @@ class MethodConfig(Settings):
     image_size: Count | None = None
     center_crop: bool | None = None
     lora_rank: Index | None = 0
+    adapt_every_task: bool | None = None
     classifier: Classifier = "paper"
     priors: Literal["uniform", "empirical"] = "uniform"
     projection_size: Index | None = None
@@ -51,6 +54,8 @@ class MethodConfig(Settings):
         super().__post_init__()
         if is_unchosen:
             self.classifier = BEST_CLASSIFIER if self.projection_size is None else "statistics"
+        if self.adapt_every_task and self.classifier != "gaussian":
+            raise ValueError('adapt_every_task needs classifier="gaussian": no other can follow features that move.')
 
     @property
     def uses_own_classifier(self) -> bool:

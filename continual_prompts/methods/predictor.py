@@ -54,11 +54,15 @@ class Predictor(nn.Module):
             logits = logits.index_copy(0, unsure, second_opinions)
         return {"logits": logits}
 
+    def queries(self, pixel_values: Tensor) -> Tensor:
+        """The features that the first pass classifies."""
+        task = None if self.classifier is None else self.classifier.query_task
+        return self.method.features(pixel_values, None if task is None else same_task(pixel_values, task))
+
     def first_pass(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         """The queries, and their logits."""
         assert self.classifier is not None
-        tasks = same_task(pixel_values, 0) if self.classifier.query_is_prompted else None
-        queries = self.method.features(pixel_values, tasks)
+        queries = self.queries(pixel_values)
         return queries, self.classifier.logits(self.classifier.first, queries)
 
     def is_unsure(self, logits: Tensor) -> Tensor:
@@ -86,7 +90,8 @@ def empty_state(method: Method[Any]) -> ModelState:
         if config.projection_size is None:
             config.projection_size = min(8 * size, 4096)
         classifier = RidgeClassifier(random_signs(size, config.projection_size), uniform_priors)
-    return ModelState(classifier=TwoPassClassifier(classifier, classifier if method.prompts_images else None))
+    has_task_prompts = method.prompts_images and not config.adapt_every_task
+    return ModelState(classifier=TwoPassClassifier(classifier, classifier if has_task_prompts else None))
 
 
 def same_task(pixel_values: Tensor, index: int) -> Tensor:

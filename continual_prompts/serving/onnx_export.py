@@ -30,7 +30,7 @@ class _Graph(nn.Module):
         if predictor.classifier is None:
             return predictor.classify(pixel_values)["logits"]
         queries, logits = predictor.first_pass(pixel_values)
-        if predictor.method.config.second_pass_threshold == 0:
+        if predictor.classifier.second is None or predictor.method.config.second_pass_threshold == 0:
             return logits
         # No batch may be empty, so the least sure image always takes the second pass, and may then discard it.
         unsure = predictor.is_unsure(logits)

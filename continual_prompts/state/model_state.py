@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from ..backbones.lora import has_lora
 from ..classifiers.two_pass import TwoPassClassifier
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
@@ -48,6 +49,11 @@ class ModelState:
     @cached_property
     def task_tensors(self) -> tuple[Tensors, ...]:
         return tuple(entry.tensors for entry in self.finished if entry.task.class_names)
+
+    @cached_property
+    def loras(self) -> tuple[Tensors, ...]:
+        """The tensors of the tasks that left a LoRA."""
+        return tuple(filter(has_lora, self.task_tensors))
 
     @property
     def task_names(self) -> list[str]:

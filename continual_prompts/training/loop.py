@@ -33,9 +33,9 @@ class _Objective(nn.Module):
         self.device = active.data.device
         self.dtype = dtype
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensors]:
+    def forward(self, batch: Batch, earlier_features: Tensor) -> tuple[Tensor, Tensors]:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            _, losses = self.run_task(batch)
+            _, losses = self.run_task(batch, earlier_features)
         # Distributed training waits for every parameter's gradient, so the unused ones get zeros.
         unused = sum(parameter.flatten()[0] for parameter in self.parameters())
         return sum_losses(losses) + 0 * unused, losses
@@ -51,7 +51,7 @@ class TrainingLoop:
         self.recipe = recipe = config.applied_to(active.method.recipe)
         accumulation = config.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
         self.steps = Steps(active, config.seed, recipe.batch_size, accumulation, recipe.augmentation)
-        self.step_count = config.step_count(recipe, len(active.data), self.steps.images_per_step)
+        self.step_count = config.step_count(recipe, len(active.training_data), self.steps.images_per_step)
         self.dtype = training_dtype(config.precision, accelerator.mixed_precision, device)
         scale = self.steps.images_per_step / recipe.rate_batch_size if recipe.rate_batch_size else 1
         groups = active.trainable.parameter_groups(scale * recipe.learning_rate, config.lora_learning_rate)
@@ -101,7 +101,7 @@ class TrainingLoop:
                 seeded(*self.steps.key, "step", step),
                 nullcontext() if part is parts[-1] else accelerator.no_sync(objective),
             ):
-                loss, losses = objective(part.batch)
+                loss, losses = objective(part.batch, part.earlier_features)
                 # The weights already make a mean over the step's images, so undo Accelerate's two averagings.
                 loss = loss * part.weight * self.processes.size * accelerator.gradient_accumulation_steps
                 accelerator.backward(loss if scaler is accelerator.scaler else scaler.scale(loss))

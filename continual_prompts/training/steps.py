@@ -25,7 +25,12 @@ class Part(NamedTuple):
     """One forward pass of a step."""
 
     batch: Batch
+    earlier_features: Tensor  # its images' queries, from before the task
     weight: float  # its share of the step's images
+
+    def to(self, device: torch.device) -> "Part":
+        batch = Batch(*(None if tensor is None else send(tensor, device) for tensor in self.batch))
+        return Part(batch, send(self.earlier_features, device), self.weight)
 
 
 @contextmanager
@@ -40,9 +45,9 @@ class Steps:
     def __init__(
         self, active: ActiveTask, seed: int, batch_size: int, accumulation: int, augmentation: Augmentation
     ) -> None:
-        self.data = active.data
+        self.data = active.training_data
         self.key = (seed, active.task.index)
-        self.labels = active.own_labels(active.data.labels).cpu()
+        self.labels = active.own_labels(self.data.labels).cpu()
         self.reads_pixels = active.reads_pixels or augmentation != "none"
         self.accumulation = accumulation
         self.augmentation = augmentation
@@ -51,7 +56,7 @@ class Steps:
     def between(self, start: int, stop: int) -> Iterator[list[Part]]:
         """This process's parts of each step."""
         for parts in in_threads(self._load, self._rows(start, stop)):
-            yield [Part(Batch(*(_to(tensor, self.data.device) for tensor in batch)), weight) for batch, weight in parts]
+            yield [part.to(self.data.device) for part in parts]
 
     def _rows(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
         # An epoch's steps are equally full: a last step of one image would move the weights as far as any other.
@@ -67,8 +72,11 @@ class Steps:
         epoch, rows = step
         own = rows[list(self.data.processes.shard(len(rows)))]
         shares = (Processes(index, self.accumulation).shard(len(own)) for index in range(self.accumulation))
-        parts = [Part(self._batch(epoch, own[list(share)]), len(share) / len(rows)) for share in shares if share]
-        return parts or [Part(self._batch(epoch, rows[:1]), 0.0)]  # a process without images still joins the step
+        parts = [self._part(epoch, own[list(share)], len(share) / len(rows)) for share in shares if share]
+        return parts or [self._part(epoch, rows[:1], 0.0)]  # a process without images still joins the step
+
+    def _part(self, epoch: int, rows: Tensor, weight: float) -> Part:
+        return Part(self._batch(epoch, rows), self.data.queries[rows], weight)
 
     def _batch(self, epoch: int, rows: Tensor) -> Batch:
         draws = torch.tensor([_random(*self.key, "draw", epoch, row).random() for row in rows.tolist()])
@@ -84,7 +92,3 @@ class Steps:
 
 def _random(*keys: object) -> random.Random:
     return random.Random(repr(keys))
-
-
-def _to(tensor: Tensor | None, device: torch.device) -> Tensor | None:
-    return None if tensor is None else send(tensor, device)

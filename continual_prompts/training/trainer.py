@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator
 
 from ..active_task import ActiveTask, name_for_task, with_empty_task
+from ..adaptation import Outcome
 from ..data.labelled import LabelledImages
 from ..data.sources import EVALUATION_SPLITS, load_images
 from ..methods.cache import FeatureCache
@@ -34,6 +35,7 @@ class TaskReport:
     seconds: float
     losses: dict[str, float]  # means over the last steps
     known_images: int = 0  # that had been learned under the same label, and did not count again
+    adaptation: Outcome | None = None  # what became of the features, in a model that adapts to every task
 
 
 class ContinualTrainer:
@@ -64,8 +66,9 @@ class ContinualTrainer:
             if len(new_images) == 0:
                 after = with_empty_task(before, name, images)
                 losses: dict[str, float] = {}
+                outcome = None
             else:
-                after, losses = self._learn(images_to_train_on(images, before), name)
+                after, losses, outcome = self._learn(images_to_train_on(images, before), name)
             self.model.commit(after)
         known_classes = set(before.class_names)
         return TaskReport(
@@ -77,6 +80,7 @@ class ContinualTrainer:
             seconds=time.perf_counter() - started,
             losses=losses,
             known_images=len(images) - len(new_images),
+            adaptation=outcome,
         )
 
     def evaluate(self, data: Any, classes: Sequence[str] | None = None) -> EvaluationReport:
@@ -95,8 +99,8 @@ class ContinualTrainer:
             model.measurements = {predictor.state.history: measurement}
         return report
 
-    def _learn(self, images: LabelledImages, name: str) -> tuple[ModelState, dict[str, float]]:
-        """The model's state after the task, and the last losses."""
+    def _learn(self, images: LabelledImages, name: str) -> tuple[ModelState, dict[str, float], Outcome | None]:
+        """The model's state after the task, the last losses, and what became of the features."""
         config = replace(self.config)  # checked again, since it may have been edited
         method = self.model.method
         key = (config.seed, len(method.state.tasks))
@@ -105,7 +109,8 @@ class ContinualTrainer:
         loop = TrainingLoop(active, config, self.accelerator) if active.trains else None
         losses = loop.run() if loop else {}
         with seeded(*key, "end"):
-            return active.finish(images, steps=loop.step_count if loop else 0), losses
+            after = active.finish(images, steps=loop.step_count if loop else 0)
+        return after, losses, active.outcome
 
     def _cache(self, state: ModelState) -> FeatureCache | None:
         if torch.is_autocast_enabled(self.model.device.type):

@@ -116,7 +116,7 @@ def run_method(options, base, train, test, seed):
     if not options.final_only:
         result["forgetting"] = forgetting(matrix)
     if model.state.classifier:
-        result["query_is_prompted"] = model.state.classifier.query_is_prompted
+        result["query_task"] = model.state.classifier.query_task
         for threshold in (0.0, 1.0):  # never and always a second pass
             model.config.second_pass_threshold = threshold
             logits[f"threshold_{threshold:.0f}"] = logits_of(model, test, cache)["logits"]

@@ -11,6 +11,7 @@ class RainbowPromptConfig(MethodConfig):
 
     Attributes:
         lora_rank: By default 8, but 0 with classifier="paper" or a base model that has an adapter of its own.
+        adapt_every_task: By default true with classifier="gaussian". One prompt then serves every image.
         prompt_length: L_p, the rows of a prompt. Half are keys and half are values.
         projection_dim: D_p, the width in which prompts attend to each other.
         alignment_dim: D_n, the width of the alignment network.

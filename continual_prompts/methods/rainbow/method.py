@@ -1,5 +1,6 @@
 """RainbowPrompt from task to task: what is stored, and how it predicts."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
     def __init__(self, config: RainbowPromptConfig, backbone: Backbone) -> None:
         if config.lora_rank is None:
             config.lora_rank = 0 if config.uses_own_classifier or has_adapter(backbone.image) else 8
+        if config.adapt_every_task is None:
+            config.adapt_every_task = config.classifier == "gaussian"
         if config.patch_dropout is None:
             config.patch_dropout = 0.0 if config.uses_own_classifier else 0.5
         super().__init__(config, backbone)
@@ -46,6 +49,9 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
     def recipe(self) -> Recipe:
         if self.config.uses_own_classifier:
             return Recipe(epochs=20, learning_rate=0.00375)  # as long and as fast as the authors'
+        if self.config.adapt_every_task:
+            is_first = self._query_task is None  # its change is kept whole, so it is worth more steps
+            return Recipe(min_steps=30 if is_first else 15, max_steps=2000, wanted_steps=128 if is_first else 0)
         # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
         if self.task_tensors:
             return Recipe(epochs=2, min_steps=15, max_steps=1000)
@@ -57,7 +63,10 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         config = self.config
         no_prompts = torch.empty(self.depth, 0, config.prompt_length, self.width)
         head = LinearHead(len(task.class_names), self.width) if config.uses_own_classifier else CosineHead(task, data)
-        return RainbowLearner(config, self._evolver(), self.memory.get("base_prompts", no_prompts), data.queries, head)
+        earlier_prompts = self.memory.get("base_prompts", no_prompts)
+        if self._query_task is not None:  # other layers would move the features at a stroke
+            config = replace(config, layers=self.stacked("gates")[self._query_task].nonzero().flatten().tolist())
+        return RainbowLearner(config, self._evolver(), earlier_prompts, data.queries, head)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         gates = torch.zeros(1, self.depth, dtype=torch.bool)
@@ -76,6 +85,12 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
             tensors |= {"key": learner.embedding.unsqueeze(0), **learner.head.state_dict(prefix="head/")}
         return tensors
 
+    def damped(self, tensors: Tensors, share: float) -> Tensors:
+        if self._query_task is None:
+            return tensors
+        earlier = self.stacked("prompt")[self._query_task, None]
+        return tensors | {"prompt": earlier.lerp(tensors["prompt"], share)}
+
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
         prompts = self.stacked("prompt")[tasks]
         log_gates = self.stacked("gates")[tasks].float().log()
@@ -92,6 +107,12 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         prompt = self.stacked("prompt")[task.index]
         gates = self.stacked("gates")[task.index]
         return {"gates": gates.tolist(), "diversity": torch.linalg.matrix_norm(prompt[-1], "nuc").item()}  # figure 2
+
+    @property
+    def _query_task(self) -> int | None:
+        """With `adapt_every_task`, the task whose prompt serves every image so far."""
+        classifier = self.state.classifier
+        return classifier.query_task if classifier and self.config.adapt_every_task else None
 
     def _evolver(self) -> Evolver:
         evolver = Evolver(self.depth, self.width, self.config)
