@@ -122,6 +122,12 @@ class ActiveTask(nn.Module):
         return self.trainable.learner is not None
 
     @property
+    def is_worth_training(self) -> bool:
+        """An image prompt would go unused where the task is too small to adapt the features."""
+        is_too_small = self.method.config.adapt_every_task and self.adaptation is None
+        return self.trains and not (is_too_small and self.method.prompts_images)
+
+    @property
     def reads_pixels(self) -> bool:
         return self.learner.reads_pixels or len(self.trainable.lora) > 0
 

@@ -52,12 +52,16 @@ class Adaptation:
         return self.distillation * (1 - F.cosine_similarity(features, earlier)).mean()
 
 
+def held_out_count(images: int, classes: int) -> int:
+    least, most = HELD_OUT_RANGE
+    return min(max(round(HELD_OUT_SHARE * images), least), most, images - classes)
+
+
 def held_out_images(labels: Tensor) -> Tensor:
     """A mask of the images that do not train, but judge the result. They are spread evenly over the classes."""
     ordered, rows = labels.sort(stable=True)
     spare = rows[1:][ordered[1:] == ordered[:-1]]  # each class keeps its first image
-    least, most = HELD_OUT_RANGE
-    count = min(max(round(HELD_OUT_SHARE * len(labels)), least), most, len(spare))
+    count = held_out_count(len(labels), len(labels.unique()))
     places = (torch.arange(count) + 0.5) * len(spare) / max(1, count)
     return torch.zeros_like(labels, dtype=torch.bool).index_fill(0, spare[places.long()], True)
 

@@ -325,15 +325,14 @@ class AutoContinualModel:
 
 
 def get_continual_model(model: nn.Module, config: MethodConfig, processor: Any = None) -> ContinualModel:
-    """Wrap a ViT, Dinov2 or CLIP model, which stays unchanged. `processor` defaults to the model's own."""
+    """Wrap an image encoder of transformers, which stays unchanged. `processor` defaults to the model's own."""
     method = _build_method(model, config)
     backbone = method.backbone
     processor = load_processor(backbone.name, backbone.revision) if processor is None else processor
     if method.reads_text:
         backbone.text.set_tokenizer(load_tokenizer(processor, backbone.name, backbone.revision))
     preprocessing = Preprocessing.from_processor(processor, config.image_size, config.center_crop)
-    if preprocessing.size < backbone.image.patch_size:
-        raise ValueError(f"image_size must be at least {backbone.image.patch_size}, the size of one patch.")
+    backbone.image.check_size(preprocessing.size)
     method.config.image_size = preprocessing.size
     return ContinualModel(method, preprocessing)
 

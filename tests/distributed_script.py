@@ -14,10 +14,12 @@ from continual_prompts.training.loop import TrainingLoop
 
 from . import tiny
 
+VARIANTS = tiny.variants() | {"rainbow-adapting": ("rainbow", {"adapt_every_task": True})}
+
 
 def learn_and_measure(variant, accelerator, **training):
     """Steps of 4 images. The sizes are odd, and the last task leaves one of two processes without any image."""
-    method, settings = tiny.variants()[variant]
+    method, settings = VARIANTS[variant]
     model = tiny.make_model(method, **settings)
     parts = 2 // accelerator.num_processes  # one process splits a step as two do, since a loss may compare images
     config = TrainingConfig(epochs=2, batch_size=2, gradient_accumulation_steps=parts, precision="fp32", **training)
@@ -55,7 +57,7 @@ if __name__ == "__main__":
     accelerator, results = Accelerator(cpu=True), {}
     own = Path(sys.argv[1], f"rank-{accelerator.process_index}")  # as if each had a disk of its own
     own.mkdir()
-    for variant in tiny.variants():
+    for variant in VARIANTS:
         model, results[variant] = learn_and_measure(variant, accelerator)
         model.save_pretrained(own / variant)
     results["resumed"] = resume_after_interruption(accelerator, own / "checkpoints")

@@ -32,6 +32,10 @@ def always_helps(monkeypatch):
     monkeypatch.setattr(active_task, "helps", lambda before, after, labels: True)
 
 
+def adapting_model(**settings):
+    return tiny.make_model(adapt_every_task=None, **settings)  # the library's default
+
+
 def teach(model, tasks, count=IMAGES, **settings):
     trainer = trainer_for(model, **{"lora_learning_rate": 0.01, **settings})
     return [trainer.train_task(tiny.dataset(names, count)).adaptation for names in tasks]
@@ -58,7 +62,7 @@ def test_the_drift_is_scikit_learns_ridge_regression_of_the_change(count):
     before, _ = clusters(0, count=count)
     after, _ = clusters(1, count=count)
     others, _ = clusters(2)
-    expected = others + Ridge(drift.PENALTY).fit(before, after - before).predict(others)
+    expected = others + torch.from_numpy(Ridge(drift.PENALTY).fit(before, after - before).predict(others))
     fitted = Drift.fit(3 * before, 5 * after)
     assert_close(others @ fitted.matrix + fitted.shift, expected.float(), atol=1e-4, rtol=0)
 
@@ -114,7 +118,7 @@ def test_cleaner_features_help_and_noisier_or_memorised_ones_do_not():
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 0}], ids=["both", "prompts-alone"])
 def test_each_task_moves_the_features_and_old_means_follow(settings, always_helps):
-    model = tiny.make_model(**settings)
+    model = adapting_model(**settings)
     old_images = tiny.pictures("ant", IMAGES)
     assert teach(model, TASKS[:1]) == ["adapted"]
     start = F.normalize(features(model, old_images)).mean(dim=0)
@@ -141,7 +145,7 @@ def test_the_weights_are_the_bases_plus_every_tasks_lora(always_helps):
 
 
 def test_predicting_takes_one_pass_however_unsure(always_helps):
-    model = tiny.make_model(second_pass_threshold=1)
+    model = adapting_model(second_pass_threshold=1)
     teach(model, TASKS)
     with model.method.backbone.recording_features() as passes:
         probe(model)
@@ -150,16 +154,18 @@ def test_predicting_takes_one_pass_however_unsure(always_helps):
 
 @pytest.mark.parametrize(("names", "count"), [(["dog", "eel"], 15), (["dog"], 40), ([*map(str, range(40))], 1)])
 def test_a_task_that_is_too_small_leaves_the_features(names, count, always_helps):
-    model = tiny.make_model()
+    model = adapting_model()
     teach(model, TASKS[:1])
     before = features(model)
+    steps = model.state.steps_taken
     assert teach(model, [names], count) == ["too small"]
+    assert model.state.steps_taken == steps  # nothing would have come of training
     assert torch.equal(features(model), before)
     assert model.class_names == [*TASKS[0], *names]
 
 
 def test_a_task_that_harms_its_held_out_images_leaves_the_features():
-    model = tiny.make_model()
+    model = adapting_model()
     before = features(model)
     assert teach(model, TASKS[:1], lora_learning_rate=3.0) == ["no gain"]
     assert torch.equal(features(model), before)
@@ -170,7 +176,7 @@ def test_a_task_that_harms_its_held_out_images_leaves_the_features():
 def test_the_command_says_what_became_of_the_features(tmp_path, base_folders, capsys):
     model = str(tmp_path / "model")
     small = str(tiny.write_folder(tmp_path / "small", TASKS[0], 2))
-    assert main(["learn", model, small, "--base", base_folders["vit"], "--steps", "1"]) == 0
+    assert main(["learn", model, small, "--base", base_folders["vit"], "--epochs", "1"]) == 0
     assert "too small to adapt the features" in capsys.readouterr().out
     large = str(tiny.write_folder(tmp_path / "large", TASKS[1], IMAGES))
     assert main(["learn", model, large, "--format", "json"]) == 0
@@ -178,7 +184,7 @@ def test_the_command_says_what_became_of_the_features(tmp_path, base_folders, ca
 
 
 def test_saving_undoing_and_exporting(always_helps, tmp_path):
-    model = tiny.make_model()
+    model = adapting_model()
     teach(model, TASKS[:2])
     model.save_pretrained(tmp_path / "model")
     written = files_in(tmp_path / "model" / "tasks") | files_in(tmp_path / "model" / "statistics")
@@ -200,7 +206,7 @@ def test_saving_undoing_and_exporting(always_helps, tmp_path):
 
 
 def test_a_retired_tasks_drift_still_counts(always_helps):
-    model = tiny.make_model()
+    model = adapting_model()
     teach(model, TASKS)
     before = features(model)
     for name in TASKS[1]:
@@ -210,7 +216,7 @@ def test_a_retired_tasks_drift_still_counts(always_helps):
 
 
 def test_evaluation_does_not_reuse_features_that_have_moved(always_helps):
-    model = tiny.make_model()
+    model = adapting_model()
     trainer = trainer_for(model, lora_learning_rate=0.05)
     for names in TASKS:
         trainer.train_task(tiny.dataset(names, IMAGES))
@@ -219,7 +225,7 @@ def test_evaluation_does_not_reuse_features_that_have_moved(always_helps):
 
 
 def test_a_resumed_later_task_ends_like_an_uninterrupted_one(always_helps, tmp_path, monkeypatch):
-    expected = tiny.make_model()
+    expected = adapting_model()
     teach(expected, TASKS[:1])
     resumed = copy.deepcopy(expected)
     teach(expected, TASKS[1:2])
@@ -232,7 +238,7 @@ def test_a_resumed_later_task_ends_like_an_uninterrupted_one(always_helps, tmp_p
 
 
 def test_ones_own_loop_adapts_and_distils(always_helps):
-    model = tiny.make_model(patch_dropout=0)
+    model = adapting_model(patch_dropout=0)
     teach(model, TASKS[:1])
     before = features(model)
     data = tiny.dataset(TASKS[1], IMAGES)
@@ -262,9 +268,9 @@ def test_any_method_with_a_lora_can_adapt(method, always_helps):
 
 
 def test_only_the_gaussian_classifier_adapts():
-    assert tiny.make_model().config.adapt_every_task
+    assert adapting_model().config.adapt_every_task
     for classifier in ("paper", "statistics"):
-        assert tiny.make_model(classifier=classifier).config.adapt_every_task is False
+        assert adapting_model(classifier=classifier).config.adapt_every_task is False
         with pytest.raises(ValueError, match='needs classifier="gaussian"'):
             RainbowPromptConfig(classifier=classifier, adapt_every_task=True)
     with pytest.raises(ValueError, match="Set lora_rank"):

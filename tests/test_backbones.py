@@ -1,9 +1,11 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from PIL import Image
 from torch.testing import assert_close
 
 from continual_prompts import AutoContinualModel, ContinualModel, SimpleCILConfig, get_continual_model
@@ -11,10 +13,13 @@ from continual_prompts.backbones import Backbone, Prefix, vision
 from continual_prompts.backbones.architectures import role_paths
 from continual_prompts.backbones.attention import prefixed
 from continual_prompts.backbones.linear import speed_up_linears
+from continual_prompts.data.preprocessing import Preprocessing
+from continual_prompts.methods.registry import METHODS
+from continual_prompts.serving.grad_cam import grad_cams
 
 from . import tiny
 
-KINDS = ["vit", "dinov2", "clip"]
+KINDS = ["vit", "deit", "dinov2", "registers", "dinov3", "clip", "siglip"]
 PIXELS = torch.randn(3, 3, tiny.SIZE, tiny.SIZE, generator=torch.Generator().manual_seed(0))
 
 
@@ -25,7 +30,7 @@ def encoder_of(base):
 def stock_features(model, pixels=PIXELS):
     if hasattr(model, "vision_model"):
         return model.vision_model(pixels, interpolate_pos_encoding=True).pooler_output
-    options = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
+    options = {"interpolate_pos_encoding": True} if model.config.model_type in ("vit", "deit") else {}
     return model(pixels, **options).last_hidden_state[:, 0]
 
 
@@ -42,10 +47,17 @@ def test_unprompted_features_are_the_stock_models(kind, size):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_prefixed_attention_equals_attention_by_hand(kind):
-    encoder = encoder_of(tiny.make_base(kind))
-    layer, hidden, gates = encoder.layers[1], torch.randn(3, 5, 24), torch.tensor([1.0, 0.3, 0.0])
+    base = tiny.make_base(kind)
+    layer, hidden, gates = encoder_of(base).layers[1], torch.randn(3, 5, 24), torch.tensor([1.0, 0.3, 0.0])
     prefix = random_prefix(log_gate=gates.log())
     query, key, value = (layer.get_submodule(role_paths(layer)[role])(hidden) for role in ("query", "key", "value"))
+    options = {}
+    if kind == "dinov3":  # its four patches turn, and neither its class token nor a prefix does
+        cos, sin = options["position_embeddings"] = encoder_of(base).family.positions(PIXELS[..., :8, :8])
+        for rows in (query, key):
+            first, second = rows[:, 1:].unflatten(2, (2, 12)).chunk(2, dim=-1)
+            turned = torch.cat([first, second], -1) * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+            rows[:, 1:] = turned.flatten(2)
     expected = torch.zeros(3, 5, 24)
     for image in range(3):
         for head in (slice(0, 12), slice(12, 24)):
@@ -56,10 +68,10 @@ def test_prefixed_attention_equals_attention_by_hand(kind):
     attention = layer.get_submodule(role_paths(layer)["key"].rpartition(".")[0])
     output = getattr(attention, "o_proj", None) or getattr(attention, "out_proj", torch.nn.Identity())
     with prefixed(prefix):
-        assert_close(attention(hidden)[0], output(expected))
+        assert_close(attention(hidden, **options)[0], output(expected))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["vit", "deit", "dinov2", "registers", "clip"])
 def test_the_last_layers_shortcut_changes_nothing(kind):
     encoder, prefix = encoder_of(tiny.make_base(kind)), random_prefix(log_gate=torch.tensor([0, -1, -torch.inf]))
     quick = encoder(PIXELS, {2: prefix})
@@ -67,8 +79,8 @@ def test_the_last_layers_shortcut_changes_nothing(kind):
     encoder.depth, outputs = 4, []
     encoder.layers[2].register_forward_hook(lambda layer, inputs, output: outputs.append(output))
     encoder(PIXELS, {2: prefix})
-    assert outputs[0].shape[1] == 17
-    assert_close(quick, encoder.readout(outputs[0][:, 0]))
+    assert outputs[0].shape[1] >= 17
+    assert_close(quick, encoder.family.readout(outputs[0][:, 0]))
     assert_close(quick[2], stock_features(tiny.make_base(kind))[2])  # a closed gate is no prefix
 
 
@@ -87,11 +99,11 @@ def test_the_weights_are_shared_not_copied():
     assert {p.data_ptr() for p in encoder_of(base).parameters()} <= {p.data_ptr() for p in base.parameters()}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("deit", "dinov3")])
 def test_a_classifier_wrapper_works_and_reloads_by_name(kind, tmp_path):
     transformers.AutoModelForImageClassification.from_config(tiny.base_config(kind)).save_pretrained(tmp_path / "base")
     wrapper = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base")
-    assert_close(encoder_of(wrapper)(PIXELS), stock_features(wrapper if kind == "clip" else wrapper.base_model))
+    assert_close(encoder_of(wrapper)(PIXELS), stock_features(wrapper if kind in ("clip", "siglip") else wrapper.base_model))
     model = tiny.teach(tiny.make_model(base=wrapper), tiny.TASKS[:1])
     model.save_pretrained(tmp_path / "model")
     assert_close(tiny.probe(AutoContinualModel.from_pretrained(tmp_path / "model")), tiny.probe(model))
@@ -111,10 +123,75 @@ def test_a_peft_model_keeps_its_adapter(kind, tmp_path):
         AutoContinualModel.from_pretrained(tmp_path)
 
 
-def test_other_models_are_refused_with_the_supported_ones():
-    other = transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[8], depths=[1]))
-    with pytest.raises(ValueError, match=r"ResNetModel is not supported.*ViTModel, Dinov2Model, CLIPModel"):
-        get_continual_model(other, SimpleCILConfig())
+@pytest.mark.parametrize(("kind", "leading"), [("deit", 2), ("registers", 3), ("dinov3", 3), ("siglip", 0)])
+def test_dropping_patches_keeps_the_other_tokens_and_each_patchs_position(kind, leading, monkeypatch):
+    encoder, tokens = encoder_of(tiny.make_base(kind)), []
+    encoder.layers[0].register_forward_pre_hook(lambda layer, inputs: tokens.append(inputs[0]))
+    whole = encoder(PIXELS)
+    encoder(PIXELS, patch_dropout=0.5)
+    assert tokens[1].shape[1] == leading + 8 and torch.equal(tokens[0][:, :leading], tokens[1][:, :leading])
+    assert_close(encoder(PIXELS, patch_dropout=0.001), whole)  # all patches, shuffled
+
+
+@pytest.mark.parametrize("kind", ["deit", "registers", "dinov3", "siglip"])
+@pytest.mark.parametrize("method", [name for name in METHODS if tiny.kind_for(name) == "vit"])
+def test_every_image_method_trains_and_explains_on_every_family(method, kind):
+    model = tiny.teach(tiny.make_model(method, tiny.make_base(kind), lora_rank=2), epochs=None, steps=2)
+    assert any(matrix.any() for name, matrix in model.state.loras[0].items() if name.endswith("/b"))
+    assert tiny.probe(model).isfinite().all()
+    maps = [grad_cams(model, model.preprocess(tiny.pictures("ant", 1)), label)["model"] for label in range(5)]
+    assert maps[0].shape == (4, 4) and torch.stack(maps).any()
+
+
+OTHER_ENCODERS = {
+    "resnet": transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1]),
+    "convnext": transformers.ConvNextConfig(num_stages=1, hidden_sizes=[16], depths=[1]),
+    "swin": transformers.SwinConfig(image_size=16, embed_dim=16, depths=[1], num_heads=[2], window_size=2),
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_ENCODERS)
+def test_any_other_encoder_gives_its_pooled_feature_and_reloads_by_name(kind, tmp_path):
+    torch.manual_seed(0)
+    transformers.AutoModelForImageClassification.from_config(OTHER_ENCODERS[kind]).save_pretrained(tmp_path / "base")
+    wrapper = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base")
+    assert_close(encoder_of(wrapper).train()(PIXELS), wrapper.base_model(PIXELS).pooler_output.flatten(1))
+    for method, classifier in [("simplecil", "gaussian"), ("ranpac", "paper")]:
+        model = tiny.teach(tiny.make_model(method, wrapper, classifier=classifier))
+        assert tiny.trainer_for(model).evaluate(tiny.dataset(model.class_names, seed=1)).accuracy > 0.7
+        model.save_pretrained(tmp_path / method)
+        assert_close(tiny.probe(AutoContinualModel.from_pretrained(tmp_path / method)), tiny.probe(model))
+
+
+def test_what_another_encoder_cannot_do_is_refused_when_it_is_wrapped():
+    resnet = transformers.ResNetModel(OTHER_ENCODERS["resnet"])
+    with pytest.raises(ValueError, match=r"ViTModel.*A ResNetModel only gives features. Use the method simplecil"):
+        tiny.make_model("rainbow", resnet)
+    with pytest.raises(ValueError, match="Set lora_rank=0"):
+        tiny.make_model("ranpac", resnet, lora_rank=2)
+    masking = transformers.ViTMAEModel(transformers.ViTMAEConfig(**tiny.VISION, intermediate_size=48))
+    with pytest.raises(ValueError, match="its features are random"):
+        tiny.make_model("simplecil", masking)
+    text = transformers.BertModel(transformers.BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=9))
+    with pytest.raises(ValueError, match="BertModel is not supported"):
+        get_continual_model(text, SimpleCILConfig())
+
+
+def test_the_fingerprint_notices_other_batch_statistics():
+    resnet = transformers.ResNetModel(OTHER_ENCODERS["resnet"])
+    before = fingerprint(resnet)
+    resnet.train()(PIXELS)
+    assert not before.matches(fingerprint(resnet))
+
+
+def test_resnets_and_timms_processors_crop_as_they_do():
+    image = Image.effect_mandelbrot((90, 64), (-2, -1, 1, 1), 20).convert("RGB")
+    processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 28}, crop_pct=0.875)
+    ours = Preprocessing.from_processor(processor, None, center_crop=True)
+    expected = processor(image, return_tensors="pt").pixel_values
+    assert (ours.pixel_values([ours.frames(image)]) - expected).abs().mean() < 0.02
+    timm = {"input_size": (3, 28, 28), "interpolation": "bicubic", "mean": [0.5] * 3, "std": [0.5] * 3}
+    assert Preprocessing.from_processor(SimpleNamespace(data_config=timm | {"crop_pct": 0.875}), None, True) == ours
 
 
 def test_attention_that_ignores_prefixes_is_noticed(monkeypatch):

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from continual_prompts import AutoContinualModel, ContinualTrainer
 
 from . import tiny
-from .distributed_script import learn_and_measure
+from .distributed_script import VARIANTS, learn_and_measure
 
 
 def launch(machines, *arguments):
@@ -51,7 +51,7 @@ def ranks(folder):
     return [json.loads((folder / f"rank-{rank}" / "results.json").read_text()) for rank in range(2)]
 
 
-@pytest.mark.parametrize("variant", tiny.variants())
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_two_processes_agree_with_each_other_and_with_one(variant, ranks):
     shared, (_, alone) = ranks[0][variant], learn_and_measure(variant, Accelerator())
     assert shared == ranks[1][variant]
@@ -62,7 +62,7 @@ def test_two_processes_agree_with_each_other_and_with_one(variant, ranks):
 
 
 def test_two_processes_adapt_to_each_large_task(ranks):
-    assert ranks[0]["rainbow"]["adaptation"] == ["adapted", "adapted", "too small"]
+    assert ranks[0]["rainbow-adapting"]["adaptation"] == ["adapted", "adapted", "too small"]
 
 
 def test_one_process_writes_and_all_resume(folder, ranks):

@@ -40,7 +40,7 @@ def test_onnxruntime_gives_our_logits(method, kind, settings, tmp_path):
 
 
 def test_only_unsure_images_get_the_second_opinion(tmp_path):
-    model = tiny.teach(tiny.make_model("rainbow", tiny.make_base("dinov2"), adapt_every_task=False))
+    model = tiny.teach(tiny.make_model("rainbow", tiny.make_base("dinov2")))
     _, logits = model.predictor.first_pass(model.preprocess(tiny.probe_images()))
     model.config.second_pass_threshold = logits[[0, -1]].softmax(dim=1).amax(dim=1).mean().item()
     unsure = model.predictor.is_unsure(logits)

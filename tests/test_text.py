@@ -169,7 +169,7 @@ def test_rainbow_on_clip_learns_and_leaves_the_text_tower_alone():
 
 
 def test_text_methods_refuse_a_model_without_text():
-    with pytest.raises(ValueError, match="needs a CLIPModel, not a ViTModel"):
+    with pytest.raises(ValueError, match="needs a CLIPModel or a SiglipModel, not a ViTModel"):
         tiny.make_model("protps", tiny.make_base("vit"))
 
 

@@ -9,7 +9,10 @@ import torch
 import transformers
 from datasets import Dataset
 from PIL import Image
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers.processors import TemplateProcessing
 
 from continual_prompts import ContinualTrainer, TrainingConfig, get_continual_model
 from continual_prompts.methods.registry import METHODS
@@ -28,11 +31,30 @@ def tokenizer():
     )
 
 
+def siglip_tokenizer():
+    """Like SigLIP 2's: no start token, and padding that is not the end token."""
+    tokens = ["<pad>", "<eos>", *map(chr, range(128))]
+    backend = Tokenizer(BPE({token: i for i, token in enumerate(tokens)}, merges=[]))
+    backend.post_processor = TemplateProcessing(single="$A <eos>", special_tokens=[("<eos>", 1)])
+    special = {"pad_token": "<pad>", "eos_token": "<eos>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=64, **special)
+
+
 def base_config(kind):
     if kind == "vit":
         return transformers.ViTConfig(**VISION, intermediate_size=48, initializer_range=0.1, hidden_dropout_prob=0.1)
     if kind == "dinov2":
         return transformers.Dinov2Config(**VISION, initializer_range=0.1)
+    if kind == "deit":
+        return transformers.DeiTConfig(**VISION, intermediate_size=48, initializer_range=0.1)
+    if kind == "registers":
+        return transformers.Dinov2WithRegistersConfig(**VISION, initializer_range=0.1, num_register_tokens=2)
+    if kind == "dinov3":
+        return transformers.DINOv3ViTConfig(**VISION, intermediate_size=48, initializer_range=0.1, num_register_tokens=2)
+    if kind == "siglip":
+        text = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+        text |= {"vocab_size": 130, "bos_token_id": None, "eos_token_id": 1}
+        return transformers.SiglipConfig(vision_config={**VISION, "intermediate_size": 48}, text_config=text)
     # Like OpenAI's: towers of different widths, quick GELU, and an end-of-text id that is not the tokenizer's.
     text = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     return transformers.CLIPConfig(
@@ -48,15 +70,18 @@ def make_base(kind, seed=0):
         return transformers.AutoModel.from_config(base_config(kind)).eval()
 
 
-def make_processor():
+def make_processor(kind="clip"):
+    if kind == "siglip":
+        images = transformers.SiglipImageProcessorPil(size={"height": SIZE, "width": SIZE})
+        return transformers.SiglipProcessor(image_processor=images, tokenizer=siglip_tokenizer())
     images = transformers.CLIPImageProcessorPil(size={"shortest_edge": SIZE}, crop_size={"height": SIZE, "width": SIZE})
     return transformers.CLIPProcessor(image_processor=images, tokenizer=tokenizer())
 
 
 def save_base(kind, folder):
     make_base(kind).save_pretrained(folder)
-    make_processor().image_processor.save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    make_processor(kind).image_processor.save_pretrained(folder)
+    make_processor(kind).tokenizer.save_pretrained(folder)
     return str(folder)
 
 
@@ -65,8 +90,10 @@ def kind_for(method):
 
 
 def make_model(method="rainbow", base=None, **settings):
+    """The `TASKS` are too small to adapt to, and would train nothing. So only the first adapts, unless a test asks."""
+    settings = {"adapt_every_task": False} | settings
     base = make_base(kind_for(method)) if base is None else base
-    return get_continual_model(base, METHODS[method].config_class(**settings), make_processor())
+    return get_continual_model(base, METHODS[method].config_class(**settings), make_processor(base.config.model_type))
 
 
 def pictures(name, count=6, seed=0):
@@ -136,7 +163,7 @@ def variants():
         if registration.config_class().classifier != "paper":
             cases[f"{name}-paper"] = (name, {"classifier": "paper"})
     cases |= {f"{name}-lora": (name, {"lora_rank": 2}) for name in ("protps", "ranpac")}
-    cases["rainbow-first-task"] = ("rainbow", {"adapt_every_task": False})
+    cases["rainbow-without-lora"] = ("rainbow", {"lora_rank": 0})
     cases |= {f"{name}-statistics": (name, {"classifier": "statistics"}) for name in ("rainbow", "simplecil")}
     cases["simplecil-gaussian"] = ("simplecil", {"classifier": "gaussian"})
     return cases

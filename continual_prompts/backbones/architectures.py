@@ -1,14 +1,26 @@
-"""The supported transformers models, and where each keeps its parts."""
+"""Which family a transformers model belongs to, and where its layers keep their parts."""
 
 import copy
-from typing import Any, NamedTuple
+import inspect
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import CLIPModel, CLIPVisionModel, Dinov2Model, PreTrainedModel, ViTModel
+import transformers
+from torch import nn
+from transformers import MODEL_MAPPING, PreTrainedModel
 
-ARCHITECTURES: dict[str, type[PreTrainedModel]] = {
-    model.__name__: model for model in (ViTModel, Dinov2Model, CLIPModel, CLIPVisionModel)
+from . import families
+
+FAMILIES: dict[str, Any] = {
+    "ViTModel": families.ViT,
+    "DeiTModel": families.DeiT,
+    "Dinov2Model": families.Dinov2,
+    "Dinov2WithRegistersModel": families.Dinov2,
+    "DINOv3ViTModel": families.Dinov3,
+    "CLIPModel": families.Clip,
+    "CLIPVisionModel": families.Clip,
+    "SiglipModel": families.Siglip,
+    "SiglipVisionModel": families.Siglip,
 }
 
 # The same role has another name in each model, and Dinov2's were renamed after transformers 5.17.
@@ -22,49 +34,53 @@ _ROLES = {
 }
 
 
-class VisionParts(NamedTuple):
-    embeddings: nn.Module
-    embedding_options: dict[str, Any]
-    stem: nn.Module  # between the embeddings and the first layer
-    layers: nn.ModuleList
-    final_norm: nn.Module
+def find_encoder(model: nn.Module) -> tuple[str, Any]:
+    """The outermost image encoder in `model`, which may be a classifier or a `PeftModel`, and its class name."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    for module in modules:
+        for ancestor in type(module).__mro__:
+            if ancestor.__name__ in FAMILIES and issubclass(ancestor, PreTrainedModel):
+                return ancestor.__name__, module
+    for module in modules:
+        if isinstance(module, PreTrainedModel) and type(module) in image_encoders_for(module.config):
+            return type(module).__name__, module
+    raise ValueError(f"{type(model).__name__} is not supported. Pass an image encoder, as AutoModel loads it.")
 
 
-def find_supported_model(model: nn.Module) -> tuple[str, Any]:
-    """The outermost supported model in `model`, which may be a classifier or a `PeftModel`, and its class name."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        for name, architecture in ARCHITECTURES.items():
-            if isinstance(module, architecture):
-                return name, module
-    raise ValueError(
-        f"{type(model).__name__} is not supported. The supported models are {', '.join(ARCHITECTURES)}, "
-        "also inside their ...ForImageClassification wrappers or a PeftModel."
-    )
+def image_encoders_for(config: Any) -> list[type]:
+    """The classes that `AutoModel` makes of `config`, if they read images."""
+    found = MODEL_MAPPING.get(type(config), ())
+    classes = found if isinstance(found, tuple | list) else [found]
+    return [one for one in classes if _reads_images(one)]
+
+
+def architecture_named(name: str) -> Any:
+    """A saved model names its base's class, and can name nothing else."""
+    found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, PreTrainedModel) and _reads_images(found)):
+        raise ValueError(f"{name!r} is no supported architecture in this version of transformers.")
+    return found
 
 
 def frozen_view(model: Any) -> Any:
     """New modules around `model`'s own weights, frozen and in float32, so that the original is never touched."""
     weights = {id(p): nn.Parameter(p.detach().to(torch.float32), requires_grad=False) for p in model.parameters()}
-    return copy.deepcopy(model, weights).eval()
+    return copy.deepcopy(model, weights).float().eval()
 
 
-def vision_parts(model: Any) -> VisionParts:
-    any_size = {"interpolate_pos_encoding": True}
-    if isinstance(model, ViTModel):
-        return VisionParts(model.embeddings, any_size, nn.Identity(), model.layers, model.layernorm)
-    if isinstance(model, Dinov2Model):
-        return VisionParts(model.embeddings, {}, nn.Identity(), model.encoder.layer, model.layernorm)
-    tower = model.vision_model if isinstance(model, CLIPModel) else model
-    return VisionParts(tower.embeddings, any_size, tower.pre_layrnorm, tower.encoder.layers, tower.post_layernorm)
-
-
-def stock_class_token(model: Any, frames: Tensor) -> Tensor:
-    """One plain `transformers` forward of the image tower, against which our speed is measured."""
-    tower = getattr(model, "vision_model", model)
-    return tower(pixel_values=frames, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+def native_size(model: Any) -> int:
+    """The edge, in pixels, of the images that `model` is made for."""
+    config = getattr(model.config, "vision_config", model.config)
+    timm_size = getattr(config, "pretrained_cfg", {}).get("input_size")
+    size = timm_size or getattr(config, "image_size", None) or 224
+    return size if isinstance(size, int) else size[-1]
 
 
 def role_paths(layer: nn.Module) -> dict[str, str]:
     """The paths, inside one transformer layer, of its first "norm" and of the projections that it has, by role."""
     paths = {path.rpartition(".")[2]: path for path, _ in layer.named_modules()}
     return {role: paths[name] for role, names in _ROLES.items() for name in names if name in paths}
+
+
+def _reads_images(model_class: Any) -> bool:
+    return "pixel_values" in inspect.signature(model_class.forward).parameters

@@ -6,14 +6,14 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from transformers import CLIPModel
 
 from ..utils.modules import shallow_copy
-from .architectures import find_supported_model, frozen_view
+from .architectures import FAMILIES, find_encoder, frozen_view
+from .families import Opaque
 from .identity import BaseIdentity, Fingerprint, origin
 from .linear import speed_up_linears
 from .lora import with_merged_loras, with_trainable_lora
-from .text import TextEncoder
+from .text import TEXT_ENCODERS, TextEncoder
 from .vision import ImageEncoder
 
 
@@ -26,18 +26,22 @@ class Backbone(nn.Module):
 
     def __init__(self, base: nn.Module, *, reads_text: bool) -> None:
         super().__init__()
-        architecture, original = find_supported_model(base)
+        architecture, original = find_encoder(base)
         model = frozen_view(original)
         speed_up_linears(model)
         self.name, self.revision = origin(base if hasattr(base, "name_or_path") else original)
-        if reads_text and not isinstance(model, CLIPModel):
-            raise ValueError(f"This method reads class names, so it needs a CLIPModel, not a {architecture}.")
-        # CLIP's projection only discards information, unless the image is to be compared with text.
-        self.image = self.plain_image = image = ImageEncoder(model, model.visual_projection if reads_text else None)
-        parts = [image.embeddings, image.stem, *image.layers, image.readout]
+        if reads_text and architecture not in TEXT_ENCODERS:
+            raise ValueError(
+                f"This method reads class names, so it needs a {' or a '.join(TEXT_ENCODERS)}, not a {architecture}."
+            )
+        family = FAMILIES.get(architecture, Opaque)(model)
+        if reads_text and hasattr(model, "visual_projection"):  # otherwise it would only discard information
+            family.readout.append(model.visual_projection)
+        self.image = self.plain_image = ImageEncoder(model, family)
+        parts = family.parts()
         if reads_text:
-            self.text = TextEncoder(model)
-            parts += [self.text.embeddings, *self.text.encoder.layers, self.text.readout]
+            self.text = TEXT_ENCODERS[architecture](model)
+            parts += self.text.parts()
         loadable = not hasattr(base, "peft_config")
         self.identity = BaseIdentity(
             architecture=architecture,
@@ -49,6 +53,14 @@ class Backbone(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def require_layers(self, purpose: str, way_out: str) -> None:
+        """Refuse an encoder that only gives features."""
+        if not self.image.depth:
+            raise ValueError(
+                f"{purpose} needs one of {', '.join(FAMILIES)}. A {self.identity.architecture} only gives features. "
+                f"{way_out}"
+            )
 
     def adopt_identity(self, saved: BaseIdentity) -> None:
         """Check that these are the weights that a saved model learned on, and keep the better name for them."""
@@ -67,7 +79,7 @@ class Backbone(nn.Module):
         """Collects, for each pass, the tokens that the last layer attends to. It is not for several threads."""
         passes: list[Tensor] = []
         with ExitStack() as hooks:
-            for place in {self.image.last_patches, self.plain_image.last_patches}:
+            for place in {self.image.patch_tap, self.plain_image.patch_tap}:
                 hooks.enter_context(place.register_forward_hook(lambda module, inputs, tokens: passes.append(tokens)))
             yield passes
 

@@ -1,5 +1,6 @@
 """Which base model a continual model belongs to, and how to load it again."""
 
+import copy
 import hashlib
 import math
 import os
@@ -12,11 +13,11 @@ import numpy as np
 import torch
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # the top-level one needs torchvision
 
-from ..utils.settings import Settings, refuse_unknown
-from .architectures import ARCHITECTURES
+from ..utils.settings import Settings
+from .architectures import architecture_named, image_encoders_for
 
 
 @dataclass(kw_only=True)
@@ -53,13 +54,12 @@ class BaseIdentity(Settings):
                 "This model's base has no name to load it by: it was built in memory, or is a PeftModel. "
                 "Build the base again and call ContinualModel.from_pretrained(base, path)."
             )
-        refuse_unknown("supported architecture", [self.architecture], ARCHITECTURES)
+        architecture = architecture_named(self.architecture)
         if Path(self.name).is_absolute() and not Path(self.name).is_dir():
             raise FileNotFoundError(
                 f"This model's base was in {self.name}, which is gone. Put it back, or load it "
                 "from its new place and call ContinualModel.from_pretrained(base, path)."
             )
-        architecture = ARCHITECTURES[self.architecture]
         return architecture.from_pretrained(self.name, revision=self.revision, token=token, dtype=torch.float32)
 
 
@@ -79,11 +79,11 @@ def origin(model: Any) -> tuple[str | None, str | None]:
 def load_base(name: str) -> nn.Module:
     name = os.path.expanduser(name)  # noqa: PTH111 - a Hub name is no path
     try:
-        model_type = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise OSError(f"Cannot load the base model {name}: {str(error).splitlines()[0]}") from error
-    if model_type not in {architecture.config_class.model_type for architecture in ARCHITECTURES.values()}:
-        raise ValueError(f"{name} is a {model_type} model. The supported models are {', '.join(ARCHITECTURES)}.")
+    if not image_encoders_for(config):
+        raise ValueError(f"{name} is a {config.model_type} model, which is no image encoder.")
     return AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
 
 
@@ -94,13 +94,20 @@ def load_processor(name: str | None, revision: str | None) -> Any:
 
 
 def load_tokenizer(processor: Any, name: str | None, revision: str | None) -> str:
-    """The processor's tokenizer, or else the named model's, as JSON."""
-    tokenizer = getattr(processor, "tokenizer", None)
-    if tokenizer is None and name is not None:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
-        raise ValueError("This method needs the base model's tokenizer. Pass a CLIPProcessor as processor=.")
-    return tokenizer.backend_tokenizer.to_str()
+    """The processor's tokenizer, or else the named model's, as JSON that also tells its padding token."""
+    tokenizer: Any = getattr(processor, "tokenizer", None)
+    if not hasattr(tokenizer, "backend_tokenizer") and name is not None:
+        # SigLIP's own class needs sentencepiece and has no JSON, but its checkpoints hold the same as tokenizer.json.
+        is_siglip = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False).model_type == "siglip"
+        loader = PreTrainedTokenizerFast if is_siglip else AutoTokenizer
+        tokenizer = loader.from_pretrained(name, revision=revision, trust_remote_code=False)
+    # Of no files at all, transformers makes a tokenizer with only the special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("This method needs the base model's tokenizer. Pass a processor= that has a fast one.")
+    backend = copy.deepcopy(tokenizer.backend_tokenizer)
+    if tokenizer.pad_token is not None:
+        backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+    return backend.to_str()
 
 
 def _weights(part: nn.Module) -> Iterator[Tensor]:
@@ -109,6 +116,7 @@ def _weights(part: nn.Module) -> Iterator[Tensor]:
             yield from weight.chunk(2)
         elif name != "mask_token":  # unused, and absent from some checkpoints
             yield weight
+    yield from (buffer for name, buffer in part.named_buffers() if name.endswith(("running_mean", "running_var")))
     for module in part.modules():
         if isinstance(scales := getattr(module, "scaling", None), dict):  # a peft layer: how much each adapter counts
             active = () if getattr(module, "disable_adapters", False) else getattr(module, "active_adapters", ())

@@ -60,7 +60,7 @@ def with_merged_loras(encoder: ImageEncoder, loras: Sequence[Mapping[str, Tensor
 def _targets(encoder: ImageEncoder, roles: Sequence[str]) -> dict[str, str]:
     paths = role_paths(encoder.layers[0])
     return {
-        f"lora/layer_{index}/{role}": f"layers.{index}.{paths[role]}"
+        f"lora/layer_{index}/{role}": f"family.layers.{index}.{paths[role]}"
         for index in range(encoder.depth)
         for role in roles
         if role in paths

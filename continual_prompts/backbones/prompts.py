@@ -21,7 +21,7 @@ class Prefix(NamedTuple):
 
 
 class PromptTokens(NamedTuple):
-    """Rows that join the sequence before one layer, right after the class token, and stay in it."""
+    """Rows that join the sequence before one layer, after the class token if there is one, and stay in it."""
 
     rows: Tensor  # [batch, rows, width]
 

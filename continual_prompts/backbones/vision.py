@@ -10,34 +10,48 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..utils.devices import send
-from .architectures import role_paths, vision_parts
+from .architectures import native_size, role_paths
 from .attention import accept_prefixes, prefixed
+from .families import Family, Positions
 from .prompts import Prefix, Prompts, PromptTokens, repeated
 
-CLASS_TOKEN = slice(0, 1)
 COMPILED_VARIANTS = 64  # of a layer: by its place, prefix, gate, LoRA and batch size. torch's own limit is 8.
 
 
 class ImageEncoder(nn.Module):
-    """Runs the layers of a ViT, Dinov2 or CLIP vision model one by one, each with a prompt of its own."""
+    """Runs a family's layers one by one, each with a prompt of its own.
 
-    def __init__(self, model: Any, projection: nn.Module | None = None) -> None:
+    Attributes:
+        depth: The number of layers. It is 0 for an encoder that only gives features.
+    """
+
+    def __init__(self, model: Any, family: Family) -> None:
         super().__init__()
-        self.embeddings, self._embedding_options, self.stem, self.layers, final_norm = vision_parts(model)
-        self.readout = nn.Sequential(final_norm, projection or nn.Identity())
+        self.family = family
         self.last_patches = nn.Identity()  # a place for hooks: the patches as the last layer's attention reads them
         config = getattr(model.config, "vision_config", model.config)
-        self.width: int = config.hidden_size
-        self.depth: int = config.num_hidden_layers
-        self.heads: int = config.num_attention_heads
-        self.patch_size: int = config.patch_size
+        self.depth = len(self.layers)
         self.gradient_checkpointing = any(getattr(part, "gradient_checkpointing", False) for part in model.modules())
         self.compiles_layers = False
-        self._layer_arguments = (None,) if model.config.model_type.startswith("clip") else ()  # CLIP wants a mask
+        if not self.depth:
+            self.feature_size = self._feature_size_at(native_size(model))
+            return
+        self.width: int = config.hidden_size
+        self.heads: int = config.num_attention_heads
+        self.patch_size: int = config.patch_size
         self._paths = role_paths(self.layers[0])
         for layer in self.layers:
             accept_prefixes(layer.get_submodule(self._paths["key"].rpartition(".")[0]))
         self.feature_size = self._probe()
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.family.layers
+
+    @property
+    def patch_tap(self) -> nn.Module:
+        """The module whose output ends with the patches as the last layer's attention reads them."""
+        return self.last_patches if self.family.has_shortcut else self._part(self.layers[-1], "norm")
 
     def forward(
         self,
@@ -45,12 +59,12 @@ class ImageEncoder(nn.Module):
         prompts: Prompts | None = None,
         patch_dropout: float = 0.0,
         *,
-        read: slice = CLASS_TOKEN,
+        read: slice | None = None,
         final_norm: bool = True,
     ) -> Tensor:
-        """Features [batch, feature size]: the mean of the tokens in `read`. `patch_dropout` is for training steps.
+        """Features [batch, feature size], pooled from the tokens in `read`, or else as the stock model pools them.
 
-        Clips are [batch, frames, 3, size, size], and their feature is the mean of their frames'.
+        `patch_dropout` is for training steps. Clips are [batch, frames, 3, size, size], and get their frames' mean.
         """
         prompts = prompts or {}
         if pixel_values.ndim == 5:
@@ -59,18 +73,41 @@ class ImageEncoder(nn.Module):
                 pixel_values.flatten(0, 1), prompts, patch_dropout, read=read, final_norm=final_norm
             )
             return features.unflatten(0, pixel_values.shape[:2]).mean(dim=1)
-        hidden = self.stem(self.embeddings(pixel_values, **self._embedding_options))
-        if patch_dropout:
-            hidden = _drop_patches(hidden, patch_dropout)
+        if prompts and not self.depth:
+            raise ValueError("This base model only gives features, and takes no prompts.")
+        family = self.family
+        read = read or family.read
+        hidden = family.embed(pixel_values)
+        positions = family.positions(pixel_values)
+        if patch_dropout and self.depth:
+            hidden, positions = _drop_patches(hidden, positions, family.leading_tokens, patch_dropout)
         run_layer = self._layer_runner()
         for index, layer in enumerate(self.layers):
             prompt = prompts.get(index)
             if isinstance(prompt, PromptTokens):
-                hidden = torch.cat([hidden[:, :1], prompt.rows.expand(len(hidden), -1, -1), hidden[:, 1:]], dim=1)
+                place = self.prompt_slice(prompt).start
+                rows = prompt.rows.expand(len(hidden), -1, -1)
+                hidden = torch.cat([hidden[:, :place], rows, hidden[:, place:]], dim=1)
             prefix = prompt(hidden) if callable(prompt) else prompt
-            needed = read.stop if index == self.depth - 1 else None
-            hidden = run_layer(layer, hidden, needed, *([prefix] if isinstance(prefix, Prefix) else []))
-        return (self.readout(hidden[:, read]) if final_norm else hidden[:, read]).float().mean(dim=1)
+            needed = read.stop if family.has_shortcut and index == self.depth - 1 else None
+            hidden = run_layer(layer, hidden, positions, needed, *([prefix] if isinstance(prefix, Prefix) else []))
+        return family.pool(hidden[:, read]) if final_norm else hidden[:, read].float().mean(dim=1)
+
+    def prompt_slice(self, prompt: PromptTokens) -> slice:
+        """Where its rows stand among the tokens: after the class token, if there is one."""
+        start = min(1, self.family.leading_tokens)
+        return slice(start, start + prompt.rows.shape[1])
+
+    def summary(self, hidden: Tensor) -> Tensor:
+        """The class token [batch, width] of the tokens that enter a layer, or their mean if there is none."""
+        return hidden[:, self.family.read].mean(dim=1)
+
+    def check_size(self, size: int) -> None:
+        """Raise a `ValueError` unless it can encode images with an edge of `size` pixels."""
+        if not self.depth:
+            self._feature_size_at(size)
+        elif size < self.patch_size:
+            raise ValueError(f"image_size must be at least {self.patch_size}, the size of one patch.")
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)  # frozen, so its dropout stays off
@@ -126,27 +163,48 @@ class ImageEncoder(nn.Module):
             return lambda *arguments: checkpoint(run, *arguments, use_reentrant=False)
         return run
 
-    def _run_layer(self, layer: nn.Module, hidden: Tensor, needed: int | None, *prefixes: Prefix) -> Tensor:
+    def _run_layer(
+        self, layer: nn.Module, hidden: Tensor, positions: Positions, needed: int | None, *prefixes: Prefix
+    ) -> Tensor:
         if needed:  # only the first so many tokens are read from the last layer, so the rest just lend keys and values
             rest = self.last_patches(self._part(layer, "norm")(hidden[:, needed:]))
             lent = Prefix(self._part(layer, "key")(rest), self._part(layer, "value")(rest))
             hidden = hidden[:, :needed]
             prefixes = (lent, *prefixes)
         with prefixed(*prefixes):
-            return layer(hidden, *self._layer_arguments)
+            return self.family.run_layer(layer, hidden, positions)
 
     @torch.no_grad()
     def _probe(self) -> int:
         """Return the feature size, and prove that prefixes arrive: their route is private to transformers."""
-        hidden = torch.zeros(1, 2, self.width, device=next(self.parameters()).device)
+        one_patch = self._test_image(self.patch_size)
+        hidden = one_patch.new_zeros(1, 2, self.width)
         poison = torch.full_like(hidden, torch.nan)
-        if not self._run_layer(self.layers[0], hidden, None, Prefix(poison, poison)).isnan().any():
+        output = self._run_layer(self.layers[0], hidden, self.family.positions(one_patch), None, Prefix(poison, poison))
+        if not output.isnan().any():
             raise RuntimeError("This version of transformers ignores our attention function, so prompts cannot work.")
-        return int(self.readout(hidden[:, 0]).shape[-1])
+        return int(self.family.pool(hidden).shape[-1])
+
+    @torch.no_grad()
+    def _feature_size_at(self, size: int) -> int:
+        """Try an encoder whose insides we do not know."""
+        name = type(self.family.embeddings).__name__
+        try:
+            first, second = self(self._test_image(size).expand(2, -1, -1, -1))
+        except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"{name} is not supported with images of {size} px: {error}") from error
+        if not torch.allclose(first, second, rtol=0, atol=1e-2 * float(first.abs().max())):
+            raise ValueError(f"{name} is not supported, since its features are random. Turn off its masking.")
+        return len(first)
+
+    def _test_image(self, size: int) -> Tensor:
+        """[1, 3, size, size], with a gradient across it, so that its patches differ."""
+        return torch.linspace(-1, 1, size**2, device=next(self.parameters()).device).view(size, size).repeat(1, 3, 1, 1)
 
 
-def _drop_patches(hidden: Tensor, share: float) -> Tensor:
-    """Keep the class token and a random part of the patches, the same for the whole batch."""
-    patches = hidden.shape[1] - 1
-    kept = 1 + torch.randperm(patches)[: max(1, round(patches * (1 - share)))]
-    return hidden[:, send(torch.cat([kept.new_zeros(1), kept]), hidden.device)]
+def _drop_patches(hidden: Tensor, positions: Positions, leading: int, share: float) -> tuple[Tensor, Positions]:
+    """Keep the `leading` tokens and a random part of the patches, the same for the whole batch."""
+    patches = hidden.shape[1] - leading
+    kept = send(torch.randperm(patches)[: max(1, round(patches * (1 - share)))], hidden.device)
+    tokens = torch.cat([hidden[:, :leading], hidden[:, leading + kept]], dim=1)
+    return tokens, tuple(rows[kept] for rows in positions)

@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from ..adaptation import held_out_count
 from ..methods.cache import FeatureCache
 from ..methods.class_text import TextMethodConfig
 from ..model import ContinualModel, get_continual_model
@@ -104,7 +105,8 @@ class Run:
         if report.steps:
             accumulation = self.training.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
             images_per_step = recipe.batch_size * accumulation * processes
-            epochs = report.steps / math.ceil(len(trained_on) / images_per_step)
+            held_out = held_out_count(len(trained_on), len(trained_on.class_names)) if report.adaptation else 0
+            epochs = report.steps / math.ceil((len(trained_on) - held_out) / images_per_step)
             dtype = training_dtype(self.training.precision, accelerator.mixed_precision, accelerator.device)
         stopwatch = Stopwatch(model, self.base)
         learning = None

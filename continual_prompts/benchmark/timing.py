@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backbones.architectures import stock_class_token
+from ..backbones.families import stock_forward
 from ..data.labelled import LabelledImages
 from ..model import ContinualModel
 from ..reports.results import Timing
@@ -40,7 +40,7 @@ class Stopwatch:
 
     def _plain_forward(self, pixel_values: Tensor) -> Tensor:
         frames = pixel_values.flatten(0, -4)  # of clips
-        return stock_class_token(self.base, frames)
+        return stock_forward(self.base, frames)
 
     def _sample(self, images: LabelledImages) -> Sequence[Tensor]:
         """A few batches from all over `images`, since some images cost more than others."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..utils.settings import Count, Positive, Settings
 from .frames import Frames, load_frames
 from .images import ImageSource
+from .processors import steps_of
 
 Augmentation = Literal["none", "flip", "crop"]
 Box = tuple[float, float, float, float]
@@ -40,24 +41,18 @@ class Preprocessing(Settings):
 
     @classmethod
     def from_processor(cls, processor: Any, image_size: int | None, center_crop: bool | None) -> Self:
-        processor = getattr(processor, "image_processor", processor)  # CLIPProcessor holds one
-        if not hasattr(processor, "image_mean"):
-            raise ValueError(f"processor must be a transformers image processor, not {type(processor).__name__}.")
-        crops = bool(getattr(processor, "do_center_crop", False))
-        output = processor.crop_size if crops else processor.size
-        if image_size is None and output.get("height") != output.get("width"):
+        steps = steps_of(processor)
+        if image_size is None and not steps.is_square:
             raise ValueError("The processor's output is not square. Set image_size.")
-        size = image_size or _edge(output)
-        crops = crops and center_crop is not False
-        scale = processor.rescale_factor if processor.do_rescale else 1
-        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        size = image_size or steps.size
+        crops = steps.resize is not None and center_crop is not False
         return cls(
             size=size,
-            resize=max(size, round(size * _edge(processor.size) / _edge(output))) if crops else size,
-            keep_aspect=crops and bool(processor.size.get("shortest_edge")),
-            resample=int(processor.resample),
-            mean=tuple(np.broadcast_to(mean, 3) / scale),
-            std=tuple(np.broadcast_to(std, 3) / scale),
+            resize=max(size, round(size * (steps.resize or 0) / steps.size)) if crops else size,
+            keep_aspect=crops and steps.keep_aspect,
+            resample=steps.resample,
+            mean=tuple(steps.mean),
+            std=tuple(steps.std),
             keep_long_edge=center_crop is None,
         )
 
@@ -99,10 +94,6 @@ class Preprocessing(Settings):
         (left, right) = span(width)
         (top, bottom) = span(height)
         return left, top, right, bottom
-
-
-def _edge(size: Any) -> int:
-    return size.get("shortest_edge") or size["height"]
 
 
 def _random_box(width: int, height: int, rng: random.Random) -> Box:

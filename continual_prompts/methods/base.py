@@ -86,6 +86,10 @@ class Method(nn.Module, ABC, Generic[Config]):
         super().__init__()
         self.config = config
         self.backbone = backbone
+        if self.prompts_images:
+            backbone.require_layers("This method", 'Use the method simplecil with classifier="gaussian", or ranpac.')
+        if config.lora_rank:
+            backbone.require_layers("A LoRA", "Set lora_rank=0.")
         if config.lora_rank and has_adapter(backbone.image):
             raise ValueError("The base model has an adapter already. Call its merge_and_unload(), or set lora_rank=0.")
         config.adapt_every_task = bool(config.adapt_every_task)

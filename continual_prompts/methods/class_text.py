@@ -32,7 +32,7 @@ class TextMethodConfig(MethodConfig):
         if not words.strip():
             raise ValueError(f"The class {class_name!r} has an empty text. Give it one with class_texts.")
         tokens = encoder.tokenize(template.replace("{}", words))
-        room = encoder.max_length - prompt_length - 2
+        room = encoder.room - prompt_length
         if len(tokens) > room:
             raise ValueError(
                 f"The text of the class {class_name!r} takes {len(tokens)} tokens, and {max(room, 0)} fit. "

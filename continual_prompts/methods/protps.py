@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backbones import Backbone
-from ..backbones.text import Tokens
+from ..backbones.text import TextEncoder, Tokens
 from ..classifiers.class_sums import class_means, cosines
 from ..data.passes import TaskData
 from ..state.task import Task
@@ -34,6 +34,7 @@ class ProTPSConfig(TextMethodConfig):
         contrastive_weight: λ_pp (eq. 4).
         prototype_rate: The unit prototypes' learning rate, as a multiple of the prompts'.
         text_candidates: Unless classifier="paper", the best classes of an unsure image that the text judges.
+            On SigLIP, also the most names that any image is compared with, in training and with classifier="paper".
         text_weight: Unless classifier="paper", the text's share in that judgement.
     """
 
@@ -75,18 +76,23 @@ class ProTPSLearner(Learner):
         vision = cosines(features, self.prototypes)
         strength, chosen = vision.max(dim=1)
         names = [*self.names, *(self.old_names[index] for index in sampled.tolist())]
+        prototypes = torch.cat([self.prototypes, self.old_prototypes[send(sampled, features.device)]])
+        closeness = cosines(features, prototypes).detach()
+        if batch.labels is not None:  # an image's own name is always a candidate
+            closeness = closeness.scatter(1, batch.labels.unsqueeze(1), torch.inf)
         prompts = scaled(rows_at(self.prompts, chosen), strength)
-        texts = backbone.text.all_pairs(prompts, names)  # [images, names, size]
+        candidates, texts = candidate_texts(backbone.text, prompts, names, closeness, self.config.text_candidates)
         text = text_cosines(features, texts)
         scale = backbone.text.logit_scale
-        logits = scale * (vision + text[:, : len(self.names)]) / 2
+        logits = scale * (vision + among_all(text, candidates, len(names))[:, : len(self.names)]) / 2
         if batch.labels is None:
             return logits, {}
-        prototypes = torch.cat([self.prototypes, self.old_prototypes[send(sampled, features.device)]])
+        places = (candidates == batch.labels.unsqueeze(1)).int().argmax(dim=1)
+        contrastive = contrastive_loss(texts, rows_at(prototypes, candidates), places)
         return logits, {
             "vision": F.cross_entropy(scale * vision, batch.labels),  # eq. 1
-            "text": F.cross_entropy(scale * text, batch.labels),  # eq. 2
-            "contrastive": self.config.contrastive_weight * contrastive_loss(texts, prototypes, batch.labels),
+            "text": F.cross_entropy(scale * text, places),  # eq. 2
+            "contrastive": self.config.contrastive_weight * contrastive,
         }
 
 
@@ -125,10 +131,12 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         encoder = self.backbone.text
         vision = cosines(features, self.stacked("prototypes"))
         strength, chosen = vision.max(dim=1)
-        texts = encoder.all_pairs(scaled(self.stacked("prompts")[chosen], strength), self.stored_names())
-        vision, text = (
-            encoder.logit_scale * self.best_by_class(one) for one in (vision, text_cosines(features, texts))
-        )
+        prompts = scaled(self.stacked("prompts")[chosen], strength)
+        names = self.stored_names()
+        closeness = vision.masked_fill(self.stacked_class_ids() < 0, -torch.inf)  # retired names are no candidates
+        candidates, texts = candidate_texts(encoder, prompts, names, closeness, self.config.text_candidates)
+        text = among_all(text_cosines(features, texts), candidates, len(names))
+        vision, text = (encoder.logit_scale * self.best_by_class(one) for one in (vision, text))
         return {"logits": (vision + text) / 2, "vision": vision, "text": text}
 
     def reconsider(self, queries: Tensor, logits: Tensor) -> Tensor:
@@ -164,11 +172,31 @@ def scaled(prompts: Tensor, strength: Tensor) -> Tensor:
     return strength.view(-1, 1, 1) * prompts
 
 
+def candidate_texts(
+    encoder: TextEncoder, prompts: Tensor, names: Sequence[Tokens], closeness: Tensor, limit: int
+) -> tuple[Tensor, Tensor]:
+    """Each image's candidates among `names`, and their features behind its prompt: [images, candidates, size].
+
+    All names are candidates where they can be packed. Otherwise the `limit` with the most `closeness` [images, names].
+    """
+    if encoder.packs:
+        return torch.arange(len(names), device=prompts.device).expand_as(closeness), encoder.all_pairs(prompts, names)
+    candidates = closeness.topk(min(limit, len(names))).indices
+    chosen_names = [names[index] for index in candidates.flatten().tolist()]
+    texts = encoder.pairs(prompts.repeat_interleave(candidates.shape[1], dim=0), chosen_names)
+    return candidates, texts.unflatten(0, candidates.shape)
+
+
+def among_all(scores: Tensor, candidates: Tensor, names: int) -> Tensor:
+    """[images, candidates] -> [images, names]. A name that was no candidate scores just under the worst that was."""
+    floor = scores.detach().amin(dim=1, keepdim=True) - 1e-4
+    return floor.repeat(1, names).scatter(1, candidates, scores)
+
+
 def contrastive_loss(texts: Tensor, prototypes: Tensor, labels: Tensor) -> Tensor:
-    """Eq. 3. The sum over all pairs of a text and a prototype is the product of two sums, so no pair is formed."""
+    """Eq. 3, of [images, names, size] each. The sum over all pairs is the product of two sums, so no pair is formed."""
     texts = F.normalize(texts, dim=-1)
     prototypes = F.normalize(prototypes, dim=-1)
-    own_texts = texts[torch.arange(len(labels), device=labels.device), labels]
-    positive = (own_texts * rows_at(prototypes, labels)).sum(dim=-1)
-    negatives = (texts.sum(dim=1) * prototypes.sum(dim=0)).sum(dim=-1) - positive
-    return (1 - positive + negatives / max(1, len(prototypes) ** 2 - 1)).mean()
+    positive = (texts * prototypes).sum(dim=-1).gather(1, labels.unsqueeze(1)).squeeze(1)
+    negatives = (texts.sum(dim=1) * prototypes.sum(dim=1)).sum(dim=-1) - positive
+    return (1 - positive + negatives / max(1, texts.shape[1] ** 2 - 1)).mean()

@@ -57,6 +57,10 @@ class VisualPromptMethod(Method[Config]):
     def newest_task(self, pixel_values: Tensor) -> Tensor:
         return same_task(pixel_values, len(self.task_tensors) - 1)
 
+    def token_count(self, *, paper: int, safe: int) -> int:
+        """For prompts that join the sequence. The papers' ViT bears many, but they drown DINOv2's own tokens."""
+        return paper if self.backbone.identity.architecture == "ViTModel" else safe
+
     def layers_or(self, given: Sequence[int] | None, usual: Iterable[int]) -> tuple[int, ...]:
         """The `given` layers, checked, or else the `usual` ones, as far as this model reaches."""
         last = self.backbone.image.depth - 1

@@ -16,7 +16,8 @@ _HEAT = np.array([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 
 def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dict[str, Tensor]:
     """For one image, a map [rows, columns] of the model's logit and of each of the method's further scores."""
     backbone = model.method.backbone
-    edge = model.preprocessing.size // model.method.backbone.image.patch_size
+    backbone.require_layers("Explaining", "It has no patches to draw.")
+    edge = model.preprocessing.size // backbone.image.patch_size
     pixel_values = pixel_values.to(model.device, copy=True).requires_grad_()
     with torch.enable_grad(), backbone.recording_patches() as passes:
         logit = model(pixel_values).logits[:, class_id]

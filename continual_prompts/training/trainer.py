@@ -106,7 +106,7 @@ class ContinualTrainer:
         key = (config.seed, len(method.state.tasks))
         with seeded(*key, "begin"):
             active = ActiveTask.begin(method, self.model.preprocessing, images, name, self.processes)
-        loop = TrainingLoop(active, config, self.accelerator) if active.trains else None
+        loop = TrainingLoop(active, config, self.accelerator) if active.is_worth_training else None
         losses = loop.run() if loop else {}
         with seeded(*key, "end"):
             after = active.finish(images, steps=loop.step_count if loop else 0)

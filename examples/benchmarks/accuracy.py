@@ -37,10 +37,24 @@ def parse_arguments():
     parser.add_argument("--classes", type=int, default=100, help="use the first so many")
     parser.add_argument("--images-per-class", type=int, default=10**9, help="train on the first so many")
     parser.add_argument("--domain", help="keep the rows with this value in the column 'domain'")
+    parser.add_argument("--after", metavar="DATA", help="another such folder, which is learned first, as one task")
+    parser.add_argument("--after-classes", type=int, default=100, help="use its last so many")
+    parser.add_argument("--after-images", type=int, default=10**9, help="of each class")
     parser.add_argument("--validation", action="store_true", help="measure on a fifth of the training images")
     parser.add_argument("--final-only", action="store_true", help="skip the measurements between tasks")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     return parser.parse_intermixed_args()
+
+
+def read_splits(folder):
+    return [Dataset.from_parquet(str(Path(folder, f"{split}.parquet"))) for split in ("train", "test")]
+
+
+def load_earlier_splits(options):
+    splits = read_splits(options.after)
+    first_label = labels_of(splits[0]).max() + 1 - options.after_classes
+    train, test = (where(part, labels_of(part) >= first_label) for part in splits)
+    return by_place(train, lambda place: place < options.after_images), test
 
 
 def load_splits(options):
@@ -51,7 +65,7 @@ def load_splits(options):
         everything = everything.cast_column("label", ClassLabel(10))
         train, test = (by_place(everything, keep) for keep in (lambda place: place < 40, lambda place: place >= 110))
     else:
-        train, test = (Dataset.from_parquet(str(Path(options.data, f"{split}.parquet"))) for split in ("train", "test"))
+        train, test = read_splits(options.data)
     if options.domain:
         train, test = (where(part, np.array(part["domain"]) == options.domain) for part in (train, test))
     if options.validation:
@@ -95,13 +109,22 @@ def run_method(options, base, train, test, seed):
     model = get_continual_model(base, config)
     trainer = ContinualTrainer(model, TrainingConfig(seed=seed, **training))
     cache = FeatureCache()
+    result = {}
+    if options.after:
+        earlier_train, earlier_test = load_earlier_splits(options)
+        trainer.train_task(earlier_train)
+        result["earlier_at_first"] = trainer.evaluate(earlier_test).accuracy
     labels = torch.from_numpy(labels_of(test))
     tasks = labels // options.classes_per_task
+    labels = labels + len(model.class_names)
     matrix = []
-    result = {}
+    outcomes = Counter()
+    seconds = 0.0
     count = int(tasks.max()) + 1
     for task in range(count):
-        trainer.train_task(where(train, labels_of(train) // options.classes_per_task == task))
+        report = trainer.train_task(where(train, labels_of(train) // options.classes_per_task == task))
+        outcomes[report.adaptation] += 1
+        seconds += report.seconds
         if options.final_only and task < count - 1:
             continue
         seen = tasks <= task
@@ -115,7 +138,12 @@ def run_method(options, base, train, test, seed):
     result |= {"accuracy": right.double().mean().item(), "calibration_error": calibration_error(scores, right)}
     if not options.final_only:
         result["forgetting"] = forgetting(matrix)
-    if model.state.classifier:
+    result["learning_seconds"] = round(seconds)
+    if options.after:
+        result["earlier_at_last"] = trainer.evaluate(earlier_test).accuracy
+    if model.config.adapt_every_task:
+        result["adaptation"] = outcomes
+    elif model.state.classifier:
         result["query_task"] = model.state.classifier.query_task
         for threshold in (0.0, 1.0):  # never and always a second pass
             model.config.second_pass_threshold = threshold

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, processors
 from transformers import CLIPConfig, CLIPModel
 
 from continual_prompts.backbones.linear import speed_up_linears
-from continual_prompts.backbones.text import TextEncoder
+from continual_prompts.backbones.text import ClipText
 
 PROMPT_LENGTH = 8
 IMAGES = 8
@@ -25,7 +25,7 @@ def main():
     clip = CLIPModel(CLIPConfig(vision_config={"num_hidden_layers": 1})).eval().requires_grad_(False)
     speed_up_linears(clip)
     tokenizer = Tokenizer(models.BPE())
-    encoder = TextEncoder(clip)
+    encoder = ClipText(clip)
     tokenizer.post_processor = processors.RobertaProcessing(("end", END), ("start", START))
     encoder.set_tokenizer(tokenizer.to_str())
     prompts = torch.randn(IMAGES, PROMPT_LENGTH, encoder.width)

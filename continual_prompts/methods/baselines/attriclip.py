@@ -75,6 +75,11 @@ class AttriCLIPLearner(Learner):
 
 @register_method("attriclip", AttriCLIPConfig)
 class AttriCLIP(TextPromptMethod[AttriCLIPConfig]):
+    def __init__(self, config: AttriCLIPConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        if not backbone.text.packs:
+            raise ValueError("AttriCLIP encodes every name for every image, which only a CLIPModel can do in time.")
+
     @property
     def recipe(self) -> Recipe:
         return Recipe(

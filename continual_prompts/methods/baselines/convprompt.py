@@ -141,7 +141,7 @@ def _encode(backbone: Backbone, pixel_values: Tensor | None, layers: tuple[int, 
     generated = []
 
     def prefix(place: int, hidden: Tensor) -> Prefix:
-        projected = F.linear(hidden[:, 0], state["hidden/weight"], state["hidden/bias"]).relu()
+        projected = F.linear(backbone.image.summary(hidden), state["hidden/weight"], state["hidden/bias"]).relu()
         weights = cosines(
             F.linear(projected, state["output/weight"], state["output/bias"]).float(), state["keys"][:, place]
         )

@@ -27,12 +27,13 @@ class CPromptConfig(MethodConfig):
     """Consistent Prompting.
 
     Attributes:
-        prompt_length: The tokens that enter before each of the layers.
+        prompt_length: The tokens that enter before each of the layers. By default the paper's 50 on a `ViTModel`,
+            and otherwise 5.
         layers: Counted from 0. By default 0 and 5.
         temperature: How much an earlier head is smoothed where it outbids the current one.
     """
 
-    prompt_length: Count = 50
+    prompt_length: Count | None = None
     layers: tuple[Index, ...] | None = None
     temperature: Positive = 1.2
 
@@ -45,7 +46,7 @@ class CPromptLearner(Learner):
         width = method.backbone.image.width
         self.temperature = config.temperature
         self.layers = method.layers
-        first = 0.01 * torch.rand(1, len(self.layers), config.prompt_length, width)
+        first = 0.01 * torch.rand(1, len(self.layers), method.prompt_length, width)
         self.prompt = nn.Parameter(method.inherited("prompt", first))
         self.keys = nn.Parameter(0.01 * torch.rand(classes, width))
         self.head = LinearHead(classes, width)
@@ -90,6 +91,7 @@ class CPrompt(SelectingMethod[CPromptConfig]):
     def __init__(self, config: CPromptConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.layers = config.layers = self.layers_or(config.layers, (0, 5))
+        self.prompt_length = config.prompt_length = config.prompt_length or self.token_count(paper=50, safe=5)
 
     @property
     def recipe(self) -> Recipe:

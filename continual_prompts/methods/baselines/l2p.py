@@ -26,13 +26,13 @@ class L2PConfig(MethodConfig):
 
     Attributes:
         pool_size: The prompts in the pool, each with a key.
-        prompt_length: The tokens of each prompt.
+        prompt_length: The tokens of each prompt. By default the paper's 10 on a `ViTModel`, and otherwise 1.
         selected: The prompts that an image takes.
         matching_weight: Of the loss that draws the selected keys to the query.
     """
 
     pool_size: Count = 10
-    prompt_length: Count = 10
+    prompt_length: Count | None = None
     selected: Count = 4
     matching_weight: Weight = 1.0
 
@@ -66,15 +66,18 @@ class L2PLearner(Learner):
 class L2P(SelectingMethod[L2PConfig]):
     selects_tasks = False
 
+    def __init__(self, config: L2PConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        self.prompt_length = config.prompt_length = config.prompt_length or self.token_count(paper=10, safe=1)
+
     @property
     def recipe(self) -> Recipe:
         return Recipe(epochs=5, batch_size=128, learning_rate=0.03, rate_batch_size=256, augmentation="crop")
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         size = self.config.pool_size
-        length = self.config.prompt_length
         width = self.backbone.image.width
-        pool = self.inherited("pool", 0.01 * torch.rand(1, size, length, width))
+        pool = self.inherited("pool", 0.01 * torch.rand(1, size, self.prompt_length, width))
         keys = self.inherited("keys", 0.01 * torch.rand(1, size, width))
         return L2PLearner(self.config, pool, keys, len(task.class_names))
 
@@ -98,5 +101,5 @@ class L2P(SelectingMethod[L2PConfig]):
 
 def _encode(backbone: Backbone, pixel_values: Tensor | None, prompts: Tensor) -> Tensor:
     """With `prompts` [images, selected, length, width] as tokens. The feature is the mean of their outputs."""
-    tokens = prompts.flatten(1, 2)
-    return backbone.image(pixel_values, {0: PromptTokens(tokens)}, read=slice(1, 1 + tokens.shape[1]))
+    tokens = PromptTokens(prompts.flatten(1, 2))
+    return backbone.image(pixel_values, {0: tokens}, read=backbone.image.prompt_slice(tokens))

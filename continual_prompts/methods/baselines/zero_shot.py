@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -52,7 +51,7 @@ class ZeroShotCLIP(Method[ZeroShotCLIPConfig]):
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         text = self.backbone.text
         sentences = [one for name in task.class_names for one in self._sentences(name)]
-        features = text.all_pairs(torch.empty(1, 0, text.width, device=self.backbone.device), sentences)[0]
+        features = text.plain(sentences)
         return {"text_features": F.normalize(features).unflatten(0, (len(task.class_names), -1)).mean(dim=1)}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
