@@ -14,16 +14,15 @@ from .backbones.lora import ATTENTION, ATTENTION_AND_MLP, scaled_lora
 from .classifiers.base import TaskFeatures
 from .classifiers.drift import Drift
 from .data.labelled import LabelledImages
-from .data.names import clean_name, refuse_lookalikes
+from .data.names import refuse_lookalikes
 from .data.passes import TaskData, TaskImages
 from .data.preprocessing import Preprocessing
 from .methods.base import Batch, Learner, Method
 from .methods.predictor import same_task
 from .state import known_images
-from .state.model_state import FinishedTask, ModelState
+from .state.model_state import ModelState
 from .state.task import Task
-from .storage.files import serialise
-from .utils.lazy import Lazy
+from .task_records import finished_task, name_for_task, recorded
 from .utils.processes import Processes
 from .utils.tensors import Tensors
 
@@ -123,9 +122,9 @@ class ActiveTask(nn.Module):
 
     @property
     def is_worth_training(self) -> bool:
-        """An image prompt would go unused where the task is too small to adapt the features."""
+        """An image prompt goes unused if its task is too small to adapt to, and a text prompt once names take over."""
         is_too_small = self.method.config.adapt_every_task and self.adaptation is None
-        return self.trains and not (is_too_small and self.method.prompts_images)
+        return self.trains and not (is_too_small and self.method.prompts_images) and not self.before.mixes_names
 
     @property
     def reads_pixels(self) -> bool:
@@ -173,7 +172,7 @@ class ActiveTask(nn.Module):
         self.eval()
         with _full_precision(self.method.backbone.device):
             state = self._adapted(images) if self.method.config.adapt_every_task else self._frozen(images)
-        return _recorded(replace(state, steps_taken=state.steps_taken + steps))
+        return recorded(replace(state, steps_taken=state.steps_taken + steps))
 
     def _frozen(self, images: LabelledImages) -> ModelState:
         """For a model whose features only the first task changes."""
@@ -216,7 +215,7 @@ class ActiveTask(nn.Module):
 
     def _with_task(self, tensors: Tensors, data: TaskData) -> ModelState:
         """The state with the task and its `tensors` in it, of which the classifier knows nothing yet."""
-        finished = _finished(self.task, tensors, data.images, data.is_new)
+        finished = finished_task(self.task, tensors, data.images, data.is_new)
         return self.method.written_state().after(self.before, finished)
 
     def _final_data(self, images: LabelledImages, *, is_stale: bool) -> TaskData:
@@ -229,43 +228,12 @@ class ActiveTask(nn.Module):
         return data.with_queries(_queries(self.method, data), is_new)
 
 
-def with_empty_task(state: ModelState, name: str, images: LabelledImages) -> ModelState:
-    """`state` after a task of nothing but known `images`, which teaches nothing but can be undone like any other."""
-    task = Task.following(state.tasks, name, class_names=[], images=0)
-    return _recorded(state.after(state, _finished(task, {}, images, torch.zeros(len(images), dtype=torch.bool))))
-
-
 def sum_losses(losses: Tensors) -> Tensor:
     return torch.stack([loss.float() for loss in losses.values()]).sum()
 
 
-def name_for_task(taken: list[str], name: str | None) -> str:
-    if name is None:
-        numbers = range(len(taken) + 1, 2 * len(taken) + 2)
-        return next(f"task-{number}" for number in numbers if f"task-{number}" not in taken)
-    name = clean_name(name)
-    if name in taken:
-        raise ValueError(f"This model has a task called {name!r} already. Choose another name.")
-    return name
-
-
 def _training_data(data: TaskData, adaptation: Adaptation | None) -> TaskData:
     return data.where(~held_out_images(data.labels)) if adaptation else data
-
-
-def _finished(task: Task, tensors: Tensors, images: LabelledImages, is_new: Tensor) -> FinishedTask:
-    # Copies, which the caller's optimiser cannot reach. The digest lets a save tell diverged models apart.
-    tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-    tensors["data_digest"] = torch.tensor(list(bytes.fromhex(images.digest)), dtype=torch.uint8)
-    new_images = images.where(is_new.tolist())
-    known = known_images.record(new_images, task.class_names)
-    return FinishedTask(replace(task, images=len(new_images)), tensors, Lazy.of(known))
-
-
-def _recorded(state: ModelState) -> ModelState:
-    """With its last task in its history."""
-    last = state.finished[-1]
-    return state.recording("learn", repr((last.task.name, last.task.class_names)).encode() + serialise(last.tensors))
 
 
 def _require_finite(tensors: Iterable[Tensor], kind: str) -> None:

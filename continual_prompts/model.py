@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,6 +32,7 @@ from .storage import folder, hub
 from .storage.files import Bundle
 from .storage.manifest import Measurement, setting_checksums
 from .storage.state_files import bundle_state, load_state, saved_tokenizer
+from .task_records import with_named_classes
 from .utils.devices import quickest_batch_size, send
 from .utils.guards import GuardedModule
 from .utils.locks import CopyableLock
@@ -184,6 +185,14 @@ class ContinualModel(GuardedModule):
         print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {share:.4f}{note}")
 
     # Looking after it
+
+    def add_classes(self, names: Iterable[str], task_name: str | None = None) -> None:
+        """Learn classes from their names alone, as one task. It needs ProTPS or zero-shot, on CLIP or SigLIP.
+
+        With the Gaussian classifier, images that are taught before or afterwards sharpen a class.
+        """
+        with self.changing("add classes"):
+            self.commit(with_named_classes(self.method, names, task_name))
 
     def rename_class(self, name: str, new_name: str) -> None:
         """If `new_name` is another class of this model, the two become one."""

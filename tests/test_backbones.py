@@ -103,7 +103,9 @@ def test_the_weights_are_shared_not_copied():
 def test_a_classifier_wrapper_works_and_reloads_by_name(kind, tmp_path):
     transformers.AutoModelForImageClassification.from_config(tiny.base_config(kind)).save_pretrained(tmp_path / "base")
     wrapper = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base")
-    assert_close(encoder_of(wrapper)(PIXELS), stock_features(wrapper if kind in ("clip", "siglip") else wrapper.base_model))
+    assert_close(
+        encoder_of(wrapper)(PIXELS), stock_features(wrapper if kind in ("clip", "siglip") else wrapper.base_model)
+    )
     model = tiny.teach(tiny.make_model(base=wrapper), tiny.TASKS[:1])
     model.save_pretrained(tmp_path / "model")
     assert_close(tiny.probe(AutoContinualModel.from_pretrained(tmp_path / "model")), tiny.probe(model))

@@ -91,8 +91,8 @@ def test_only_the_sampled_old_names_are_encoded(monkeypatch):
     encoder, all_pairs = model.method.backbone.text, model.method.backbone.text.all_pairs
     monkeypatch.setattr(encoder, "all_pairs", lambda prompts, names: seen.append(names) or all_pairs(prompts, names))
     tiny.teach(model, tiny.TASKS[2:], epochs=4)
-    assert {len(names) for names in seen} == {2 + 2}
-    assert len({tuple(name) for names in seen for name in names}) > 2 + 2
+    assert {len(names) for names in seen[:-1]} == {2 + 2}  # the last call is for the new names' plain features
+    assert len({tuple(name) for names in seen[:-1] for name in names}) > 2 + 2
 
 
 def test_the_papers_classifier_averages_vision_and_text():

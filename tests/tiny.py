@@ -50,7 +50,9 @@ def base_config(kind):
     if kind == "registers":
         return transformers.Dinov2WithRegistersConfig(**VISION, initializer_range=0.1, num_register_tokens=2)
     if kind == "dinov3":
-        return transformers.DINOv3ViTConfig(**VISION, intermediate_size=48, initializer_range=0.1, num_register_tokens=2)
+        return transformers.DINOv3ViTConfig(
+            **VISION, intermediate_size=48, initializer_range=0.1, num_register_tokens=2
+        )
     if kind == "siglip":
         text = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
         text |= {"vocab_size": 130, "bos_token_id": None, "eos_token_id": 1}

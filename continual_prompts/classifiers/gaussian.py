@@ -21,6 +21,8 @@ MEAN_SHRINKAGE = 0.15  # towards the centre of all classes, where unseen images 
 TAIL = 4.0  # a class's odds fall with this power of its lag, since real features stray further than Gaussian ones
 SPACING_CLASSES = 256  # are sampled to measure the spacing, so that solving stays linear in the classes
 FOLDS = 5
+OWN_DISTANCE = 0.6  # about an image's squared distance to its own class, for each dimension, after the shrinkage
+UNREACHABLE = 1e20  # the squared distance to a class that has no images yet
 
 
 class Gaussians(NamedTuple):
@@ -44,7 +46,8 @@ class Gaussians(NamedTuple):
     def solve(cls, moments: Moments) -> Self:
         whitening, spread = _whitening([moments])
         counts = moments.counts.clamp(min=1)
-        centre = moments.means.sum(dim=0) / max(1, len(counts))
+        has_images = moments.counts > 0
+        centre = moments.means.sum(dim=0) / has_images.sum().clamp(min=1)
         means = (1 - MEAN_SHRINKAGE) * (moments.means - centre) @ whitening
 
         directions = moments.main_directions(whitening) @ whitening
@@ -54,7 +57,21 @@ class Gaussians(NamedTuple):
 
         # A mean of n images is off by spread / n on average, which would otherwise count against rare classes.
         biases = means.square().sum(dim=1) - (1 - MEAN_SHRINKAGE) ** 2 * spread / counts
-        return cls(centre, whitening, means, directions, offsets, biases, _spacing(means), moments.counts)
+        biases = biases.where(has_images, UNREACHABLE)
+        return cls(centre, whitening, means, directions, offsets, biases, _spacing(means[has_images]), moments.counts)
+
+    def class_means(self) -> Tensor:
+        """[classes, size], as they were before shrinking and whitening."""
+        unshrunk = self.means / (1 - MEAN_SHRINKAGE)
+        return self.centre + torch.linalg.solve_triangular(self.whitening, unshrunk, upper=True, left=False)
+
+    def familiarity(self, features: Tensor) -> Tensor:
+        """[images, 1], from -1 to 1. It is above 0 within half the spacing of where a class's own images lie."""
+        whitened = (F.normalize(features, dim=-1) - self.centre) @ self.whitening
+        nearest = torch.cdist(whitened, self.means[self.counts > 0]).square().amin(dim=1, keepdim=True)
+        border = OWN_DISTANCE * len(self.centre) + self.spacing / 2
+        knows_spread = self.counts.sum() > 1
+        return knows_spread * (border / nearest).log().clamp(-1, 1)
 
     def scores(self, features: Tensor) -> Tensor:
         """Minus each squared distance, in units of the spacing, and shrunk for an image that is far from all."""
@@ -113,7 +130,7 @@ class GaussianClassifier(Classifier):
         lags = scores.amax(dim=1, keepdim=True) - scores
         logits = -TAIL * torch.log1p(scale * lags / TAIL)
         if not self.uniform_priors:
-            logits = logits + self.gaussians.counts.float().log()
+            logits = logits + self.gaussians.counts.clamp(min=1).float().log()
         return logits.log_softmax(dim=1)
 
     def counts(self) -> Tensor:

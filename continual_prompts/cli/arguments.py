@@ -16,7 +16,7 @@ class _Parser(ArgumentParser):
 
 
 def build_parser() -> ArgumentParser:
-    parser = _Parser(prog="continual-prompts", description="Teach a frozen ViT or CLIP new classes, task after task.")
+    parser = _Parser(prog="continual-prompts", description="Teach a vision model new classes, task after task.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
@@ -41,6 +41,14 @@ def build_parser() -> ArgumentParser:
     learn.add_argument("--validation", metavar="DATA", help="show each class's accuracy on it before and after")
     learn.add_argument("--tracker", metavar="NAME", help="log the losses to an Accelerate tracker, e.g. tensorboard")
     learn.add_argument("--log-dir", metavar="DIR", default="runs", help="the tracker's folder (default: runs)")
+
+    add = command("add-classes", ".add_classes:add_classes", "Create or extend a model from names alone.", _FOLDER)
+    add.add_argument("names", metavar="NAME", nargs="+", help='such as heron "barn owl"')
+    add.add_argument("--name", help="the task's name (default: task-1, task-2, ...)")
+    add.add_argument("--base", help="a new model's CLIP or SigLIP (default: google/siglip-base-patch16-224)")
+    add.add_argument("--method", help="a new model's method: protps (the default) or zero-shot")
+    add.add_argument("--image-size", type=int, metavar="N", help="a new model's input size (default: the base's)")
+    add.add_argument("--config", metavar="FILE.toml", help="any other settings of the method, such as class_texts")
 
     predict = command("predict", ".predict:predict", "Name the class of each image or clip.")
     predict.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")

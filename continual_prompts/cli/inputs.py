@@ -31,6 +31,6 @@ def read_toml(path: str) -> dict[str, Any]:
 def read_settings(options: Namespace) -> dict[str, Any]:
     """The settings file's values, overridden by the flags."""
     settings = read_toml(options.config) if options.config else {}
-    if options.epochs is not None:
+    if getattr(options, "epochs", None) is not None:
         settings.pop("steps", None)
-    return settings | {name: value for name in _FLAGS if (value := getattr(options, name)) is not None}
+    return settings | {name: value for name in _FLAGS if (value := getattr(options, name, None)) is not None}

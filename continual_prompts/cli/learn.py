@@ -3,20 +3,19 @@
 import logging
 from argparse import Namespace
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
 from ..adaptation import EXPLANATIONS
-from ..backbones.identity import load_base
 from ..data.labelled import LabelledImages
 from ..data.names import refuse_lookalikes
 from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS
 from ..methods import DEFAULT_METHOD
-from ..methods.registry import method_for, method_named
-from ..model import AutoContinualModel, ContinualModel, get_continual_model
+from ..methods.registry import method_named
+from ..model import ContinualModel
 from ..state.known_images import new_among
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
 from ..training.checkpoint import remove_checkpoints
@@ -24,6 +23,7 @@ from ..training.config import TrainingConfig
 from ..training.trainer import ContinualTrainer, TaskReport, default_accelerator
 from ..utils.settings import checked, refuse_unknown
 from .inputs import read_data, read_settings
+from .models import new_model, saved_model
 from .output import show
 
 logger = logging.getLogger(__name__)
@@ -43,12 +43,12 @@ def learn(options: Namespace) -> None:
     accelerator = _accelerator(options)
     images = read_data(options, options.data, options.split or TRAINING_SPLITS)
     validation = read_data(options, options.validation, EVALUATION_SPLITS) if options.validation else None
-    new_model = None if holds_model(folder) else _new_model(settings)  # a mistake here leaves no folder behind
+    created = None if holds_model(folder) else new_model(settings)  # a mistake here leaves no folder behind
 
     # The lock spans loading to saving, so that a second command builds on this one's task.
     with locked(folder) if accelerator.is_main_process else nullcontext():
         accelerator.wait_for_everyone()
-        model = new_model if new_model and not holds_model(folder) else _saved_model(folder, settings)
+        model = created if created and not holds_model(folder) else saved_model(folder, settings)
         trainer = ContinualTrainer(model, config, accelerator)
         if validation:  # whatever would stop the second evaluation must stop us before training
             names = [*model.class_names, *images.class_names]
@@ -77,38 +77,6 @@ def _accelerator(options: Namespace) -> Accelerator:
         raise ValueError(f"The tracker {options.tracker} is not installed.")
     accelerator.init_trackers(Path(options.model).resolve().name)
     return accelerator
-
-
-def _method_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name not in ("base", "method")}
-
-
-def _new_model(settings: dict[str, Any]) -> ContinualModel:
-    method = method_named(settings.get("method", DEFAULT_METHOD))
-    config = method.config_class.from_dict(_method_settings(settings))
-    base = load_base(checked("base", settings.get("base", method.method_class.default_base), str))
-    return get_continual_model(base, config)
-
-
-def _saved_model(folder: Path, settings: dict[str, Any]) -> ContinualModel:
-    """The folder's model. Settings that shaped it may be repeated, but not changed."""
-    if "base" in settings:  # its weights are checked, so this also finds a base that has moved
-        model = ContinualModel.from_pretrained(load_base(checked("base", settings["base"], str)), folder)
-    else:
-        model = AutoContinualModel.from_pretrained(folder)
-    config = model.config
-    method = method_for(model.config).name
-    if settings.get("method", method) != method:
-        raise ValueError(f"{folder} was created with the method {method}, which cannot change.")
-    wanted = replace(config, **_method_settings(settings))
-    for name in _method_settings(settings):
-        old = getattr(config, name)
-        new = getattr(wanted, name)
-        if name in config.adjustable:
-            setattr(config, name, old | new if isinstance(old, dict) else new)
-        elif new != old:
-            raise ValueError(f"{folder} was created with {name} = {old!r}, which cannot change to {new!r}.")
-    return model
 
 
 def _accuracies(

@@ -15,7 +15,7 @@ def rename(options: Namespace) -> None:
     with _changing(options) as model:
         merges = clean_name(options.new_name) in {*model.class_names} - {clean_name(options.name)}
         model.rename_class(options.name, options.new_name)
-    _show(
+    show_change(
         options,
         model,
         ("Merged {!r} into {!r}." if merges else "Renamed {!r} to {!r}.").format(options.name, options.new_name),
@@ -25,14 +25,14 @@ def rename(options: Namespace) -> None:
 def retire(options: Namespace) -> None:
     with _changing(options) as model:
         model.retire_class(options.name)
-    _show(options, model, f"Retired {options.name!r}.")
+    show_change(options, model, f"Retired {options.name!r}.")
 
 
 def undo(options: Namespace) -> None:
     with _changing(options) as model:
         names = model.task_names
         model.undo_task()
-    _show(options, model, f"Undid {names[-1]}.")
+    show_change(options, model, f"Undid {names[-1]}.")
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def _changing(options: Namespace) -> Iterator[ContinualModel]:
         model.save_pretrained(folder)
 
 
-def _show(options: Namespace, model: ContinualModel, change: str) -> None:
+def show_change(options: Namespace, model: ContinualModel, change: str) -> None:
     document = {"class_names": model.class_names, "task_names": model.task_names}
     rows = [{"class": name} for name in model.class_names] if options.format == "csv" else []
     counts = f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."

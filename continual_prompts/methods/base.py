@@ -160,6 +160,13 @@ class Method(nn.Module, ABC, Generic[Config]):
         """Each image's feature under the prompt of its entry in `tasks`, or with no prompt."""
         return self.backbone.image(pixel_values)
 
+    def name_classes(self, task: Task) -> Tensors:
+        """The tensors to keep for a `task` of names alone. They include "text_features", as its other tasks' must."""
+        raise ValueError(
+            "This model's method cannot learn a class from its name. "
+            "The methods protps and zero-shot can, on a base that reads text: a CLIPModel or a SiglipModel."
+        )
+
     def damped(self, tensors: Tensors, share: float) -> Tensors:
         """With `adapt_every_task`: a task's `tensors`, changed so that they move the features only `share` as far."""
         return tensors

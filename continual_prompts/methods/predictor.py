@@ -4,10 +4,12 @@ import math
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..classifiers.base import Classifier
 from ..classifiers.gaussian import GaussianClassifier
+from ..classifiers.names import Names
 from ..classifiers.ridge import RidgeClassifier, random_signs
 from ..classifiers.two_pass import TwoPassClassifier
 from ..state.model_state import ModelState
@@ -29,6 +31,7 @@ class Predictor(nn.Module):
         self.method = method
         classifier = method.state.classifier
         self.classifier = classifier and classifier.ready(method.backbone.device, len(method.state.tasks))
+        self.names = self._names() if method.state.mixes_names else None
 
     @property
     def state(self) -> ModelState:
@@ -48,6 +51,9 @@ class Predictor(nn.Module):
         if self.classifier is None:
             return self.method.classify(pixel_values)
         queries, logits = self.first_pass(pixel_values)
+        if self.names:  # in place of a second pass, for which a class without images has no prompt
+            with torch.autocast(queries.device.type, enabled=False):
+                return {"logits": self.names.logits(queries, logits)}
         unsure = self.is_unsure(logits).nonzero().flatten()
         if len(unsure):
             second_opinions = self.second_pass(pixel_values[unsure], queries[unsure], logits[unsure])
@@ -76,6 +82,13 @@ class Predictor(nn.Module):
             features = self.method.features(pixel_values, tasks)
             logits = (logits + self.classifier.logits(self.classifier.second, features)) / 2
         return self.method.reconsider(queries, logits)
+
+    def _names(self) -> Names:
+        method = self.method
+        assert self.classifier and isinstance(self.classifier.first, GaussianClassifier)
+        texts = F.normalize(method.stacked("text_features")[method.latest_entries()])
+        with torch.autocast(texts.device.type, enabled=False):
+            return Names.of(method.backbone.text.logit_scale * texts, self.classifier.first.gaussians)
 
 
 def empty_state(method: Method[Any]) -> ModelState:

@@ -102,17 +102,18 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(epochs=4, max_steps=2000, batch_size=32, learning_rate=0.06, augmentation="none")
+        if self.backbone.text.packs:
+            return Recipe(epochs=4, max_steps=2000, batch_size=32, learning_rate=0.06, augmentation="none")
+        # Each image costs `text_candidates` whole texts, forwards and backwards.
+        return Recipe(epochs=1, min_steps=8, max_steps=100, batch_size=8, learning_rate=0.006, augmentation="none")
 
     @property
     def context_length(self) -> int:
         return self.config.prompt_length
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
-        text = self.backbone.text
-        length = self.config.prompt_length
         means = class_means(data.queries, data.labels, task.class_ids)
-        first_prompt = text.embed((list(text.tokenize(USUAL_PROMPT)) * length)[-length:])
+        first_prompt = self._first_prompt()
         old_names = []
         old_prototypes = means[:0]
         if self.task_tensors:
@@ -124,7 +125,17 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         assert isinstance(learner, ProTPSLearner)
-        return super().end_task(task, data, learner) | {"prototypes": F.normalize(learner.prototypes)}
+        tensors = super().end_task(task, data, learner) | {"prototypes": F.normalize(learner.prototypes)}
+        if self.config.classifier == "gaussian":  # for when classes are added by name
+            tensors["text_features"] = self._text_features(task)
+        return tensors
+
+    def name_classes(self, task: Task) -> Tensors:
+        if self.config.uses_own_classifier:
+            raise ValueError('ProTPS\'s own classifier needs images. To learn from names, use classifier="gaussian".')
+        texts = self._text_features(task)
+        prompts = self._first_prompt().repeat(len(texts), 1, 1)
+        return {"text_features": texts, "prototypes": texts, "prompts": prompts, "tokens": self.padded_tokens(task)}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         features = self.features(pixel_values)
@@ -163,8 +174,21 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         usual = encoder.all_pairs(encoder.embed([encoder.tokenize(USUAL_PROMPT)]), name)
         return {
             "learned prompt": text_cosines(features, learned)[:, 0],
-            "plain CLIP": text_cosines(self.backbone.plain_image(pixel_values), usual)[:, 0],
+            "plain CLIP" if encoder.packs else "plain SigLIP": text_cosines(
+                self.backbone.plain_image(pixel_values), usual
+            )[:, 0],
         }
+
+    def _first_prompt(self) -> Tensor:
+        text = self.backbone.text
+        length = self.config.prompt_length
+        return text.embed((list(text.tokenize(USUAL_PROMPT)) * length)[-length:])
+
+    def _text_features(self, task: Task) -> Tensor:
+        """Of each of the task's names behind the usual prompt, as zero-shot classification has them."""
+        text = self.backbone.text
+        usual = text.tokenize(USUAL_PROMPT)
+        return F.normalize(text.plain([[*usual, *name][-text.room :] for name in self.name_tokens(task)]))
 
 
 def scaled(prompts: Tensor, strength: Tensor) -> Tensor:

@@ -35,8 +35,10 @@ class TextPromptMethod(Method[Config]):
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         assert learner is not None
-        tokens = nn.utils.rnn.pad_sequence([torch.tensor(name) for name in self.name_tokens(task)], True, _PADDING)
-        return learner.tensors() | {"tokens": tokens}
+        return learner.tensors() | {"tokens": self.padded_tokens(task)}
+
+    def padded_tokens(self, task: Task) -> Tensor:
+        return nn.utils.rnn.pad_sequence([torch.tensor(name) for name in self.name_tokens(task)], True, _PADDING)
 
     def name_tokens(self, task: Task) -> list[Tokens]:
         return [self.config.tokens(self.backbone.text, name, "{}.", self.context_length) for name in task.class_names]

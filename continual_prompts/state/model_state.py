@@ -11,6 +11,8 @@ from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
 from .task import Task, classes_of
 
+BY_NAME = "by_name"  # marks the tensors of a task that had names, and no images
+
 
 @dataclass(frozen=True)
 class FinishedTask:
@@ -55,6 +57,17 @@ class ModelState:
         """The tensors of the tasks that left a LoRA."""
         return tuple(filter(has_lora, self.task_tensors))
 
+    @cached_property
+    def named_classes(self) -> frozenset[str]:
+        """Those that were added by name. They may have got images since."""
+        named_tasks = (entry.task for entry in self.finished if BY_NAME in entry.tensors)
+        return frozenset(classes_of(named_tasks))
+
+    @property
+    def mixes_names(self) -> bool:
+        """Whether names join the classifier, which they do from the first class that is added by name."""
+        return self.classifier is not None and any(BY_NAME in tensors for tensors in self.task_tensors)
+
     @property
     def task_names(self) -> list[str]:
         return [entry.task.name for entry in self.finished]
@@ -74,9 +87,8 @@ class ModelState:
 
     def after(self, before: "ModelState", finished: FinishedTask) -> Self:
         """With `finished` as its last task, which undoing takes back to `before`."""
-        previous = (
-            Lazy.of(replace(before, previous=None)) if before.finished else None
-        )  # an empty one can be made again
+        # An empty state need not be kept, since it can be made again.
+        previous = Lazy.of(replace(before, previous=None)) if before.finished else None
         return replace(self, finished=(*before.finished, finished), previous=previous)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from ..active_task import ActiveTask, name_for_task, with_empty_task
+from ..active_task import ActiveTask
 from ..adaptation import Outcome
 from ..data.labelled import LabelledImages
 from ..data.sources import EVALUATION_SPLITS, load_images
@@ -18,6 +18,7 @@ from ..model import ContinualModel
 from ..state.known_images import images_to_train_on, new_among
 from ..state.model_state import ModelState
 from ..storage.manifest import Measurement
+from ..task_records import name_for_task, with_empty_task
 from ..utils.processes import Processes
 from .config import TrainingConfig
 from .evaluation import EvaluationReport, evaluate

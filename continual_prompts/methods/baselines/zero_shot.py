@@ -49,6 +49,9 @@ class ZeroShotCLIP(Method[ZeroShotCLIPConfig]):
         return None
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        return self.name_classes(task)
+
+    def name_classes(self, task: Task) -> Tensors:
         text = self.backbone.text
         sentences = [one for name in task.class_names for one in self._sentences(name)]
         features = text.plain(sentences)
