@@ -34,4 +34,4 @@ def hub():
 def base_folders(tmp_path_factory):
     from . import tiny
 
-    return {kind: tiny.save_base(kind, tmp_path_factory.mktemp(kind)) for kind in ("vit", "clip")}
+    return {kind: tiny.save_base(kind, tmp_path_factory.mktemp(kind)) for kind in ("vit", "clip", "siglip")}

@@ -16,6 +16,7 @@ from . import tiny
 from .loopback_hub import TOKEN
 
 ROOT = Path(__file__).parents[1]
+SIGLIP = "google/siglip-base-patch16-224"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -57,6 +58,7 @@ def test_the_docs_python(page, photos, base_folders, monkeypatch):
     monkeypatch.setattr(registry, "METHODS", dict(registry.METHODS))  # a page registers one
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     code = code.replace("facebook/dinov2-small", base_folders["vit"]).replace("me/wildlife", f"me/{page.stem}")
+    code = code.replace(SIGLIP, base_folders["siglip"])
     exec(code.replace("openai/clip-vit-base-patch32", base_folders["clip"]), names := {})
     assert names["model"].predict(["heron.jpg"])[0][0]["label"] in names["model"].class_names
 
@@ -64,6 +66,7 @@ def test_the_docs_python(page, photos, base_folders, monkeypatch):
 def test_the_docs_commands(photos, base_folders, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     text = (ROOT / "docs/command-line.md").read_text().replace("facebook/dinov2-small", base_folders["vit"])
+    text = text.replace(SIGLIP, base_folders["siglip"])
     Path("settings.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
     commands = re.findall(r"^continual-prompts (.*)", text.replace("--image-size 112", ""), re.MULTILINE)
     assert commands and [main(shlex.split(line, comments=True)) for line in commands] == [0] * len(commands)

@@ -1,7 +1,6 @@
 """One adapter for each family of image encoders: how it embeds, runs a layer and pools."""
 
 import inspect
-from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -123,14 +122,10 @@ class Opaque(Family):
         return tokens.mean(dim=1, keepdim=True)
 
 
-@cache
-def _size_options(module_class: type[nn.Module]) -> dict[str, bool]:
-    takes_option = "interpolate_pos_encoding" in inspect.signature(module_class.forward).parameters
-    return {"interpolate_pos_encoding": True} if takes_option else {}
-
-
 def _at_any_size(module: nn.Module, pixel_values: Tensor) -> Any:
-    return module(pixel_values, **_size_options(type(module)))
+    if "interpolate_pos_encoding" in inspect.signature(module.forward).parameters:
+        return module(pixel_values, interpolate_pos_encoding=True)
+    return module(pixel_values)
 
 
 def stock_forward(model: Any, frames: Tensor) -> Tensor:

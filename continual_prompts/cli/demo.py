@@ -3,17 +3,19 @@
 import sys
 import tempfile
 from argparse import Namespace
+from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset
 from PIL import Image
 from transformers import AutoModel
 
 from ..api import (
     AutoContinualModel,
+    ContinualModel,
     ContinualTrainer,
     RainbowPromptConfig,
-    SimpleCILConfig,
     TrainingConfig,
     get_continual_model,
 )
@@ -21,30 +23,30 @@ from ..utils.extras import require_extra
 from .output import show
 
 BASE = "facebook/dinov2-small"
-IMAGE_SIZE = 70
+IMAGE_SIZE = 84
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 TASKS = [NAMES[start : start + 2] for start in range(0, 10, 2)]
-TRAINING_IMAGES = slice(0, 40)  # of each digit
-TEST_IMAGES = slice(40, 70)
+TRAINING_IMAGES = slice(0, 80)  # of each digit
+TEST_IMAGES = slice(80, 110)
+
+Features = tuple[np.ndarray, np.ndarray]  # [images, size], and their labels
 
 
 def demo(options: Namespace) -> None:
     require_extra("demo", "sklearn", "The demo's digits")
     base = AutoModel.from_pretrained(BASE)
-    training = TrainingConfig(augmentation="none")  # digits do not mirror
     model = get_continual_model(base, RainbowPromptConfig(image_size=IMAGE_SIZE))
-    trainers = {
-        "RainbowPrompt": ContinualTrainer(model, training),
-        "no prompts (class means)": ContinualTrainer(get_continual_model(base, SimpleCILConfig(image_size=IMAGE_SIZE))),
-    }
+    trainer = ContinualTrainer(model, TrainingConfig(augmentation="none"))  # digits do not mirror
+    stock_training = stock_features(base, model, digits(NAMES, TRAINING_IMAGES))
+    stock_test = stock_features(base, model, digits(NAMES, TEST_IMAGES))
     rows = []
     for names in TASKS:
         task = " and ".join(names)
-        data = digits(names, TRAINING_IMAGES)
-        for trainer in trainers.values():
-            trainer.train_task(data, task)
-        test = digits(model.class_names, TEST_IMAGES)
-        accuracies = {method: trainer.evaluate(test).accuracy for method, trainer in trainers.items()}
+        trainer.train_task(digits(names, TRAINING_IMAGES), task)
+        accuracies = {
+            "RainbowPrompt": trainer.evaluate(digits(model.class_names, TEST_IMAGES)).accuracy,
+            "stock features and scikit-learn": scikit_learn_accuracy(stock_training, stock_test, model.class_names),
+        }
         print(", ".join(f"{method}: {accuracy:.1%}" for method, accuracy in accuracies.items()), file=sys.stderr)
         rows.append({"after task": task, "classes": len(model.class_names), **accuracies})
 
@@ -57,6 +59,25 @@ def demo(options: Namespace) -> None:
     show(options.format, {"accuracy": rows, "predictions": answers}, rows, summary)
     if options.format == "table":
         show("table", None, answers, "\nSaved, reloaded and asked about one more image of each digit:")
+
+
+@torch.no_grad()
+def stock_features(base: Any, model: ContinualModel, data: Dataset) -> Features:
+    """The base model's own class tokens, of the pixels that `model` sees."""
+    batches = [base(model.preprocess(batch["image"])).last_hidden_state[:, 0] for batch in data.iter(32)]
+    return torch.cat(batches).double().numpy(), np.array(data["label"][:])
+
+
+def scikit_learn_accuracy(training: Features, test: Features, names: list[str]) -> float:
+    """The usual way: keep every image's feature, and fit linear discriminant analysis again on all classes so far."""
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+    def of_named_classes(features: np.ndarray, labels: np.ndarray) -> Features:
+        is_named = np.isin(labels, names)
+        return features[is_named], labels[is_named]
+
+    analysis = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto").fit(*of_named_classes(*training))
+    return float(analysis.score(*of_named_classes(*test)))
 
 
 def digits(names: list[str], part: slice) -> Dataset:

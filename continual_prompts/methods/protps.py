@@ -172,11 +172,10 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         strength = F.cosine_similarity(features.detach(), self.stacked("prototypes")[entry, None])
         learned = encoder.all_pairs(scaled(self.stacked("prompts")[entry], strength), name)
         usual = encoder.all_pairs(encoder.embed([encoder.tokenize(USUAL_PROMPT)]), name)
+        plain_title = "plain CLIP" if encoder.packs else "plain SigLIP"
         return {
             "learned prompt": text_cosines(features, learned)[:, 0],
-            "plain CLIP" if encoder.packs else "plain SigLIP": text_cosines(
-                self.backbone.plain_image(pixel_values), usual
-            )[:, 0],
+            plain_title: text_cosines(self.backbone.plain_image(pixel_values), usual)[:, 0],
         }
 
     def _first_prompt(self) -> Tensor:

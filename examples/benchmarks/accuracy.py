@@ -5,6 +5,7 @@ The defaults are the reference run: python examples/benchmarks/accuracy.py path/
 
 import argparse
 import json
+import random
 import time
 import tomllib
 from collections import Counter
@@ -40,6 +41,7 @@ def parse_arguments():
     parser.add_argument("--after", metavar="DATA", help="another such folder, which is learned first, as one task")
     parser.add_argument("--after-classes", type=int, default=100, help="use its last so many")
     parser.add_argument("--after-images", type=int, default=10**9, help="of each class")
+    parser.add_argument("--shuffle", action="store_true", help="order the classes as a recipe's seed does")
     parser.add_argument("--validation", action="store_true", help="measure on a fifth of the training images")
     parser.add_argument("--final-only", action="store_true", help="skip the measurements between tasks")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
@@ -72,6 +74,15 @@ def load_splits(options):
         train, test = by_place(train, lambda place: place % 5 != 4), by_place(train, lambda place: place % 5 == 4)
     train = by_place(train, lambda place: place < options.images_per_class)
     return (where(part, labels_of(part) < options.classes) for part in (train, test))
+
+
+def shuffled(dataset, seed):
+    """With its classes numbered in another order."""
+    names = dataset.features["label"].names
+    order = list(range(len(names)))
+    random.Random(seed).shuffle(order)
+    renumbered = dataset.remove_columns("label").add_column("label", np.argsort(order)[labels_of(dataset)])
+    return renumbered.cast_column("label", ClassLabel(names=[names[label] for label in order]))
 
 
 def labels_of(dataset):
@@ -152,7 +163,7 @@ def run_method(options, base, train, test, seed):
         result["second_pass_share"] = (first_scores < config.second_pass_threshold).double().mean().item()
     del logits["logits"]
     result |= {name: (part.argmax(dim=1) == labels).double().mean().item() for name, part in logits.items()}
-    if "gates" in model.method.task_tensors[0].as_dict():  # one digit for each layer, from the lowest
+    if options.method == "rainbow" and not model.config.adapt_every_task:  # a digit for each layer, from the lowest
         result["gates"] = ["".join(map(str, task["gates"][0].int().tolist())) for task in model.method.task_tensors]
     return result
 
@@ -180,8 +191,9 @@ def parse_setting(text):
 def main():
     options = parse_arguments()
     base = AutoModel.from_pretrained(options.base)
-    (train, test) = load_splits(options)
+    splits = list(load_splits(options))
     for seed in options.seeds:
+        train, test = (shuffled(part, seed) if options.shuffle else part for part in splits)
         started = time.perf_counter()
         result = (run_lda if options.method == "lda" else run_method)(options, base, train, test, seed)
         result = {name: round(value, 4) if isinstance(value, float) else value for name, value in result.items()}

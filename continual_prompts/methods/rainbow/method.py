@@ -65,7 +65,8 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         head = LinearHead(len(task.class_names), self.width) if config.uses_own_classifier else CosineHead(task, data)
         earlier_prompts = self.memory.get("base_prompts", no_prompts)
         if self._query_task is not None:  # other layers would move the features at a stroke
-            config = replace(config, layers=self.stacked("gates")[self._query_task].nonzero().flatten().tolist())
+            open_layers = self.stacked("gates")[self._query_task].nonzero().flatten()
+            config = replace(config, layers=tuple(open_layers.tolist()))
         return RainbowLearner(config, self._evolver(), earlier_prompts, data.queries, head)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
