@@ -23,6 +23,7 @@ EXPLANATIONS: dict[Outcome, str] = {
 }
 
 DISTILLATION = 2.0
+BROAD_TASK = 8  # classes; left to itself, a narrower task flattens all that does not tell its own classes apart
 HELD_OUT_SHARE = 1 / 8
 HELD_OUT_RANGE = (8, 200)  # images
 
@@ -46,7 +47,9 @@ class Adaptation:
         """For `task`, which `method` has yet to learn."""
         earlier_images = sum(earlier.images for earlier in method.state.tasks)
         novelty = task.images / (task.images + earlier_images)
-        return cls(novelty, DISTILLATION * (1 - novelty), Predictor(method).queries)
+        breadth = len(task.class_names) / BROAD_TASK
+        share = min(novelty, breadth)
+        return cls(share, DISTILLATION * (1 - share), Predictor(method).queries)
 
     def loss(self, features: Tensor, earlier: Tensor) -> Tensor:
         return self.distillation * (1 - F.cosine_similarity(features, earlier)).mean()

@@ -144,6 +144,16 @@ def test_the_weights_are_the_bases_plus_every_tasks_lora(always_helps):
     assert_close(features(model), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("earlier", "classes", "share"), [([], 2, 1 / 4), ([], 9, 1), (["ant"], 8, 8 / 9), (range(18), 2, 1 / 10)]
+)
+def test_a_task_keeps_its_share_of_the_images_unless_it_has_few_classes(earlier, classes, share):
+    model = adapting_model()
+    teach(model, [[f"old {name}" for name in earlier]] if earlier else [], steps=1)
+    model.begin_task(tiny.dataset([f"new {number}" for number in range(classes)], IMAGES))
+    assert model.active_task.adaptation.share == pytest.approx(share)
+
+
 def test_predicting_takes_one_pass_however_unsure(always_helps):
     model = adapting_model(second_pass_threshold=1)
     teach(model, TASKS)

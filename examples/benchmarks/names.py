@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
-from accuracy import labels_of, read_splits, where
+from accuracy import labels_of, read_splits, shuffled, where
 from transformers import AutoModel
 
 from continual_prompts import (
@@ -29,6 +29,7 @@ def parse_arguments():
     parser.add_argument("--base", default="google/siglip-base-patch16-224")
     parser.add_argument("--cache", type=Path, help="a file that keeps this base's features from run to run")
     parser.add_argument("--classes", type=int, default=100, help="use the first so many")
+    parser.add_argument("--shuffle", action="store_true", help="order the classes at random first")
     parser.add_argument("--images", type=int, nargs="*", default=[1, 4, 16], help="to learn of each class")
     parser.add_argument("--test-images", type=int, default=8, help="of each class")
     parser.add_argument("--validation", action="store_true", help="measure on further training images")
@@ -40,7 +41,7 @@ def parse_arguments():
 class Experiment:
     def __init__(self, options):
         self.base = AutoModel.from_pretrained(options.base)
-        self.train, test = read_splits(options.data)
+        self.train, test = (shuffled(part, 0) if options.shuffle else part for part in read_splits(options.data))
         self.names = self.train.features["label"].names[: options.classes]
         start = max(options.images) if options.validation else 0
         self.test = self.sample(self.train if options.validation else test, start, start + options.test_images)
@@ -51,8 +52,8 @@ class Experiment:
         """The same random images of each class, in every run."""
         labels = labels_of(dataset)
         by_class = [np.flatnonzero(labels == label) for label in range(len(self.names))]
-        shuffled = [np.random.default_rng(label).permutation(rows) for label, rows in enumerate(by_class)]
-        return dataset.select(np.concatenate([rows[start:stop] for rows in shuffled]))
+        permuted = [np.random.default_rng(label).permutation(rows) for label, rows in enumerate(by_class)]
+        return dataset.select(np.concatenate([rows[start:stop] for rows in permuted]))
 
     def trainer(self, config, **training):
         """For a new model, whose frozen encoder looks up the images that any model has encoded before."""

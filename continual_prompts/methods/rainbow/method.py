@@ -50,7 +50,7 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         if self.config.uses_own_classifier:
             return Recipe(epochs=20, learning_rate=0.00375)  # as long and as fast as the authors'
         if self.config.adapt_every_task:
-            is_first = self._query_task is None  # its change is kept whole, so it is worth more steps
+            is_first = self._query_task is None  # its change counts most, so it is worth more steps
             return Recipe(min_steps=30 if is_first else 15, max_steps=2000, wanted_steps=128 if is_first else 0)
         # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
         if self.task_tensors:
