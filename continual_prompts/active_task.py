@@ -1,5 +1,6 @@
 """One task, from its beginning to its end. The model's own state is not touched until the result is complete."""
 
+import copy
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ from .backbones.lora import ATTENTION, ATTENTION_AND_MLP, scaled_lora
 from .classifiers.base import TaskFeatures
 from .classifiers.drift import Drift
 from .data.labelled import LabelledImages
-from .data.names import refuse_lookalikes
+from .data.names import refuse_lookalikes, refuse_respellings
 from .data.passes import TaskData, TaskImages
 from .data.preprocessing import Preprocessing
 from .methods.base import Batch, Learner, Method
@@ -76,6 +77,7 @@ class ActiveTask(nn.Module):
         self.adaptation = adaptation
         self.training_data = _training_data(data, adaptation)
         self.outcome: Outcome | None = None
+        self._untrained = copy.deepcopy(self.learner.state_dict()) if self.trains else {}
 
     @classmethod
     def begin(
@@ -89,6 +91,7 @@ class ActiveTask(nn.Module):
         """Encode the queries, and make the learner and the LoRA."""
         before = method.state
         refuse_lookalikes([*before.class_names, *images.class_names])
+        refuse_respellings(set(images.class_names).difference(before.class_names), before.named_classes)
         before.training.get()  # a damaged file must stop us now, and not after training
         is_new = torch.tensor(known_images.new_among(images, before))
         name = name_for_task(before.task_names, name)
@@ -183,40 +186,52 @@ class ActiveTask(nn.Module):
         # A method with image prompts asks its query of the plain backbone. For the others, a LoRA moves it.
         data = self._final_data(images, is_stale=bool(lora) and not method.prompts_images)
         tensors = method.end_task(self.task, data, self.trainable.learner)
-        return _teach_classifier(method.with_state(self._with_task(tensors | lora, data)), self.task, data)
+        state = self._with_task(method, tensors | lora, data)
+        return _teach_classifier(method.with_state(state), self.task, data)
 
     def _adapted(self, images: LabelledImages) -> ModelState:
         """With the task's change to the features if that helps, and otherwise with the features as they were."""
         method = self.method
         method.backbone = method.backbone.with_frozen_loras(self.before.loras)
         data = self._final_data(images, is_stale=False)
-        tensors = method.end_task(self.task, data, self.trainable.learner)
-        features = TaskFeatures(data.queries, data.labels, self.task.class_ids)
-        state = self._with_task(tensors, data)
-        classifier = state.classifier
-        assert classifier is not None
-
+        state = None
         self.outcome = "too small"
         if self.adaptation and self.trains and method.adapts_features(replace(self.task, images=len(data))):
-            share = self.adaptation.share
-            adapted = self._with_task(method.damped(tensors, share) | scaled_lora(self._trained_lora(), share), data)
-            moved = _encode(method.with_state(adapted), data, self.task.index)
-            self.outcome = "adapted" if helps(data.queries, moved, data.labels) else "no gain"
-            if self.outcome == "adapted":
-                drift = Drift.fit(data.queries, moved) if self.before.tasks else None
-                features = features._replace(features=moved, drift=drift)
-                classifier = replace(classifier, query_task=self.task.index)
-                state = adapted
+            state = self._with_change(data, self.adaptation.share)
+            self.outcome = "adapted" if state else "no gain"
         logger.info("Learned %s. %s", self.task.name, EXPLANATIONS[self.outcome])
+        return state or self._without_change(data)
+
+    def _with_change(self, data: TaskData, share: float) -> ModelState | None:
+        """The state with a `share` of what was trained, or None if that does not help."""
+        trial = self.method.with_state(self.method.written_state(), self.task)  # which `end_task` may write to
+        tensors = trial.damped(trial.end_task(self.task, data, self.learner), share)
+        state = self._with_task(trial, tensors | scaled_lora(self._trained_lora(), share), data)
+        moved = _encode(trial.with_state(state), data, self.task.index)
+        if not helps(data.queries, moved, data.labels):
+            return None
+        assert state.classifier is not None
+        drift = Drift.fit(data.queries, moved) if self.before.tasks else None
+        features = TaskFeatures(moved, data.labels, self.task.class_ids, drift)
+        classifier = replace(state.classifier, query_task=self.task.index)
         return replace(state, classifier=classifier.learn(features.where(data.is_new), None))
+
+    def _without_change(self, data: TaskData) -> ModelState:
+        """The state with the task's classes, in the features as they were."""
+        if self.trains and self.method.prompts_images:  # or later tasks would start from the prompt that was dropped
+            self.learner.load_state_dict(self._untrained)
+        state = self._with_task(self.method, self.method.end_task(self.task, data, self.trainable.learner), data)
+        assert state.classifier is not None
+        features = TaskFeatures(data.queries, data.labels, self.task.class_ids)
+        return replace(state, classifier=state.classifier.learn(features.where(data.is_new), None))
 
     def _trained_lora(self) -> Tensors:
         return {name: matrix.detach() for name, matrix in self.trainable.lora.items()}
 
-    def _with_task(self, tensors: Tensors, data: TaskData) -> ModelState:
-        """The state with the task and its `tensors` in it, of which the classifier knows nothing yet."""
+    def _with_task(self, method: Method[Any], tensors: Tensors, data: TaskData) -> ModelState:
+        """`method`'s state with the task and its `tensors` in it, of which the classifier knows nothing yet."""
         finished = finished_task(self.task, tensors, data.images, data.is_new)
-        return self.method.written_state().after(self.before, finished)
+        return method.written_state().after(self.before, finished)
 
     def _final_data(self, images: LabelledImages, *, is_stale: bool) -> TaskData:
         """`images`, with their queries as the working method now makes them."""

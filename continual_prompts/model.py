@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from .active_task import ActiveTask, sum_losses
+from .adaptation import Outcome
 from .backbones import Backbone
 from .backbones.identity import load_processor, load_tokenizer
 from .data.batches import in_threads
@@ -163,8 +164,12 @@ class ContinualModel(GuardedModule):
         """Tell the method what share of the task's steps is done. Some have phases, such as a gate that hardens."""
         self._open_task().set_progress(share)
 
-    def end_task(self, data: Any) -> None:
-        """Keep what was trained. If this fails, the model is as it was before `begin_task`."""
+    def end_task(self, data: Any) -> Outcome | None:
+        """Keep what was trained. If this fails, the model is as it was before `begin_task`.
+
+        Returns:
+            With `adapt_every_task`, what became of the features: "adapted", "too small" or "no gain".
+        """
         active = self._open_task()
         images = load_images(data)
         active.check_same_classes(images)
@@ -172,6 +177,7 @@ class ContinualModel(GuardedModule):
             self.commit(active.finish(images))
         finally:
             self.cancel_task()
+        return active.outcome
 
     def cancel_task(self) -> None:
         """Go back to how the model was before `begin_task`."""

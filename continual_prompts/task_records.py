@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .classifiers.base import TaskFeatures
 from .data.labelled import LabelledImages
-from .data.names import clean_name, refuse_lookalikes
+from .data.names import clean_name, refuse_lookalikes, refuse_respellings
 from .methods.base import Method
 from .state import known_images
 from .state.model_state import BY_NAME, FinishedTask, ModelState
@@ -58,11 +58,12 @@ def with_named_classes(method: Method[Any], names: Iterable[str], task_name: str
     before = method.state
     class_names = _class_names(names)
     refuse_lookalikes([*before.class_names, *class_names])
+    refuse_respellings(set(class_names).difference(before.class_names), [*before.class_names, *class_names])
     task = Task.following(before.tasks, name_for_task(before.task_names, task_name), class_names, images=0)
     with torch.autocast(method.backbone.device.type, enabled=False):
         tensors = method.name_classes(task) | {BY_NAME: torch.tensor(True)}
     if method.config.classifier == "statistics" or method.config.lora_rank:
-        raise ValueError('Names cannot join a ridge or a LoRA. They need classifier="gaussian" and lora_rank=0.')
+        raise ValueError('Names cannot join a ridge or a LoRA. Create a model with classifier="gaussian", lora_rank=0.')
     state = before.after(before, finished_task(task, tensors, _NO_IMAGES, torch.empty(0, dtype=torch.bool)))
     if state.classifier:
         no_features = torch.empty(0, method.backbone.image.feature_size)

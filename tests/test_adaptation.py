@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
-from continual_prompts import ContinualModel, RainbowPromptConfig, active_task, export_onnx
+from continual_prompts import ContinualModel, active_task, export_onnx
 from continual_prompts.adaptation import held_out_images, helps
 from continual_prompts.classifiers import drift
 from continual_prompts.classifiers.base import TaskFeatures
@@ -149,9 +150,37 @@ def test_the_weights_are_the_bases_plus_every_tasks_lora(always_helps):
 )
 def test_a_task_keeps_its_share_of_the_images_unless_it_has_few_classes(earlier, classes, share):
     model = adapting_model()
-    teach(model, [[f"old {name}" for name in earlier]] if earlier else [], steps=1)
+    teach(model, [[f"old {name}" for name in earlier]] if earlier else [], epochs=1)
     model.begin_task(tiny.dataset([f"new {number}" for number in range(classes)], IMAGES))
     assert model.active_task.adaptation.share == pytest.approx(share)
+
+
+def test_the_prompt_moves_by_the_tasks_share_in_the_first_tasks_layers(always_helps):
+    model = adapting_model()
+    teach(model, TASKS[:1])
+    data = tiny.dataset(TASKS[1], IMAGES)
+    model.begin_task(data)
+    assert model.active_task.learner.gate is None
+    model.active_task.learner.base_prompt.data.normal_()
+    evolved = model.active_task.eval().learner.evolved_prompt()
+    model.end_task(data)
+    first, second = model.state.task_tensors
+    assert_close(second["prompt"], 0.75 * first["prompt"] + 0.25 * evolved)  # a task of 2 classes keeps a quarter
+    assert torch.equal(second["gates"], first["gates"])
+
+
+@pytest.mark.parametrize("method", ["rainbow", "l2p", "dualprompt-pgp"])
+def test_a_dropped_change_leaves_no_trace_in_later_tasks(method, monkeypatch):
+    ends = []
+    for rate in (0.001, 0.5):
+        verdicts = [True, False, True]
+        monkeypatch.setattr(active_task, "helps", lambda *arguments, verdicts=verdicts: verdicts.pop(0))
+        model = tiny.make_model(method, classifier="gaussian", lora_rank=2, adapt_every_task=True)
+        teach(model, TASKS[:1], epochs=1)
+        assert teach(model, TASKS[1:2], epochs=1, learning_rate=rate) == ["no gain"]
+        teach(model, [["hen", "owl"]], epochs=1)
+        ends.append(features(model))
+    assert torch.equal(*ends)
 
 
 def test_predicting_takes_one_pass_however_unsure(always_helps):
@@ -264,7 +293,7 @@ def test_ones_own_loop_adapts_and_distils(always_helps):
         optimizer.zero_grad()
         distillation.append(output.losses["distillation"].item())
     assert torch.equal(features(model), before)
-    model.end_task(data)
+    assert model.end_task(data) == "adapted"
     assert 0 <= distillation[0] < distillation[-1]
     assert not torch.allclose(features(model), before)
 
@@ -281,7 +310,7 @@ def test_only_the_gaussian_classifier_adapts():
     assert adapting_model().config.adapt_every_task
     for classifier in ("paper", "statistics"):
         assert adapting_model(classifier=classifier).config.adapt_every_task is False
-        with pytest.raises(ValueError, match='needs classifier="gaussian"'):
-            RainbowPromptConfig(classifier=classifier, adapt_every_task=True)
+        with pytest.warns(UserWarning, match='needs classifier="gaussian"'):
+            assert replace(adapting_model().config, classifier=classifier).adapt_every_task is False
     with pytest.raises(ValueError, match="Set lora_rank"):
         tiny.make_model("simplecil", classifier="gaussian", adapt_every_task=True)

@@ -1,4 +1,5 @@
 import copy
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -8,10 +9,17 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 from torch.testing import assert_close
 
-from continual_prompts import AutoContinualModel, ContinualModel, SimpleCILConfig, get_continual_model
+from continual_prompts import (
+    AutoContinualModel,
+    ContinualModel,
+    RainbowPromptConfig,
+    SimpleCILConfig,
+    get_continual_model,
+)
 from continual_prompts.backbones import Backbone, Prefix, vision
 from continual_prompts.backbones.architectures import role_paths
 from continual_prompts.backbones.attention import prefixed
+from continual_prompts.backbones.identity import load_base
 from continual_prompts.backbones.linear import speed_up_linears
 from continual_prompts.data.preprocessing import Preprocessing
 from continual_prompts.methods.registry import METHODS
@@ -184,6 +192,24 @@ def test_the_fingerprint_notices_other_batch_statistics():
     before = fingerprint(resnet)
     resnet.train()(PIXELS)
     assert not before.matches(fingerprint(resnet))
+
+
+def test_dinov3_loads_without_torchvision(tmp_path):
+    tiny.make_base("dinov3").save_pretrained(tmp_path)
+    settings = {"image_processor_type": "DINOv3ViTImageProcessorFast", "size": {"height": 16, "width": 16}}
+    settings |= {"image_mean": [0.2] * 3, "image_std": [0.4] * 3, "crop_size": None, "do_center_crop": None}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    model = get_continual_model(load_base(str(tmp_path)), RainbowPromptConfig())
+    assert_close(model.preprocess([Image.new("RGB", (20, 30), "white")]), torch.full((1, 3, 16, 16), 2.0))
+
+
+def test_an_encoder_whose_checkpoint_lacks_weights_is_refused(tmp_path):
+    config = transformers.ViTMSNConfig(**tiny.VISION, intermediate_size=48)
+    encoder = transformers.ViTMSNModel(config)
+    weights = {name: weight for name, weight in encoder.state_dict().items() if name != "layernorm.bias"}
+    encoder.save_pretrained(tmp_path, state_dict=weights)
+    with pytest.raises(ValueError, match=r"lacks weights of its encoder, such as layernorm\.bias"):
+        load_base(str(tmp_path))
 
 
 def test_resnets_and_timms_processors_crop_as_they_do():

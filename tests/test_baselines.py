@@ -384,3 +384,11 @@ def test_a_tasks_feature_never_changes_so_the_statistics_serve_it_too(method):
 def test_impossible_settings_are_refused(method, settings, message):
     with pytest.raises(ValueError, match=message):
         tiny.make_model(method, **settings)
+
+
+@pytest.mark.parametrize(
+    ("method", "kind", "length"),
+    [("l2p", "vit", 10), ("l2p", "dinov2", 1), ("cprompt", "vit", 50), ("cprompt", "clip", 5)],
+)
+def test_only_a_vit_gets_the_papers_long_prompts(method, kind, length):
+    assert tiny.make_model(method, tiny.make_base(kind)).config.prompt_length == length

@@ -275,7 +275,7 @@ def test_f_is_a_plain_forward_for_each_image_and_epoch(kind, monkeypatch):
     base = tiny.make_base(kind)
     seen = []
     model = tiny.teach(tiny.make_model("rainbow", base, classifier="paper", image_size=12), tiny.TASKS[:1], epochs=1)
-    for part in (getattr(base, "vision_model", base), model.method.backbone.image):
+    for part in (getattr(base, "vision_model", base), model.method.backbone.image.family):
         part.embeddings.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(seen)))
     stopwatch = timing.Stopwatch(model, base)

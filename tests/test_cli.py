@@ -88,7 +88,8 @@ def test_a_mistake_gets_one_line_and_changes_nothing(line, message, run, learned
 def test_a_settings_file(run, tmp_path):
     settings = tmp_path / "a.toml"
     settings.write_bytes("\ufeffbase = 'vit'\r\n\r\nlayers = [0, 1]\r\nepochs = 9\r\nbatch_size = 9\r\n".encode())
-    assert json.loads(run("learn model spring --config a.toml --epochs 2 --format json").out)["steps"] == 4
+    tiny.write_folder(tmp_path / "large", TASKS[0], 12)
+    assert json.loads(run("learn model large --config a.toml --epochs 2 --format json").out)["steps"] == 8  # 28 train
     run("learn model autumn --config a.toml --epochs 1")
     assert AutoContinualModel.from_pretrained("model").config.layers == (0, 1)
     for text, message in [("epocs = 2", "Did you mean 'epochs'"), ("learning_rate = 0,1", "not TOML")]:
@@ -114,9 +115,10 @@ def test_csv_holds_no_formula(run, tmp_path):
     assert rows[1][0] == "'+in/=1+1/9\u202fAM.png"
 
 
-def test_trackers_receive_the_losses(run):
-    run("learn model autumn --base vit --epochs 1")
-    report = json.loads(run("learn model spring --base vit --epochs 10 --tracker tensorboard --format json").out)
+def test_trackers_receive_the_losses(run, tmp_path):
+    (tmp_path / "a.toml").write_text("base = 'vit'\nadapt_every_task = false")  # so that small tasks train
+    run("learn model autumn --config a.toml --epochs 1")
+    report = json.loads(run("learn model spring --epochs 10 --tracker tensorboard --format json").out)
     events = EventAccumulator("runs/model").Reload()
     assert {"loss/classification", "loss/sparsity", "loss/matching"} <= set(events.Tags()["scalars"])
     assert [event.step for event in events.Scalars("loss/total")] == [1 + 10, 1 + 20]
@@ -132,14 +134,15 @@ def test_help_imports_nothing_slow():
 
 def test_a_killed_command_resumes_to_the_same_model(run, tmp_path):
     (tmp_path / "a.toml").write_text("base = 'vit'\nsteps = 150\ncheckpoint_steps = 10")
-    arguments = ["learn", "killed/model", "spring", "--config", "a.toml"]
+    tiny.write_folder(tmp_path / "large", TASKS[0], 12)
+    arguments = ["learn", "killed/model", "large", "--config", "a.toml"]
     with subprocess.Popen([*COMMAND, *arguments]) as process:
         while process.poll() is None and not list(tmp_path.glob("killed/model/.checkpoints/checkpoint-*")):
             time.sleep(0.01)
         process.kill()
     assert process.returncode == -signal.SIGKILL
     assert "Resuming task-1 after step" in subprocess.run([*COMMAND, *arguments], capture_output=True, text=True).stderr
-    run("learn whole/model spring --config a.toml")
+    run("learn whole/model large --config a.toml")
     assert files_in(tmp_path / "killed") == files_in(tmp_path / "whole")
 
 

@@ -74,14 +74,14 @@ def test_one_process_writes_and_all_resume(folder, ranks):
 
 def test_the_learn_command_on_one_machine_then_on_two(tmp_path, base_folders):
     for machines, names in enumerate(tiny.TASKS[:2], start=1):
-        data = tiny.write_folder(tmp_path / str(machines), names, 11)
+        data = tiny.write_folder(tmp_path / str(machines), names, 21)
         options = ["--base", base_folders["vit"], "--epochs", "2", "--format", "json"]
         report = json.loads(
             launch(machines, "continual_prompts", "learn", str(tmp_path / "model"), str(data), *options)
         )
-        assert report["steps"] == {1: 4, 2: 2}[machines]  # 33 and 22 images, in steps of 2 × 16
+        assert report["steps"] == 4  # 55 and 34 images train, in steps of 2 × 16
     model = AutoContinualModel.from_pretrained(tmp_path / "model")
-    assert model.state.classifier.first.counts().tolist() == [11] * 5
+    assert model.state.classifier.first.counts().tolist() == [21] * 5
 
 
 def test_processes_that_do_not_know_of_each_other_are_refused(monkeypatch):

@@ -96,7 +96,8 @@ def test_zero_shot_is_stock_siglip():
 @pytest.mark.parametrize("method", ["protps", "zero-shot"])
 def test_images_sharpen_named_classes_through_saving_and_edits(kind, method, tmp_path):
     base = tiny.save_base(kind, tmp_path / "base")
-    assert main(["add-classes", str(tmp_path / "paper"), "ant", "--base", base, "--method", method]) == 0
+    assert main(["add-classes", str(tmp_path / "created"), "ant", "--base", base, "--method", method]) == 0
+    assert AutoContinualModel.from_pretrained(tmp_path / "created").config.classifier == "gaussian"
     model = tiny.make_model(method, AutoModel.from_pretrained(base), classifier="gaussian")
     model.add_classes(["ant", "bee", "cat", "yak"], "names")
     by_name = tiny.probe(model)
@@ -134,8 +135,40 @@ def test_a_class_without_images_keeps_its_answers_beside_classes_with_them(seed,
     moments = Moments.of(features[is_taught], labels[is_taught], 6)
     gaussians = Gaussians.solve(moments)
     assert_close(gaussians.class_means()[:3], moments.means[:3])
-    logits = Names.of(30 * centres, gaussians).logits(features, gaussians.scores(features))
+    logits = Names.of(30 * centres, torch.arange(6), gaussians).logits(features, gaussians.scores(features))
     assert torch.equal(logits.argmax(dim=1), labels)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_good_names_mend_the_answers_of_one_image_a_class_however_often_they_are_added(seed):
+    generator = torch.Generator().manual_seed(seed)
+    centres = F.normalize(torch.randn(10, 64, generator=generator))
+    labels = torch.arange(10).repeat(30)
+    features = F.normalize(centres[labels] + 0.25 * torch.randn(len(labels), 64, generator=generator))
+    gaussians = Gaussians.solve(Moments.of(features[:10], labels[:10], 10))
+    by_images = gaussians.scores(features)
+    logits = Names.of(30 * centres, torch.arange(10), gaussians).logits(features, by_images)
+    assert (logits.argmax(dim=1) == labels).sum() > (by_images.argmax(dim=1) == labels).sum() + 30
+    owners = torch.tensor([*range(10), 3, 3, 7])
+    assert_close(Names.of(30 * centres[owners], owners, gaussians).logits(features, by_images), logits)
+
+
+def test_a_merged_class_answers_to_both_its_names():
+    model = tiny.make_model("protps")
+    model.add_classes(NAMES)
+    apart = tiny.probe(model)
+    model.rename_class(NAMES[3], NAMES[0])
+    expected = torch.cat([apart[:, [0, 3]].amax(dim=1, keepdim=True), apart[:, 1:3]], dim=1)
+    assert_close(tiny.probe(model), expected.log_softmax(dim=1))
+
+
+def test_a_folder_that_respells_a_named_class_is_refused():
+    model = tiny.make_model("protps")
+    model.add_classes(["barn owl"])
+    with pytest.raises(ValueError, match="'barn owl' and 'barn_owl' read the same"):
+        tiny.teach(model, [["barn_owl", "bee"]])
+    model.rename_class("barn owl", "barn_owl")
+    assert tiny.teach(model, [["barn_owl", "bee"]]).class_names == ["barn_owl", "bee"]
 
 
 @pytest.mark.parametrize(
@@ -150,6 +183,7 @@ def test_a_class_without_images_keeps_its_answers_beside_classes_with_them(seed,
         ("protps", {}, [3], "list of names"),
         ("protps", {}, [], "no names"),
         ("protps", {}, ["yak", "Yak"], "differ only in case"),
+        ("protps", {}, ["barn owl", "barn-owl"], "read the same"),
         ("protps", {}, ["z" * 80], "tokens"),
     ],
 )
@@ -166,8 +200,7 @@ def test_the_command_creates_extends_and_refuses(base_folders, tmp_path, capsys)
     assert "needs a CLIPModel or a SiglipModel" in capsys.readouterr().err and not (tmp_path / "model").exists()
     assert main(["add-classes", folder, "ant", "barn owl", "--base", base_folders["clip"]]) == 0
     assert main(["learn", folder, str(tiny.write_folder(tmp_path / "photos", ["ant", "bee"]))]) == 0
-    for _ in range(2):
-        capsys.readouterr()
-        assert main(["add-classes", folder, "ant", "cat", "--format", "json"]) == 0
+    capsys.readouterr()
+    assert main(["add-classes", folder, "ant", "cat", "--format", "json"]) == 0
     document = json.loads(capsys.readouterr().out)
     assert document == {"class_names": ["ant", "barn owl", "bee", "cat"], "task_names": ["task-1", "task-2", "task-3"]}

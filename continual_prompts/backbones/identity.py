@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast, ViTImageProcessorPil
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # the top-level one needs torchvision
 
 from ..utils.settings import Settings
-from .architectures import architecture_named, image_encoders_for
+from .architectures import FAMILIES, architecture_named, image_encoders_for
 
 
 @dataclass(kw_only=True)
@@ -84,13 +84,23 @@ def load_base(name: str) -> nn.Module:
         raise OSError(f"Cannot load the base model {name}: {str(error).splitlines()[0]}") from error
     if not image_encoders_for(config):
         raise ValueError(f"{name} is a {config.model_type} model, which is no image encoder.")
-    return AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
+    base, found = AutoModel.from_pretrained(
+        name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+    )
+    if found["missing_keys"] and type(base).__name__ not in FAMILIES:  # of a family we use only some parts
+        raise ValueError(
+            f"{name} lacks weights of its encoder, such as {min(found['missing_keys'])}, which would differ at each "
+            "load. Load it with AutoModel, save it with its processor to a folder, and use that folder."
+        )
+    return base
 
 
 def load_processor(name: str | None, revision: str | None) -> Any:
     if name is None:
         raise ValueError("This base model was built in memory, so it has no image processor. Pass processor=.")
-    return AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
+    # DINOv3's own processor needs torchvision. We read only its settings, which are those of ViT's.
+    loader = ViTImageProcessorPil if _model_type(name, revision).startswith("dinov3") else AutoImageProcessor
+    return loader.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 def load_tokenizer(processor: Any, name: str | None, revision: str | None) -> str:
@@ -98,8 +108,7 @@ def load_tokenizer(processor: Any, name: str | None, revision: str | None) -> st
     tokenizer: Any = getattr(processor, "tokenizer", None)
     if not hasattr(tokenizer, "backend_tokenizer") and name is not None:
         # SigLIP's own class needs sentencepiece and has no JSON, but its checkpoints hold the same as tokenizer.json.
-        is_siglip = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False).model_type == "siglip"
-        loader = PreTrainedTokenizerFast if is_siglip else AutoTokenizer
+        loader = PreTrainedTokenizerFast if _model_type(name, revision) == "siglip" else AutoTokenizer
         tokenizer = loader.from_pretrained(name, revision=revision, trust_remote_code=False)
     # Of no files at all, transformers makes a tokenizer with only the special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -108,6 +117,10 @@ def load_tokenizer(processor: Any, name: str | None, revision: str | None) -> st
     if tokenizer.pad_token is not None:
         backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
     return backend.to_str()
+
+
+def _model_type(name: str, revision: str | None) -> str:
+    return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False).model_type
 
 
 def _weights(part: nn.Module) -> Iterator[Tensor]:

@@ -18,7 +18,8 @@ class Names(NamedTuple):
     The first step is mostly the names', or the classes with images would draw all answers to themselves.
 
     Attributes:
-        texts: [classes, size]. A unit feature's product with them is the stock model's zero-shot logits.
+        texts: [texts, size]. A unit feature's product with them is the stock model's zero-shot logits.
+        owners: The class of each text. A class has one from each task that taught it, and scores by its best.
         aliases: [classes with images, size]. The mixture of names by which the base would call each class's images.
             Through it a class whose own name misleads can still win its images.
         weight: Of the names against the images, in the second step.
@@ -26,23 +27,27 @@ class Names(NamedTuple):
 
     gaussians: Gaussians
     texts: Tensor
+    owners: Tensor
     taught_ids: Tensor  # the classes that have images
     aliases: Tensor
     weight: float
 
     @classmethod
-    def of(cls, texts: Tensor, gaussians: Gaussians) -> Self:
+    def of(cls, texts: Tensor, owners: Tensor, gaussians: Gaussians) -> Self:
         taught_ids = gaussians.counts.nonzero().flatten()
-        called = (F.normalize(gaussians.class_means()[taught_ids]) @ texts.T).softmax(dim=1)
+        mean_logits = F.normalize(gaussians.class_means()[taught_ids]) @ texts.T
+        called = (mean_logits - owners.bincount()[owners].log()).softmax(dim=1)  # repeating a text gains nothing
         # Names count for more where they fit the images that were taught, and for less as the images grow.
-        fit = called.gather(1, taught_ids.unsqueeze(1)).mean()
+        fit = (called * (owners == taught_ids.unsqueeze(1))).sum(dim=1).mean()
         weight = NAME_WEIGHT * fit**2 * gaussians.counts[taught_ids].rsqrt().mean()
-        return cls(gaussians, texts, taught_ids, called @ texts, float(weight))
+        return cls(gaussians, texts, owners, taught_ids, called @ texts, float(weight))
 
     def logits(self, features: Tensor, by_images: Tensor) -> Tensor:
         """[images, classes], from the Gaussian classifier's logits `by_images`."""
         features = F.normalize(features)
-        by_names = features @ self.texts.T
+        by_texts = features @ self.texts.T
+        lowest = torch.full_like(by_images, -torch.inf)
+        by_names = lowest.scatter_reduce(1, self.owners.expand_as(by_texts), by_texts, "amax")
         ids = self.taught_ids
         if len(ids) == 0:
             return by_names.log_softmax(dim=1)

@@ -10,7 +10,7 @@ from .inputs import read_settings
 from .models import new_model, saved_model
 from .upkeep import show_change
 
-NEW_MODEL = {"method": "protps", "base": "google/siglip-base-patch16-224"}
+NEW_MODEL = {"method": "protps", "classifier": "gaussian", "base": "google/siglip-base-patch16-224"}
 
 
 def add_classes(options: Namespace) -> None:
@@ -29,8 +29,6 @@ def add_classes(options: Namespace) -> None:
             model = created
         else:
             model = saved_model(folder, settings)
-            names = [name for name in names if name not in model.state.named_classes]
-            if names:
-                model.add_classes(names, options.name)
+            model.add_classes(names, options.name)
         model.save_pretrained(folder)
-    show_change(options, model, f"Added {len(names)} class(es) by name." if names else "All those names were known.")
+    show_change(options, model, f"Added {len(names)} class(es) by name.")

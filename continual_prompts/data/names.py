@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
 
 MAX_NAME_LENGTH = 255
@@ -29,6 +30,22 @@ def refuse_lookalikes(names: Iterable[str]) -> None:
             raise ValueError(
                 f"The class names {seen[key]!r} and {name!r} differ only in case, spaces or form. "
                 "Spell them alike if they are one class, or further apart if they are two."
+            )
+
+
+def refuse_respellings(new_names: Iterable[str], names: Iterable[str]) -> None:
+    """Where classes are added by name, the folder `barn_owl` must not become a rival of "barn owl"."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"[ _-]", "", name.casefold())
+
+    spellings = defaultdict(set)
+    for name in names:
+        spellings[letters(name)].add(name)
+    for name in sorted(new_names):
+        if others := spellings[letters(name)] - {name}:
+            raise ValueError(
+                f"The class names {min(others)!r} and {name!r} read the same. Spell them alike, or rename the first."
             )
 
 

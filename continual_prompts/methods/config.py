@@ -1,5 +1,6 @@
 """The settings that every method has."""
 
+import warnings
 from dataclasses import dataclass
 from typing import ClassVar, Literal, cast
 
@@ -55,7 +56,9 @@ class MethodConfig(Settings):
         if is_unchosen:
             self.classifier = BEST_CLASSIFIER if self.projection_size is None else "statistics"
         if self.adapt_every_task and self.classifier != "gaussian":
-            raise ValueError('adapt_every_task needs classifier="gaussian": no other can follow features that move.')
+            # No error, since a model's config may be copied with nothing but the classifier replaced.
+            warnings.warn('adapt_every_task is off, because it needs classifier="gaussian".', stacklevel=3)
+            self.adapt_every_task = False
 
     @property
     def uses_own_classifier(self) -> bool:

@@ -86,9 +86,11 @@ class Predictor(nn.Module):
     def _names(self) -> Names:
         method = self.method
         assert self.classifier and isinstance(self.classifier.first, GaussianClassifier)
-        texts = F.normalize(method.stacked("text_features")[method.latest_entries()])
+        owners = method.stacked_class_ids()
+        is_kept = owners >= 0  # and not retired
+        texts = method.backbone.text.logit_scale * F.normalize(method.stacked("text_features")[is_kept])
         with torch.autocast(texts.device.type, enabled=False):
-            return Names.of(method.backbone.text.logit_scale * texts, self.classifier.first.gaussians)
+            return Names.of(texts, owners[is_kept], self.classifier.first.gaussians)
 
 
 def empty_state(method: Method[Any]) -> ModelState:

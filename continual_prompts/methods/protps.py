@@ -132,7 +132,7 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
 
     def name_classes(self, task: Task) -> Tensors:
         if self.config.uses_own_classifier:
-            raise ValueError('ProTPS\'s own classifier needs images. To learn from names, use classifier="gaussian".')
+            raise ValueError('ProTPS\'s own classifier needs images. Create a model with classifier="gaussian".')
         texts = self._text_features(task)
         prompts = self._first_prompt().repeat(len(texts), 1, 1)
         return {"text_features": texts, "prototypes": texts, "prompts": prompts, "tokens": self.padded_tokens(task)}

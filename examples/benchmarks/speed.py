@@ -86,9 +86,9 @@ def timed_phases(spent):
     """While this is open, `spent` adds up the seconds of each phase of learning."""
 
     def timed(name, function):
-        def run(*arguments):
+        def run(*arguments, **keywords):
             started = time.perf_counter()
-            result = function(*arguments)  # each phase ends by fetching a result, so the device is idle by now
+            result = function(*arguments, **keywords)  # each phase ends by fetching a result, so the device is idle
             spent[name] = spent.get(name, 0) + time.perf_counter() - started
             return result
 
