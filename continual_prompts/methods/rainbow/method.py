@@ -77,9 +77,10 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
             return {"prompt": torch.zeros(1, self.depth, self.config.prompt_length, self.width), "gates": gates}
         base_prompts = torch.cat([learner.earlier_prompts, learner.base_prompt.unsqueeze(1)], dim=1)
         self.memory["base_prompts"] = base_prompts.cpu()
-        self.memory |= {
-            f"evolver/{name}": weight.to("cpu", copy=True) for name, weight in learner.evolver.state_dict().items()
-        }
+        # The evolver is large, and saved twice for undoing. Where it only starts the next task, half its bits will do.
+        dtype = torch.bfloat16 if self.config.adapt_every_task else torch.float32
+        for name, weight in learner.evolver.state_dict(prefix="evolver/").items():
+            self.memory[name] = weight.to("cpu", dtype, copy=True)
         gates[0, list(learner.open_layers())] = True
         tensors = {"prompt": learner.evolved_prompt().unsqueeze(0), "gates": gates}
         if self.config.uses_own_classifier:
