@@ -28,7 +28,12 @@ class _Series:
 
     @property
     def label(self) -> str:
-        return f"{self.result.name}, {self.result.classifier} classifier"
+        return f"{self.result.name}, {self.classifier}"
+
+    @property
+    def classifier(self) -> str:
+        """scikit-learn's row is "paper" too, though it has none."""
+        return "its own classifier" if self.result.classifier == "paper" else f"{self.result.classifier} classifier"
 
     @property
     def final_percent(self) -> float:
@@ -186,4 +191,4 @@ def _mean_norms(stages: Sequence[Stage]) -> list[float]:
 
 
 def _titles(methods: Sequence[_Series]) -> list[tuple[str, str]]:
-    return [(method.result.name, f"{method.result.classifier} classifier") for method in methods]
+    return [(method.result.name, method.classifier) for method in methods]
