@@ -66,8 +66,15 @@ def _attend(
             mask = gate if mask is None else mask + gate
         key = torch.cat([split_heads(prefix.key), key], dim=2)
         value = torch.cat([split_heads(prefix.value), value], dim=2)
-    output = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scaling)
-    return output.transpose(1, 2), None
+    return _attention(query, key, value, mask, scaling).transpose(1, 2), None
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    if not (query.is_cpu and query.dtype == torch.bfloat16 and torch.is_grad_enabled()):
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    with torch.autocast("cpu", enabled=False):  # a CPU's backward pass in bfloat16 would take a quarter of the step
+        mask = None if mask is None else mask.float()
+        return F.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, scale=scale).bfloat16()
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
