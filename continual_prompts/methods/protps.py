@@ -105,7 +105,7 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         if self.backbone.text.packs:
             return Recipe(epochs=4, max_steps=2000, batch_size=32, learning_rate=0.06, augmentation="none")
         # Each image costs `text_candidates` whole texts, forwards and backwards.
-        return Recipe(epochs=1, min_steps=8, max_steps=100, batch_size=8, learning_rate=0.006, augmentation="none")
+        return Recipe(epochs=1, min_steps=8, max_steps=100, batch_size=8, learning_rate=0.06, augmentation="none")
 
     @property
     def context_length(self) -> int:
