@@ -72,8 +72,7 @@ def load_splits(options):
         train, test = (where(part, np.array(part["domain"]) == options.domain) for part in (train, test))
     if options.validation:
         train, test = by_place(train, lambda place: place % 5 != 4), by_place(train, lambda place: place % 5 == 4)
-    train = by_place(train, lambda place: place < options.images_per_class)
-    return (where(part, labels_of(part) < options.classes) for part in (train, test))
+    return by_place(train, lambda place: place < options.images_per_class), test
 
 
 def shuffled(dataset, seed):
@@ -191,9 +190,10 @@ def parse_setting(text):
 def main():
     options = parse_arguments()
     base = AutoModel.from_pretrained(options.base)
-    splits = list(load_splits(options))
+    splits = load_splits(options)
     for seed in options.seeds:
-        train, test = (shuffled(part, seed) if options.shuffle else part for part in splits)
+        ordered = (shuffled(part, seed) if options.shuffle else part for part in splits)
+        train, test = (where(part, labels_of(part) < options.classes) for part in ordered)
         started = time.perf_counter()
         result = (run_lda if options.method == "lda" else run_method)(options, base, train, test, seed)
         result = {name: round(value, 4) if isinstance(value, float) else value for name, value in result.items()}
