@@ -18,9 +18,9 @@ from .active_task import ActiveTask, sum_losses
 from .adaptation import Outcome
 from .backbones import Backbone
 from .backbones.identity import load_processor, load_tokenizer
-from .data.batches import in_threads
 from .data.images import ImageSource
 from .data.names import RETIRED, clean_name
+from .data.pixels import pixel_batches, pixel_values
 from .data.preprocessing import Preprocessing
 from .data.sources import load_images
 from .methods.base import Batch, Method
@@ -34,7 +34,7 @@ from .storage.files import Bundle
 from .storage.manifest import Measurement, setting_checksums
 from .storage.state_files import bundle_state, load_state, saved_tokenizer
 from .task_records import with_named_classes
-from .utils.devices import quickest_batch_size, send
+from .utils.devices import quickest_batch_size
 from .utils.guards import GuardedModule
 from .utils.locks import CopyableLock
 from .utils.processes import Processes, is_main_process
@@ -100,7 +100,7 @@ class ContinualModel(GuardedModule):
 
         They are [images, 3, size, size], or with a clip among them [images, frames, 3, size, size].
         """
-        return self.preprocessing.pixel_values([self.preprocessing.frames(one) for one in _listed(images)])
+        return pixel_values(self.preprocessing, _listed(images))
 
     def forward(self, pixel_values: Tensor, labels: Tensor | None = None) -> ContinualOutput:
         """Logits, and the loss for `labels` that index `class_names`. During a task, only its classes compete."""
@@ -141,10 +141,9 @@ class ContinualModel(GuardedModule):
         images = _listed(images)
         predictor = self.predictor  # the same for all batches, whatever another thread does to the model
         names = predictor.state.class_names
-        batches = (images[start : start + batch_size] for start in range(0, len(images), batch_size))
         predictions: list[list[Prediction]] = []
-        for pixel_values in in_threads(self.preprocess, batches):
-            logits = predictor.classify(send(pixel_values, self.device))["logits"]
+        for batch in pixel_batches(self.preprocessing, images, batch_size, self.device):
+            logits = predictor.classify(batch)["logits"]
             best = logits.softmax(dim=1).topk(min(top_k, len(names)))
             for scores, ids in zip(best.values.tolist(), best.indices.tolist(), strict=True):
                 ranked = zip(scores, ids, strict=True)
@@ -346,7 +345,7 @@ def get_continual_model(model: nn.Module, config: MethodConfig, processor: Any =
     processor = load_processor(backbone.name, backbone.revision) if processor is None else processor
     if method.reads_text:
         backbone.text.set_tokenizer(load_tokenizer(processor, backbone.name, backbone.revision))
-    preprocessing = Preprocessing.from_processor(processor, config.image_size, config.center_crop)
+    preprocessing = Preprocessing.from_processor(processor, config.image_size, config.center_crop, config.pixel_range)
     backbone.image.check_size(preprocessing.size)
     method.config.image_size = preprocessing.size
     return ContinualModel(method, preprocessing)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.labelled import LabelledImages
+from ..data.listing import EVALUATION_SPLITS, TRAINING_SPLITS, read_column
 from ..data.names import refuse_lookalikes
-from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, load_images, read_column
+from ..data.sources import load_images
 from .recipe import DataConfig
 
 logger = logging.getLogger(__name__)

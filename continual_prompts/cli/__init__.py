@@ -15,6 +15,8 @@ from .output import complain
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)  # before any slow import
     _quieten_libraries()
+    if getattr(options, "workers", None) is not None:
+        os.environ["CONTINUAL_PROMPTS_WORKERS"] = str(options.workers)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     module, function = options.run.split(":")

@@ -7,6 +7,7 @@ from .. import __version__
 
 _DATA = "a folder per class, a CSV or JSON Lines list of files and labels, a Parquet file, or a Hub data set"
 _FOLDER = "the model's folder"
+_PRECISION = "of the backbone; auto is the quickest that the device has (default: fp32)"
 _MODEL = "a saved model's folder, or its Hub repository"
 
 
@@ -20,13 +21,15 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    def command(name: str, run: str, summary: str, model: str | None = _MODEL) -> ArgumentParser:
+    def command(name: str, run: str, summary: str, model: str | None = _MODEL, *more_formats: str) -> ArgumentParser:
         # Abbreviations would stop working whenever a flag is added.
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         subparser.set_defaults(run=run)
         if model:
             subparser.add_argument("model", metavar="MODEL_DIR", help=model)
-        subparser.add_argument("--format", choices=["table", "json", "csv"], default="table", help="of the results")
+        subparser.add_argument(
+            "--format", choices=["table", "json", "csv", *more_formats], default="table", help="of the results"
+        )
         return subparser
 
     learn = command("learn", ".learn:learn", "Create a model, or add a task to one.", _FOLDER)
@@ -50,18 +53,22 @@ def build_parser() -> ArgumentParser:
     add.add_argument("--image-size", type=int, metavar="N", help="a new model's input size (default: the base's)")
     add.add_argument("--config", metavar="FILE.toml", help="any other settings of the method, such as class_texts")
 
-    predict = command("predict", ".predict:predict", "Name the class of each image or clip.")
+    predict = command("predict", ".predict:predict", "Name the class of each image or clip.", _MODEL, "jsonl")
     predict.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
     predict.add_argument("--top-k", type=int, metavar="K", default=1, help="classes for each image (default: 1)")
     predict.add_argument("--threshold", type=float, metavar="SCORE", help="give no label under this score, 0 to 1")
     predict.add_argument("--batch-size", type=int, metavar="N", help="default: 16 on a CPU, 64 on a GPU")
+    predict.add_argument("--classes", metavar="CLASS", nargs="+", help="answer among these alone")
+    predict.add_argument("--precision", choices=["fp32", "bf16", "fp16", "auto"], default="fp32", help=_PRECISION)
+    _add_hardware(predict)
 
     _add_data(command("evaluate", ".reports:evaluate", "Measure accuracy on labelled images."), "test or validation")
     command("info", ".reports:info", "Show a model's tasks, classes and files.")
 
     push = command("push", ".push:push", "Upload a model to the Hugging Face Hub.")
     push.add_argument("repo", metavar="REPO", help="such as me/wildlife")
-    push.add_argument("--private", action="store_true", default=None, help="if the repository is new")
+    push.add_argument("--private", action="store_true", default=None, help="refuse a repository that is public")
+    push.add_argument("--inference-only", action="store_true", help="upload just what predicting needs")
 
     rename = command("rename", ".upkeep:rename", "Rename a class, or merge it into another.", _FOLDER)
     rename.add_argument("name", metavar="CLASS")
@@ -74,8 +81,10 @@ def build_parser() -> ArgumentParser:
     explain.add_argument("--label", metavar="CLASS", help="default: the model's answer")
     explain.add_argument("--output", metavar="FILE.png", help="default: the image's name, with -explained.png")
 
-    export = command("export", ".export:export", "Write a model as one ONNX file.")
-    export.add_argument("file", metavar="FILE.onnx")
+    export = command("export", ".export:export", "Write a model as one ONNX file, or as a folder that only predicts.")
+    export.add_argument("file", metavar="FILE.onnx", help="or a folder, with --inference-only")
+    export.add_argument("--preprocess", action="store_true", help="the ONNX file takes uint8 images of any size")
+    export.add_argument("--inference-only", action="store_true", help="write a folder with just what predicting needs")
 
     benchmark = command("benchmark", ".benchmark:benchmark", "Compare methods, and write a report.", None)
     benchmark.add_argument("recipe", metavar="RECIPE.toml")
@@ -96,4 +105,11 @@ def _add_data(parser: ArgumentParser, split: str) -> None:
     parser.add_argument("--split", help=f"of a Hub data set (default: {split})")
     parser.add_argument("--image-column", metavar="NAME", help="where its name is unusual")
     parser.add_argument("--label-column", metavar="NAME", help="where its name is unusual")
+    parser.add_argument("--image-folder", metavar="DIR", help="where a list's paths start (default: beside the list)")
     parser.add_argument("--skip-unreadable", action="store_true", help="warn of unreadable images and go on")
+    _add_hardware(parser)
+
+
+def _add_hardware(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu, cuda or cuda:1 (default: the GPU, if there is one)")
+    parser.add_argument("--workers", type=int, metavar="N", help="threads that decode images (default: one a core)")

@@ -11,8 +11,8 @@ from accelerate import Accelerator
 
 from ..adaptation import EXPLANATIONS
 from ..data.labelled import LabelledImages
+from ..data.listing import EVALUATION_SPLITS, TRAINING_SPLITS
 from ..data.names import refuse_lookalikes
-from ..data.sources import EVALUATION_SPLITS, TRAINING_SPLITS
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_named
 from ..model import ContinualModel

@@ -1,5 +1,6 @@
 """The model that a command creates or adds to."""
 
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,13 @@ from ..backbones.identity import load_base
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_for, method_named
 from ..model import AutoContinualModel, ContinualModel, get_continual_model
+from ..training.trainer import default_accelerator
 from ..utils.settings import checked, refuse_unknown
+
+
+def opened_model(options: Namespace) -> ContinualModel:
+    """The command's saved model, on the device that it should use."""
+    return AutoContinualModel.from_pretrained(options.model).to(default_accelerator().device)
 
 
 def _method_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from ..data.sources import EVALUATION_SPLITS
+from ..data.listing import EVALUATION_SPLITS
 from ..model import AutoContinualModel
 from ..storage.hub import open_model
 from ..training.trainer import ContinualTrainer

@@ -23,6 +23,7 @@ class LabelledImages:
     checksums: Sequence[int]
     hashes: Sequence[int]  # of each one's content, as it was when it was checked
     class_names: Sequence[str]
+    name: str | None = None  # of the file, folder or Hub data set, with no folders above it
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -13,6 +13,8 @@ from .batches import in_threads, progress_bar
 from .labelled import LabelledImages
 from .preprocessing import Preprocessing
 
+HashedEncode = Callable[[Tensor, Sequence[int]], Tensor]
+
 
 @dataclass
 class TaskImages:
@@ -31,26 +33,36 @@ class TaskImages:
         self, encode: Callable[[Tensor], Tensor], rows: Sequence[int] | None = None, description: str = "encoding"
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """Rows and their `encode(pixel_values)` on the CPU, a batch at a time. All processes receive all of them."""
-        rows = range(len(self)) if rows is None else rows
-        step = quickest_batch_size(self.device) * self.processes.size
-        batches = [rows[start : start + step] for start in range(0, len(rows), step)]
-        own_pixels = in_threads(self._own_pixels, batches)
-        for batch, pixel_values in zip(batches, progress_bar(own_pixels, description, len(batches)), strict=True):
-            with torch.no_grad():
-                encoded = encode(send(pixel_values, self.device)).cpu() if len(pixel_values) else None
-            yield batch, torch.cat([part for part in self.processes.gather(encoded) if part is not None])
+        return self._stream(lambda pixel_values, _: encode(pixel_values), rows, description)
 
     def encode(self, encode: Callable[[Tensor], Tensor], rows: Sequence[int] | None = None) -> Tensor:
         """The whole of `stream`, as one tensor."""
+        return self.encode_by_hash(lambda pixel_values, _: encode(pixel_values), rows)
+
+    def encode_by_hash(self, encode: HashedEncode, rows: Sequence[int] | None = None) -> Tensor:
+        """Like `encode`, for a function that is also given the hashes of its batch's images."""
         # Filled in place: many small results kept between large buffers would fragment the heap.
         whole = torch.empty(0)
         filled = 0
-        for _, part in self.stream(encode, rows):
+        for _, part in self._stream(encode, rows, "encoding"):
             if not filled:
                 whole = part.new_empty(len(self) if rows is None else len(rows), *part.shape[1:])
             whole[filled : filled + len(part)] = part
             filled += len(part)
         return whole
+
+    def _stream(
+        self, encode: HashedEncode, rows: Sequence[int] | None, description: str
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        rows = range(len(self)) if rows is None else rows
+        step = quickest_batch_size(self.device) * self.processes.size
+        batches = [rows[start : start + step] for start in range(0, len(rows), step)]
+        own_pixels = in_threads(self._own_pixels, batches)
+        for batch, pixel_values in zip(batches, progress_bar(own_pixels, description, len(batches)), strict=True):
+            hashes = [self.images.hashes[batch[index]] for index in self.processes.shard(len(batch))]
+            with torch.no_grad():
+                encoded = encode(send(pixel_values, self.device), hashes).cpu() if hashes else None
+            yield batch, torch.cat([part for part in self.processes.gather(encoded) if part is not None])
 
     def with_queries(self, queries: Tensor, is_new: Tensor) -> "TaskData":
         return TaskData(self.images, self.labels, self.preprocessing, self.device, self.processes, queries, is_new)

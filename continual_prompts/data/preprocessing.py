@@ -40,7 +40,9 @@ class Preprocessing(Settings):
                 raise ValueError(f"{name} must have a number for each of red, green and blue, unlike {list(values)}.")
 
     @classmethod
-    def from_processor(cls, processor: Any, image_size: int | None, center_crop: bool | None) -> Self:
+    def from_processor(
+        cls, processor: Any, image_size: int | None, center_crop: bool | None, pixel_range: Sequence[int] | None = None
+    ) -> Self:
         steps = steps_of(processor)
         if image_size is None and not steps.is_square:
             raise ValueError("The processor's output is not square. Set image_size.")

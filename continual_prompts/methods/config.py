@@ -43,6 +43,7 @@ class MethodConfig(Settings):
 
     image_size: Count | None = None
     center_crop: bool | None = None
+    pixel_range: tuple[Index, ...] | None = None
     lora_rank: Index | None = 0
     adapt_every_task: bool | None = None
     classifier: Classifier = "paper"

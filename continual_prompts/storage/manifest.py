@@ -65,6 +65,8 @@ class Measurement(Settings):
     accuracy: Fraction
     images: Count
     classes: Count
+    data: str | None = None  # the name of its file, folder or Hub data set, with no folders above it
+    learned_images: Index = 0  # of `images`, those that the model had learned, which flatter it
 
 
 @dataclass(kw_only=True)

@@ -12,7 +12,8 @@ from accelerate import Accelerator
 from ..active_task import ActiveTask
 from ..adaptation import Outcome
 from ..data.labelled import LabelledImages
-from ..data.sources import EVALUATION_SPLITS, load_images
+from ..data.listing import EVALUATION_SPLITS
+from ..data.sources import load_images
 from ..methods.cache import FeatureCache
 from ..model import ContinualModel
 from ..state.known_images import images_to_train_on, new_among

@@ -30,7 +30,7 @@ from continual_prompts import (
 )
 from continual_prompts.active_task import ActiveTask
 from continual_prompts.backbones.linear import _OneDNNLinear
-from continual_prompts.data.sources import EVALUATION_SPLITS
+from continual_prompts.data.listing import EVALUATION_SPLITS
 from continual_prompts.storage.folder import open_folder
 from continual_prompts.training.config import training_dtype
 from continual_prompts.training.loop import TrainingLoop
