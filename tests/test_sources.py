@@ -3,10 +3,13 @@
 import json
 import shutil
 import unicodedata
+from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict
+from PIL import Image
 
 from continual_prompts import load_images
 from continual_prompts.data.images import UnreadableImageError
@@ -194,3 +197,11 @@ def test_a_hub_name_is_loaded_and_a_mistyped_path_is_not(root, monkeypatch):
         with pytest.raises(FileNotFoundError, match="no file or folder"):
             load_images(typo)
     assert asked == ["me/birds"] * 2
+
+
+def test_a_list_of_pairs(root):
+    forms = [str, Path, Image.open, lambda path: np.asarray(Image.open(path)), Path.read_bytes, str]
+    pairs = [(form(root / file), label) for form, (file, label) in zip(forms, ROWS, strict=True)]
+    assert content(pairs) == EXPECTED
+    with pytest.raises(TypeError, match="Item 1 of the data must be a pair"):
+        load_images([pairs[0], "a.png"])

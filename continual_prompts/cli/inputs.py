@@ -7,15 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from ..data.labelled import LabelledImages
+from ..data.listing import Listing, list_images
 from ..data.lists import read_text
-from ..data.sources import load_images
+from ..data.preprocessing import Preprocessing
+from ..data.sources import check_images
 
 _FLAGS = ("base", "method", "image_size", "epochs", "seed")
 
 
-def read_data(options: Namespace, data: str, split: str | Sequence[str]) -> LabelledImages:
-    columns = {"image_column": options.image_column, "label_column": options.label_column}
-    return load_images(data, split=split, skip_unreadable=options.skip_unreadable, **columns)
+def list_data(options: Namespace, data: str, split: str | Sequence[str]) -> Listing:
+    return list_images(data, split, options.image_column, options.label_column, options.image_folder)
+
+
+def read_data(
+    options: Namespace, data: str, split: str | Sequence[str], preprocessing: Preprocessing | None = None
+) -> LabelledImages:
+    return check_images(list_data(options, data, split), options.skip_unreadable, preprocessing)
 
 
 def read_toml(path: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from .columns import Columns
 from .folders import read_class_folders
 from .images import ImageSource
 from .names import clean_name
+from .pairs import read_pairs
 
 TRAINING_SPLITS = ("train",)
 EVALUATION_SPLITS = ("test", "validation", "valid", "val")
@@ -52,6 +53,8 @@ def read_column(data: Any, column: str, split: Sequence[str], image_column: str 
 
 
 def _read(data: Any, columns: Columns, splits: Sequence[str]) -> tuple[Sequence[ImageSource], list[str], list[str]]:
+    if isinstance(data, list | tuple):
+        return read_pairs(data)
     root = Path()
     if isinstance(data, str | os.PathLike) and not _is_hub_name(data):
         data = Path(data).expanduser()
