@@ -11,6 +11,7 @@ from ..utils.devices import quickest_batch_size, send
 from ..utils.processes import Processes
 from .batches import in_threads, progress_bar
 from .labelled import LabelledImages
+from .pixels import pixel_values
 from .preprocessing import Preprocessing
 
 HashedEncode = Callable[[Tensor, Sequence[int]], Tensor]
@@ -58,10 +59,10 @@ class TaskImages:
         step = quickest_batch_size(self.device) * self.processes.size
         batches = [rows[start : start + step] for start in range(0, len(rows), step)]
         own_pixels = in_threads(self._own_pixels, batches)
-        for batch, pixel_values in zip(batches, progress_bar(own_pixels, description, len(batches)), strict=True):
+        for batch, pixels in zip(batches, progress_bar(own_pixels, description, len(batches)), strict=True):
             hashes = [self.images.hashes[batch[index]] for index in self.processes.shard(len(batch))]
             with torch.no_grad():
-                encoded = encode(send(pixel_values, self.device), hashes).cpu() if hashes else None
+                encoded = encode(send(pixels, self.device), hashes).cpu() if hashes else None
             yield batch, torch.cat([part for part in self.processes.gather(encoded) if part is not None])
 
     def with_queries(self, queries: Tensor, is_new: Tensor) -> "TaskData":
@@ -69,7 +70,7 @@ class TaskImages:
 
     def _own_pixels(self, batch: Sequence[int]) -> Tensor:
         sources = (self.images.frames(batch[index]) for index in self.processes.shard(len(batch)))
-        return self.preprocessing.pixel_values([self.preprocessing.frames(source) for source in sources])
+        return pixel_values(self.preprocessing, list(sources))
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""From an image to the pixel values that the backbone expects."""
+"""From an image to the square that the backbone reads. Nothing here needs torch, so a manifest opens without it."""
 
 import math
 import random
@@ -6,11 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
-import torch
 from PIL import ImageOps
 from pydantic import Field
-from torch import Tensor
 
 from ..utils.settings import Count, Positive, Settings
 from .frames import Frames, load_frames
@@ -70,14 +67,11 @@ class Preprocessing(Settings):
         cut = [frame.resize((self.size, self.size), self.resample, box) for frame in resized]
         return Frames(map(ImageOps.mirror, cut) if rng and augmentation != "none" and rng.random() < 0.5 else cut)
 
-    def pixel_values(self, items: Sequence[Frames]) -> Tensor:
-        """Float32 [images, 3, size, size]. With clips, [clips, frames, 3, size, size], and images are repeated."""
-        length = max(map(len, items), default=1)
-        arrays = [np.asarray(frame) for frames in items for frame in frames * (length // len(frames))]
-        pixels = np.array(arrays, np.float32).reshape(-1, length, self.size, self.size, 3)
-        pixels -= np.array(self.mean, np.float32)
-        pixels /= np.array(self.std, np.float32)
-        return torch.from_numpy(np.ascontiguousarray(np.moveaxis(pixels, -1, -3))).squeeze(1)
+    def pixel_values(self, items: Sequence[Frames]) -> Any:
+        """The former name of `pixels.pixel_values`."""
+        from .pixels import pixel_values
+
+        return pixel_values(self, items)
 
     def _centre(self, width: int, height: int) -> Box:
         """What resizing and then cropping would keep. Resampling just this box is safe for any aspect ratio."""

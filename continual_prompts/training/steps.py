@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..active_task import ActiveTask
 from ..data.batches import in_threads
+from ..data.pixels import normalised
 from ..data.preprocessing import Augmentation
 from ..methods.base import Batch
 from ..utils.devices import send
@@ -87,7 +88,7 @@ class Steps:
         for row in rows.tolist():
             rng = _random(*self.key, epoch, row)
             frames.append(preprocessing.frames(self.data.images.frames(row, rng), self.augmentation, rng))
-        return Batch(preprocessing.pixel_values(frames), self.labels[rows], draws=draws)
+        return Batch(normalised(preprocessing, frames), self.labels[rows], draws=draws)
 
 
 def _random(*keys: object) -> random.Random:
