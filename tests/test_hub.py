@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -120,3 +122,9 @@ def test_the_push_command_and_the_cards_example(hub, repo, model, tmp_path, caps
     )
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1])
     assert "'label': 'ant'" in capsys.readouterr().out
+
+
+def test_a_models_description_is_read_without_torch(repo, model):
+    script = f"import sys; from continual_prompts.storage import hub; print(hub.open_model({repo!r}).manifest.method)"
+    script += "; print({'torch', 'transformers', 'datasets'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["rainbow", "set()"]

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from ..utils.modules import shallow_copy
 from .architectures import FAMILIES, find_encoder, frozen_view
 from .families import Opaque
-from .identity import BaseIdentity, Fingerprint, origin
+from .identity import fingerprint, origin
 from .linear import speed_up_linears
 from .lora import with_merged_loras, with_trainable_lora
+from .records import BaseIdentity
 from .text import TEXT_ENCODERS, TextEncoder
 from .vision import ImageEncoder
 
@@ -47,7 +48,7 @@ class Backbone(nn.Module):
             architecture=architecture,
             name=self.name if loadable else None,
             revision=self.revision if loadable else None,
-            fingerprint=Fingerprint.of(parts),
+            fingerprint=fingerprint(parts),
         )
 
     @property

@@ -2,12 +2,10 @@
 
 import copy
 import hashlib
-import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,51 +14,29 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast, ViTImageProcessorPil
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # the top-level one needs torchvision
 
-from ..utils.settings import Settings
 from .architectures import FAMILIES, architecture_named, image_encoders_for
+from .records import BaseIdentity, Fingerprint
 
 
-@dataclass(kw_only=True)
-class Fingerprint(Settings):
-    """Recognises weights under any module names, in float32, bfloat16 or float16.
-
-    Rounding keeps a number's sign, so the signs are hashed exactly, and the sizes are compared with a tolerance.
-    """
-
-    signs: str
-    magnitudes: tuple[float, ...]
-
-    @classmethod
-    def of(cls, parts: Sequence[nn.Module]) -> Self:
-        summaries = [summary for part in parts for summary in sorted(map(_summarise, _weights(part)))]
-        signs, magnitudes = zip(*summaries, strict=True)
-        return cls(signs=hashlib.sha256(b"".join(signs)).hexdigest(), magnitudes=magnitudes)
-
-    def matches(self, other: Self) -> bool:
-        pairs = zip(self.magnitudes, other.magnitudes, strict=False)
-        return self.signs == other.signs and all(math.isclose(*pair, rel_tol=5e-3, abs_tol=1e-7) for pair in pairs)
+def fingerprint(parts: Sequence[nn.Module]) -> Fingerprint:
+    summaries = [summary for part in parts for summary in sorted(map(_summarise, _weights(part)))]
+    signs, magnitudes = zip(*summaries, strict=True)
+    return Fingerprint(signs=hashlib.sha256(b"".join(signs)).hexdigest(), magnitudes=magnitudes)
 
 
-@dataclass(kw_only=True)
-class BaseIdentity(Settings):
-    architecture: str
-    name: str | None  # a Hub name or a folder; None if no name loads these weights
-    revision: str | None
-    fingerprint: Fingerprint
-
-    def load(self, token: str | bool | None = None) -> nn.Module:
-        if self.name is None:
-            raise ValueError(
-                "This model's base has no name to load it by: it was built in memory, or is a PeftModel. "
-                "Build the base again and call ContinualModel.from_pretrained(base, path)."
-            )
-        architecture = architecture_named(self.architecture)
-        if Path(self.name).is_absolute() and not Path(self.name).is_dir():
-            raise FileNotFoundError(
-                f"This model's base was in {self.name}, which is gone. Put it back, or load it "
-                "from its new place and call ContinualModel.from_pretrained(base, path)."
-            )
-        return architecture.from_pretrained(self.name, revision=self.revision, token=token, dtype=torch.float32)
+def load_again(base: BaseIdentity, token: str | bool | None) -> nn.Module:
+    if base.name is None:
+        raise ValueError(
+            "This model's base has no name to load it by: it was built in memory, or is a PeftModel. "
+            "Build the base again and call ContinualModel.from_pretrained(base, path)."
+        )
+    architecture = architecture_named(base.architecture)
+    if Path(base.name).is_absolute() and not Path(base.name).is_dir():
+        raise FileNotFoundError(
+            f"This model's base was in {base.name}, which is gone. Put it back, or load it "
+            "from its new place and call ContinualModel.from_pretrained(base, path)."
+        )
+    return architecture.from_pretrained(base.name, revision=base.revision, token=token, dtype=torch.float32)
 
 
 def origin(model: Any) -> tuple[str | None, str | None]:

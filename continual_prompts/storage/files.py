@@ -1,41 +1,19 @@
-"""Tensor files, named by their content and checked against it."""
+"""A model's files: checked when they are read, and written whole or not at all. Only their tensors need torch."""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
-
-import safetensors.torch
-import torch
-from safetensors import SafetensorError
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..utils.lazy import Lazy
 from .manifest import FileRecord, Manifest
 
+if TYPE_CHECKING:
+    from ..utils.tensors import Tensors
+
 PARTIAL_SUFFIX = ".partial"
-
-
-class TensorFiles(Mapping[str, bytes]):
-    """Files' contents by path. Each is made when it is asked for, so that a save never holds them all at once."""
-
-    def __init__(self) -> None:
-        self._tensors: dict[str, Mapping[str, Tensor]] = {}
-
-    def add(self, stem: str, tensors: Mapping[str, Tensor]) -> FileRecord:
-        record = describe(stem, serialise(tensors))
-        self._tensors[record.path] = tensors
-        return record
-
-    def __getitem__(self, path: str) -> bytes:
-        return serialise(self._tensors[path])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
 
 
 class Bundle(NamedTuple):
@@ -52,15 +30,17 @@ class SavedModel(NamedTuple):
     locate: Callable[[str], Path]  # a file's place on this machine, after fetching it if need be
     is_local: bool
 
-    def tensors_later(self, record: FileRecord) -> Lazy[dict[str, Tensor]]:
+    def tensors_later(self, record: FileRecord) -> "Lazy[Tensors]":
         """The file is read, and checked, only when its tensors are needed. By then its folder may be gone."""
-        kept = _keep_hold_of(self.locate(record.path), record.size) if self.is_local else None
+        from .tensor_files import keep_hold_of, parse
 
-        def read() -> dict[str, Tensor]:
+        kept = keep_hold_of(self.locate(record.path), record.size) if self.is_local else None
+
+        def read() -> "Tensors":
             if kept is not None and not self.locate(record.path).exists():
                 content = kept.numpy().tobytes()
                 if hashlib.sha256(content).hexdigest() == record.sha256:
-                    return _parse(content, record)
+                    return parse(content, record)
             return self.tensors(record)
 
         return Lazy(read)
@@ -68,8 +48,10 @@ class SavedModel(NamedTuple):
     def bundle(self) -> Bundle:
         return Bundle(self.manifest, {record.path: self.content(record) for record in self.manifest.files})
 
-    def tensors(self, record: FileRecord) -> dict[str, Tensor]:
-        return _parse(self.content(record), record)
+    def tensors(self, record: FileRecord) -> "Tensors":
+        from .tensor_files import parse
+
+        return parse(self.content(record), record)
 
     def content(self, record: FileRecord) -> bytes:
         path = self.locate(record.path)
@@ -78,22 +60,6 @@ class SavedModel(NamedTuple):
         if (content := verified_content(path, record)) is None:
             raise ValueError(f"The model's file {path} is damaged: it does not match its checksum.")
         return content
-
-
-def serialise(tensors: Mapping[str, Tensor]) -> bytes:
-    distinct = {}
-    storages = set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        distinct[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
-        storages.add(storage)
-    return safetensors.torch.save(distinct)
-
-
-def describe(stem: str, content: bytes) -> FileRecord:
-    digest = hashlib.sha256(content).hexdigest()
-    return FileRecord(path=f"{stem}-{digest[:16]}.safetensors", sha256=digest, size=len(content))
 
 
 def verified_content(path: Path, record: FileRecord) -> bytes | None:
@@ -125,18 +91,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.close(folder)
 
 
-def _parse(content: bytes, record: FileRecord) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load(content)
-    except SafetensorError as error:
-        raise ValueError(f"The model's file {record.path} is damaged: {error}") from error
-
-
-def _keep_hold_of(path: Path, size: int) -> Tensor | None:
-    """A mapping of the file, which reads nothing and outlives its deletion. On Windows it would prevent that."""
-    if os.name != "posix":
-        return None
-    try:
-        return torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8) if path.is_file() else None
-    except RuntimeError:  # it is cut short or unreadable, which reading it will say
-        return None
+def __getattr__(name: str) -> Any:
+    """These two have moved to `tensor_files`."""
+    if name in ("TensorFiles", "serialise"):
+        return getattr(import_module(".tensor_files", __package__), name)
+    raise AttributeError(name)

@@ -12,7 +12,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..active_task import ActiveTask
-from ..storage.files import PARTIAL_SUFFIX, serialise, write_atomically
+from ..storage.files import PARTIAL_SUFFIX, write_atomically
+from ..storage.tensor_files import serialise
 
 logger = logging.getLogger(__name__)
 

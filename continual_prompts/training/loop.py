@@ -15,7 +15,7 @@ from torch.optim import SGD, Adam, Optimizer
 from ..active_task import ActiveTask, sum_losses
 from ..data.batches import progress_bar
 from ..methods.base import Batch
-from ..storage.files import serialise
+from ..storage.tensor_files import serialise
 from ..utils.tensors import Tensors
 from .checkpoint import Checkpoint
 from .config import TrainingConfig, training_dtype

@@ -1,0 +1,35 @@
+"""What a saved model records of its base. Reading it needs neither torch nor transformers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..utils.settings import Settings
+
+
+@dataclass(kw_only=True)
+class Fingerprint(Settings):
+    """Recognises weights under any module names, in float32, bfloat16 or float16.
+
+    Rounding keeps a number's sign, so the signs are hashed exactly, and the sizes are compared with a tolerance.
+    """
+
+    signs: str
+    magnitudes: tuple[float, ...]
+
+    def matches(self, other: Self) -> bool:
+        pairs = zip(self.magnitudes, other.magnitudes, strict=False)
+        return self.signs == other.signs and all(math.isclose(*pair, rel_tol=5e-3, abs_tol=1e-7) for pair in pairs)
+
+
+@dataclass(kw_only=True)
+class BaseIdentity(Settings):
+    architecture: str
+    name: str | None  # a Hub name or a folder; None if no name loads these weights
+    revision: str | None
+    fingerprint: Fingerprint
+
+    def load(self, token: str | bool | None = None) -> Any:
+        from .identity import load_again
+
+        return load_again(self, token)
