@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backbones import Backbone, Prefix
 from ..data.passes import TaskData
 from ..state.task import Task
-from ..utils.tensors import Tensors
+from ..utils.tensors import Tensors, best_by_owner
 from .base import Config, Learner, Method
 from .predictor import same_task
 from .probes import linear
@@ -91,8 +91,7 @@ class SelectingMethod(VisualPromptMethod[Config]):
 
     def best_by_task(self, scores: Tensor, tasks: Tensor) -> Tensor:
         """[images, entries] -> [images, tasks], given each entry's task."""
-        lowest = scores.new_full((scores.shape[0], len(self.tasks)), -torch.inf)
-        return lowest.scatter_reduce(1, tasks.expand_as(scores), scores, "amax")
+        return best_by_owner(scores, tasks, len(self.tasks))
 
 
 def prefixes_at(layers: Sequence[int], rows: Tensor) -> dict[int, Prefix]:
