@@ -7,7 +7,9 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from datasets import ClassLabel, Dataset, DatasetDict
 from PIL import Image
 
@@ -131,7 +133,7 @@ def test_json_lines(root):
     [
         ("a.csv", CLEAN.encode("cp1252"), "not UTF-8"),
         ("a.csv", CLEAN.encode("utf-16"), "not UTF-8"),
-        ("a.csv", b"train/0.png,train\n", "needs a header"),
+        ("a.csv", b"train/0.png,train,2024\n", "needs a header"),
         ("a.csv", b"file,label\ntrain/0.png,#N/A\n", "line 2 needs one label"),
         ("a.csv", b"file,label\ntrain/0.png,3\ntrain/1.png,3.0\n", "'3' and '3.0' differ only"),
         ("a.csv", b"file,label\n", "no labelled images"),
@@ -205,3 +207,42 @@ def test_a_list_of_pairs(root):
     assert content(pairs) == EXPECTED
     with pytest.raises(TypeError, match="Item 1 of the data must be a pair"):
         load_images([pairs[0], "a.png"])
+
+
+class Photos(torch.utils.data.Dataset):
+    """As torchvision's are."""
+
+    classes = ("unused", *NAMES)
+
+    def __init__(self, root, transform):
+        self.root = root
+        self.transform = transform
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        file, label = ROWS[index]
+        return self.transform(Image.open(self.root / file)), torch.tensor(self.classes.index(label))
+
+
+def test_a_torch_dataset_of_pairs(root):
+    def as_tensor(image):
+        return torch.tensor(np.array(image)).permute(2, 0, 1)
+
+    halves = [torch.utils.data.Subset(Photos(root, as_tensor), rows) for rows in (range(3), range(3, 6))]
+    assert content(Photos(root, lambda image: image)) == content(halves[0] + halves[1]) == EXPECTED
+    with pytest.raises(ValueError, match="Take away its transform"):
+        load_images(Photos(root, lambda image: as_tensor(image) / 255))
+    with pytest.raises(TypeError, match="not DataLoader"):
+        load_images(torch.utils.data.DataLoader(halves[0]))
+
+
+def test_a_data_frame(root):
+    frame = pd.DataFrame(ROWS, columns=["file", "label"], index=range(10, 16))
+    assert content(frame.astype({"label": "category"}), image_folder=root) == EXPECTED
+    for form in (Path, Image.open, Path.read_bytes):
+        assert content(frame.assign(file=[form(root / file) for file, _ in ROWS])) == EXPECTED
+    assert content(tiny.dataset(NAMES, 2).to_pandas()) == EXPECTED
+    with pytest.raises(ValueError, match="Row 12 of the DataFrame needs one label"):
+        load_images(frame.assign(label=[0, 1, None, 1, 1, 1]), image_folder=root)

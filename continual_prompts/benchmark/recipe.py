@@ -27,6 +27,7 @@ class DataConfig(Settings):
     source: str
     image_column: str | None = None
     label_column: str | None = None
+    image_folder: str | None = None
     skip_unreadable: bool = False
     test_share: Fraction | None = None
     class_texts: dict[str, str] = field(default_factory=dict)

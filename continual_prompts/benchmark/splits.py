@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..data.columns import Columns
 from ..data.labelled import LabelledImages
-from ..data.listing import EVALUATION_SPLITS, TRAINING_SPLITS, read_column
+from ..data.listing import read_column, splits_within
 from ..data.names import refuse_lookalikes
 from ..data.sources import load_images
+from ..data.splits import ALL_ROWS, EVALUATION_SPLITS, TRAINING_SPLITS, matching_splits
 from .recipe import DataConfig
 
 logger = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ def load_splits(data: DataConfig) -> tuple[Split, Split]:
     root = Path(data.source).expanduser()
     if _find(root, TRAINING_SPLITS) and _find(root, EVALUATION_SPLITS):
         raise ValueError(f"{data.source} has a test split of its own. Take test_share out of the recipe.")
-    whole = _load(data, data.source, (*TRAINING_SPLITS, *EVALUATION_SPLITS))
+    whole = _load(data, data.source, (ALL_ROWS, *TRAINING_SPLITS, *EVALUATION_SPLITS))
     for_test = _draw_test_images(whole.images, data.test_share)
     indices = range(len(whole.images))
     train = whole.where(index not in for_test for index in indices)
@@ -57,6 +59,9 @@ def _locate(data: DataConfig, names: Sequence[str]) -> str:
         return data.source  # a Hub name, or a mistake that loading will name
     if path := _find(root, names):
         return str(path)
+    within = splits_within(root, Columns(data.image_column, data.label_column))
+    if len(within) > 1 and matching_splits(names, within):
+        return data.source
     options = ", ".join(layout.format(names[0]) for layout in _LAYOUTS)
     raise FileNotFoundError(f"{root} holds none of {options}. For data that comes without splits, set test_share.")
 
@@ -71,12 +76,17 @@ def _find(root: Path, names: Sequence[str]) -> Path | None:
 
 
 def _load(data: DataConfig, source: str, names: Sequence[str]) -> Split:
-    values = read_column(source, data.task_column, names, data.image_column) if data.task_column else []
+    values = []
+    if data.task_column:
+        values = read_column(source, data.task_column, names, data.image_column, data.image_folder)
+    if "" in values:
+        raise ValueError(f"{values.count('')} image(s) of {source} have no {data.task_column!r}, and so no task.")
     images = load_images(
         source,
         split=names,
         image_column=data.image_column,
         label_column=data.label_column,
+        image_folder=data.image_folder,
         skip_unreadable=data.skip_unreadable,
     )
     return Split(images, values)

@@ -2,13 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 CLIP_COLUMNS = ("video", "clip")
-_NO_LABEL = ("", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")  # the rest are spreadsheets' errors
 _USUAL_NAMES = {
     "image": ("image", "img", "file", "filename", "path", "filepath", "imagepath", "imagefile", *CLIP_COLUMNS),
     "label": ("label", "labels", "finelabel", "class", "classname", "category", "target"),
+}
+# Of contests and labelling tools. They count only where no usual name is there, and the first of them wins.
+_RARER_NAMES = {
+    "image": (
+        *("filepaths", "filenames", "imgpath", "imagefilename", "imagename", "imgname"),
+        *("imageurl", "imageid", "imgid", "idcode", "id", "url"),
+    ),
+    "label": ("choice",),
 }
 
 
@@ -19,36 +26,39 @@ class Columns(NamedTuple):
     label: str | None = None
 
     def matches(self, role: str, header: Sequence[str]) -> list[str]:
-        """The names in `header` that may be the "image" or the "label" column."""
+        """The names in `header` that are the chosen "image" or "label" column, or else usual for it."""
         chosen = getattr(self, role)
-        if chosen in header:
-            return [name for name in header if name == chosen]
-        wanted = _USUAL_NAMES[role] if chosen is None else (_plain(chosen),)
-        return [name for name in header if _plain(name) in wanted]
+        if chosen is not None:
+            return columns_called(chosen, header)
+        return [name for name in header if plain(name) in _USUAL_NAMES[role]]
+
+    def candidates(self, role: str, header: Sequence[str], typed: Sequence[str] = ()) -> list[str]:
+        """The likeliest columns for `role`. `typed` lists those whose data type already suits it."""
+        found = self.matches(role, header)
+        if getattr(self, role) is not None:
+            return found
+        if both := [name for name in found if name in typed]:
+            return both
+        if typed and (role == "image" or not found):  # a column of decoded images beats one of file names
+            return list(typed)
+        rarer = (columns_called(name, header) for name in _RARER_NAMES[role])
+        return found or next(filter(None, rarer), [])
 
     def pick(self, role: str, header: Sequence[str], where: str, typed: Sequence[str] = ()) -> str:
-        """The one column for `role`. `typed` lists those whose data type already suits it."""
-        found = self.matches(role, header)
-        if getattr(self, role) is None:
-            found = [name for name in found if name in typed] or found
-            if role == "image" or not found:  # a column of decoded images beats one of file names
-                found = [name for name in found if name in typed] or list(typed) or found
+        """The one column for `role`."""
+        found = self.candidates(role, header, typed)
         if len(found) != 1:
             raise ValueError(
-                f"Cannot tell which column of {where} holds the {role}s: it has {list(header)!r:.300}. "
+                f"Cannot tell which column of {where} holds the {role}s: it has {list(header)!r:.600}. "
                 f"Name one with {role}_column (--{role}-column)."
             )
         return found[0]
 
 
-def label_text(value: Any, where: str) -> str:
-    """A label as a class name. Tables that passed through pandas spell whole numbers as 3.0."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if not isinstance(value, str | int) or str(value).strip() in _NO_LABEL:
-        raise ValueError(f"{where} needs one label, as text or a whole number, and has {value!r:.60}.")
-    return str(value)
+def columns_called(wanted: str, header: Sequence[str]) -> list[str]:
+    exact = [name for name in header if name == wanted]
+    return exact or [name for name in header if plain(name) == plain(wanted)]
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()

@@ -1,7 +1,6 @@
-"""Images in folders."""
+"""Images in folders, and the clutter among them."""
 
 import logging
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,62 +8,72 @@ from .frames import SUFFIXES
 
 logger = logging.getLogger(__name__)
 
-_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
-_SPLIT = re.compile(
-    r"(train(ing)?|test(ing)?|val(id(ation)?)?|eval|dev)([ _-]?(set|data|images)|\d{4})?", re.IGNORECASE
-)
+_UNSEEN = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}  # like hidden files, not worth a word
+_SYSTEM_FOLDERS = {
+    *("#recycle", "@recycle", "$recycle.bin", "network trash folder", "#snapshot", "@recently-snapshot"),
+    *("@__thumb", "system volume information", "lost+found", "found.000"),
+}
+NOT_AN_IMAGE = "no image's or clip's extension"
+
+
+class Walk:
+    """Goes through folders in the order of their paths, and notes what it leaves out."""
+
+    def __init__(self) -> None:
+        self.left_out: dict[Path, str] = {}  # with the reason
+
+    def entries(self, folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+        """The files and folders in `folder`. The walk came to it through the folders `above`."""
+        kept = []
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith(".") or path.name.lower() in _UNSEEN:
+                continue
+            if reason := _why_clutter(path, (*above, folder)):
+                self.left_out[path] = reason
+            else:
+                kept.append(path)
+        return kept
+
+    def files(self, folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+        for path in self.entries(folder, above):
+            if path.is_dir():
+                yield from self.files(path, (*above, folder))
+            else:
+                yield path
+
+    def images(self, folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
+        files = list(self.files(folder, above))
+        self.left_out |= {path: NOT_AN_IMAGE for path in files if not is_image(path)}
+        return [str(path) for path in files if is_image(path)]
+
+    def warn(self) -> None:
+        others = [path for path, reason in self.left_out.items() if reason == NOT_AN_IMAGE]
+        if others:
+            logger.warning(
+                "Ignoring %d file(s) without an image's or a clip's extension, such as %s.", len(others), others[0]
+            )
+        for path, reason in self.left_out.items():
+            if reason != NOT_AN_IMAGE:
+                logger.warning("Ignoring %s: %s.", path, reason)
 
 
 def find_images(folder: Path) -> list[str]:
     """The images and clips at any depth of `folder`, in the order of their paths."""
-    files = [(str(path), _is_image(path)) for path in _files(folder)]
-    if others := [file for file, is_image in files if not is_image]:
-        logger.warning(
-            "Ignoring %d file(s) without an image's or a clip's extension, such as %s.", len(others), others[0]
-        )
-    return [file for file, is_image in files if is_image]
+    walk = Walk()
+    images = walk.images(folder)
+    walk.warn()
+    return images
 
 
-def read_class_folders(root: Path) -> tuple[list[str], list[str]]:
-    """The images under `root`, and for each the name of its top folder."""
-    entries = _entries(root)
-    folders = [path for path in entries if path.is_dir()]
-    _refuse_splits(root, [folder for folder in folders if any(map(_is_image, _files(folder)))])
-    if loose := [path for path in entries if _is_image(path) and not path.is_dir()]:
-        raise ValueError(f"{loose[0]} has no class: {root} must hold a folder per class, with the images inside.")
-    images = []
-    labels = []
-    for folder in folders:
-        if not (found := find_images(folder)):
-            logger.warning("Ignoring %s, which holds no images.", folder)
-        images += found
-        labels += [folder.name] * len(found)
-    return images, labels
-
-
-def _refuse_splits(root: Path, folders: list[Path]) -> None:
-    splits = [folder for folder in folders if _SPLIT.fullmatch(folder.name)]
-    nested = [split for split in splits if any(path.is_dir() for path in _entries(split))]
-    # One folder called "train" among others is a class, whatever it holds.
-    if (nested and len(splits) > 1) or (splits == folders and (nested or len(splits) > 1)):
-        names = " and ".join(f"{split.name}/" for split in splits)
-        raise ValueError(f"{root} holds splits ({names}), not classes. Pass one of them, such as {splits[-1]}.")
-
-
-def _entries(folder: Path) -> list[Path]:
-    return sorted(
-        path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in _CLUTTER
-    )
-
-
-def _files(folder: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:
-    parents = (*parents, folder.resolve())
-    for path in _entries(folder):
-        if not path.is_dir():
-            yield path
-        elif path.resolve() not in parents:  # a link may lead back up
-            yield from _files(path, parents)
-
-
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
+
+
+def _why_clutter(path: Path, above: tuple[Path, ...]) -> str | None:
+    if not path.is_dir():  # a broken link stays, to be named as an unreadable image
+        return "a pipe or a device, not a file" if not path.is_file() and path.exists() else None
+    if path.name.lower() in _SYSTEM_FOLDERS or path.name == "RECYCLER":
+        return "a recycle bin or a system's folder"
+    if path.is_symlink() and any(folder.resolve().is_relative_to(path.resolve()) for folder in above):
+        return "a link back to a folder that holds it"
+    return None

@@ -1,20 +1,30 @@
 """Every kind of labelled data, listed in one form. No image is opened yet."""
 
+import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import frames, lists
-from .columns import Columns
-from .folders import read_class_folders
+from ..utils.settings import refuse_unknown
+from . import frames, json_lists, lists
+from .cells import ADDRESS, cell_text
+from .columns import Columns, columns_called
 from .images import ImageSource
-from .names import clean_name
+from .labels import read_labels
+from .layouts import ARCHIVE_SUFFIXES, Contents, Place, find_data, is_saved_dataset, parquet_shards, read_class_folders
+from .names import tidy
 from .pairs import read_pairs
+from .rows import Selection, Table, find_split_column, select
+from .splits import ALL_ROWS, Splits, split_kind
+from .splits import EVALUATION_SPLITS as EVALUATION_SPLITS
+from .splits import TRAINING_SPLITS as TRAINING_SPLITS
 
-TRAINING_SPLITS = ("train",)
-EVALUATION_SPLITS = ("test", "validation", "valid", "val")
+logger = logging.getLogger(__name__)
+
+_TABLE_SUFFIXES = (*lists.SUFFIXES, *json_lists.SUFFIXES, ".parquet")
+_SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 class Listing(NamedTuple):
@@ -36,8 +46,14 @@ def list_images(
     image_folder: str | os.PathLike[str] | None = None,
 ) -> Listing:
     """The arguments are those of `load_images`."""
-    splits = [splits] if isinstance(splits, str) else splits
-    listing = Listing(*_read(data, Columns(image_column, label_column), splits))
+    columns = Columns(image_column, label_column)
+    opened = _open(data, columns, splits)
+    if isinstance(opened, Table):
+        listing = _list_table(select(opened, columns, splits, _existing(image_folder)), columns, splits)
+    elif isinstance(opened, Place):
+        listing = _list_class_folders(opened, splits)
+    else:
+        listing = Listing(*read_pairs(opened), layout="pairs of an image and a label")
     if not listing.labels:
         raise ValueError(f"{data if isinstance(data, str | os.PathLike) else 'The data set'} holds no labelled images.")
     if isinstance(data, str | os.PathLike):
@@ -45,31 +61,138 @@ def list_images(
     return listing
 
 
-def read_column(data: Any, column: str, split: Sequence[str], image_column: str | None) -> list[str]:
-    """A further column of a list or a data set, such as a year: its value for each of the `sources`."""
-    if isinstance(data, str | os.PathLike) and Path(data).is_dir():
-        raise ValueError(f"{data} is a folder per class, which has no column {column!r}. Use a list or a data set.")
-    return [clean_name(value) for value in _read(data, Columns(image_column, column), split)[1]]
+def read_column(
+    data: Any,
+    column: str,
+    split: str | Sequence[str],
+    image_column: str | None,
+    image_folder: str | os.PathLike[str] | None = None,
+) -> list[str]:
+    """A further column of a list or a data set, such as a year: its value for each of the `sources`.
+
+    An empty cell gives "". Of the rows that name one file, the first counts.
+    """
+    columns = Columns(image_column, column)
+    table = _open(data, columns, split)
+    if not isinstance(table, Table):
+        kind = f"{data} is a folder per class, which has" if isinstance(table, Place) else "Pairs have"
+        raise ValueError(f"{kind} no column {column!r}. Use a list or a data set.")
+    name = next(iter(columns_called(column, table.header)), column)
+    refuse_unknown("column", [name], table.header)
+    cells = table.cells(name)
+    return [tidy(cell_text(cells[row])) for row in select(table, columns, split, _existing(image_folder)).rows]
 
 
-def _read(data: Any, columns: Columns, splits: Sequence[str]) -> tuple[Sequence[ImageSource], list[str], list[str]]:
-    if isinstance(data, list | tuple):
-        return read_pairs(data)
-    root = Path()
+def splits_within(path: Path, columns: Columns) -> list[str]:
+    """The splits that a list's column or a folder's Parquet files name."""
+    if path.is_dir():
+        return list(parquet_shards(Contents.of(path)))
+    column = find_split_column(_open_file(path, columns))
+    return column.splits if column else []
+
+
+def _open(data: Any, columns: Columns, splits: Splits) -> Any:
+    """A `Table`, the `Place` of a folder per class, or else pairs."""
+    if isinstance(data, list | tuple | zip):
+        return list(data)
     if isinstance(data, str | os.PathLike) and not _is_hub_name(data):
-        data = Path(data).expanduser()
-        root = data.parent
-        if not data.exists():
-            raise FileNotFoundError(f"There is no file or folder {data}.")
-        if data.is_dir():
-            return *read_class_folders(data), []
-        if data.suffix.lower() in lists.SUFFIXES:
-            return *lists.read_list(data, columns), []
-        if data.suffix.lower() != ".parquet":
-            raise ValueError(f"{data} is not a folder per class, nor a .csv, .tsv, .jsonl or .parquet file.")
-    from .tables import open_dataset, read_dataset  # importing datasets takes a second, which folders need not pay
+        return _open_path(data, columns, splits)
+    from . import tables  # importing datasets takes a second, which folders and lists need not pay
 
-    return read_dataset(open_dataset(data, splits), columns, root)
+    if isinstance(data, str):
+        return tables.open_hub(data, splits)
+    if (table := tables.open_in_memory(data, splits)) is not None:
+        return table
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or isinstance(data, Mapping):
+        raise TypeError(
+            "Data is a path, a Hub name, a datasets.Dataset, a DataFrame, or (image, label) pairs in a list or a "
+            f"torch Dataset with a length, not {type(data).__name__}."
+        )
+    return data
+
+
+def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -> Table | Place:
+    if ADDRESS.match(os.fspath(data)):
+        raise FileNotFoundError(
+            f"{data} is an address. Download the data first, or give a Hub data set by its name, as owner/name."
+        )
+    path = Path(data).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file or folder {path}.")
+    place = find_data(path, splits) if path.is_dir() else Place(path)
+    if not place.path.is_dir():
+        table = _open_file(place.path, columns)
+    elif is_saved_dataset(place.path):
+        from .tables import open_saved
+
+        table = open_saved(place.path, splits)
+    elif shards := parquet_shards(Contents.of(place.path)):
+        from .tables import open_shards
+
+        table = open_shards(place.path, shards, splits)
+    else:
+        return place
+    if place.split and not table.split and find_split_column(table) is None:
+        table.split = place.split
+    return table
+
+
+def _open_file(path: Path, columns: Columns) -> Table:
+    suffix = path.suffix.lower()
+    if suffix in lists.SUFFIXES:
+        return lists.open_csv(path, columns)
+    if suffix in json_lists.SUFFIXES:
+        return json_lists.open_json(path, columns)
+    if suffix == ".parquet":
+        from .tables import open_parquet
+
+        return open_parquet(path)
+    if suffix in ARCHIVE_SUFFIXES:
+        raise ValueError(f"{path} is an archive. Unpack it, and pass the folder or the list that it holds.")
+    advice = " Save the sheet as CSV, with the encoding UTF-8." if suffix in _SPREADSHEET_SUFFIXES else ""
+    raise ValueError(
+        f"{path} is not a folder per class, nor a .csv, .tsv, .txt, .json, .jsonl or .parquet file.{advice}"
+    )
+
+
+def _list_class_folders(place: Place, splits: Splits) -> Listing:
+    images, labels, left_out = read_class_folders(place.path)
+    if not place.split:
+        _warn_of_unused_split(place.path, splits)
+    layout = f"a folder per class, in the split {place.split!r}" if place.split else "a folder per class"
+    return Listing(images, labels, layout=layout, left_out=left_out)
+
+
+def _list_table(selection: Selection, columns: Columns, splits: Splits) -> Listing:
+    table = selection.table
+    labels = read_labels(selection, columns)
+    selection.images.refuse_if_none_is_there(table.name)
+    layout = f"{table.kind}, with images in the column {selection.image_column!r} and labels in {labels.origin}"
+    left_out = [f"{table.place(row)}: it repeats an earlier row's file" for row in selection.repeats]
+    if selection.split:
+        layout += f", of the split {selection.split!r}"
+    else:
+        _warn_of_unused_split(table.name, splits)
+    if other_rows := len(table) - len(selection.rows) - len(selection.repeats):
+        left_out.append(f"{other_rows} row(s) of {table.name}: not in the split {selection.split!r}")
+        if not isinstance(splits, str):
+            logger.warning("Ignoring %s. To read every row, give %r as split (--split).", left_out[-1], ALL_ROWS)
+    return Listing(selection.images, labels.names, labels.class_order, layout=layout, left_out=left_out)
+
+
+def _warn_of_unused_split(data: str | Path, splits: Splits) -> None:
+    if isinstance(splits, str) and splits != ALL_ROWS and split_kind(Path(data).name) != (split_kind(splits) or splits):
+        logger.warning("Reading all of %s, which has no splits, although the split %r was asked for.", data, splits)
+
+
+def _existing(image_folder: str | os.PathLike[str] | None) -> Path | None:
+    if image_folder is None:
+        return None
+    folder = Path(image_folder).expanduser()
+    if not folder.is_dir():
+        advice = " Unpack it first." if folder.suffix.lower() in ARCHIVE_SUFFIXES else ""
+        raise FileNotFoundError(f"The image_folder (--image-folder) {folder.absolute()} is not a folder.{advice}")
+    return folder
 
 
 def _is_hub_name(data: str | os.PathLike[str]) -> bool:
@@ -78,5 +201,5 @@ def _is_hub_name(data: str | os.PathLike[str]) -> bool:
         isinstance(data, str)
         and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) is not None
         and not Path(data).parent.exists()
-        and not data.lower().endswith((*lists.SUFFIXES, *frames.SUFFIXES, ".parquet"))
+        and not data.lower().endswith((*_TABLE_SUFFIXES, *frames.SUFFIXES, *ARCHIVE_SUFFIXES))
     )

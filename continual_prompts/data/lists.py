@@ -1,20 +1,22 @@
-"""Lists of files and labels: CSV as spreadsheets save it, and JSON Lines."""
+"""Lists of files and labels in text: CSV as spreadsheets save it, with or without a header."""
 
 import csv
 import io
-import json
-import unicodedata
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from .columns import Columns, label_text
+from .columns import Columns
+from .frames import SUFFIXES as IMAGE_SUFFIXES
+from .rows import ListTable
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
+SUFFIXES = (".csv", ".tsv", ".txt")
+_SEPARATORS = ",;\t|"
 _HEADER_ROWS = 20  # a title or Excel's "sep=" line may stand above the header
+_FILE = rf".+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 
-Row = tuple[str, Any, Any]  # where it stands, its file, its label
+Lines = Iterator[tuple[str, list[str]]]  # where each row stands, and its cells
 
 
 def read_text(path: Path) -> str:
@@ -24,69 +26,91 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
 
 
-def read_list(path: Path, columns: Columns) -> tuple[list[str], list[str]]:
-    """The listed images, whose paths start at the list's own folder, and their labels."""
-    read_rows = _json_rows if path.suffix.lower() in (".jsonl", ".ndjson") else _csv_rows
-    labels: dict[str, str] = {}
-    for where, file, value in read_rows(path, columns):
-        if not isinstance(file, str) or not file.strip():
-            raise ValueError(f"{where} names no file.")
-        image = str(path.parent / file.strip().replace("\\", "/"))
-        label = unicodedata.normalize("NFC", label_text(value, where).strip())
-        if labels.setdefault(image, label) != label:
-            raise ValueError(f"{where} labels {file} as {label!r}, but an earlier line has {labels[image]!r}.")
-    return list(labels), list(labels.values())
-
-
-def _json_rows(path: Path, columns: Columns) -> Iterator[Row]:
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{where} is not JSON: {error.msg}. Each line must be one whole object.") from None
-        if not isinstance(row, dict):
-            raise ValueError(f'{where} must be an object, such as {{"file": "a.jpg", "label": "heron"}}.')
-        yield where, row[columns.pick("image", list(row), where)], row[columns.pick("label", list(row), where)]
-
-
-def _csv_rows(path: Path, columns: Columns) -> Iterator[Row]:
-    header, rows = _below_header(path, columns)
-    image, label = (header.index(columns.pick(role, header, str(path))) for role in ("image", "label"))
-    for where, cells in rows:
-        if any(cells[len(header) :]):
-            raise ValueError(f"{where} has more cells than the header. Put quotes around text with a separator in it.")
-        if cells[: len(header)] != header:  # lists that were joined repeat their header
-            cells += [""] * len(header)
-            if "\n" in cells[image] + cells[label]:
-                raise ValueError(f"{where} has a line break inside a cell. Is a closing quote missing?")
-            yield where, cells[image], cells[label]
-
-
-def _below_header(path: Path, columns: Columns) -> tuple[list[str], Iterator[tuple[str, list[str]]]]:
-    """The first row that names both columns under some separator, and the rows after it."""
+def open_csv(path: Path, columns: Columns) -> ListTable:
     text = read_text(path)
-    for separator in ",;\t|":
-        rows = _cells(path, text, separator)
-        for _, cells in islice(rows, _HEADER_ROWS):
-            if columns.matches("image", cells) and columns.matches("label", cells):
-                return cells, rows
+
+    def names_both(cells: list[str]) -> bool:
+        return bool(columns.matches("image", cells) and columns.matches("label", cells))
+
+    def names_images(cells: list[str]) -> bool:
+        return len(cells) > 1 and bool(columns.candidates("image", cells))
+
+    if found := _below_header(path, text, names_both):
+        return _table(path, "a CSV list", columns, *found)
+    if lines := _without_header(path, text):
+        return _table(path, "a list without a header", columns, ["file", "label"], lines)
+    if found := _below_header(path, text, names_images):
+        return _table(path, "a CSV list", columns, *found)
     first_line = text.strip().partition("\n")[0]
     raise ValueError(
         f"{path} needs a header with a file and a label column, such as 'file,label', and starts with "
-        f"{first_line!r:.80}. Name other columns with image_column and label_column (--image-column, --label-column)."
+        f"{first_line!r:.80}. Add that line, or name other columns with image_column and label_column "
+        "(--image-column, --label-column)."
     )
 
 
-def _cells(path: Path, text: str, separator: str) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _table(path: Path, kind: str, columns: Columns, header: list[str], lines: Lines) -> ListTable:
+    chosen = columns.candidates("image", header) + columns.candidates("label", header)
+    one_liners = [index for index, name in enumerate(header) if name in chosen or len(header) == 2]
+    rows = []
+    places = []
+    for where, cells in lines:
+        if any(cells[len(header) :]):
+            raise ValueError(f"{where} has more cells than the header. Put quotes around text with a separator in it.")
+        if cells[: len(header)] != header:  # lists that were joined repeat their header
+            cells += [""] * (len(header) - len(cells))
+            if any("\n" in cells[index] for index in one_liners):
+                raise ValueError(f"{where} has a line break inside a cell. Is a closing quote missing?")
+            rows.append(cells)
+            places.append(where)
+    return ListTable(str(path), kind, header, path.parent, rows, places)
+
+
+def _below_header(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> tuple[list[str], Lines] | None:
+    """The first row that is a header under some separator, and the rows after it."""
+    for separator in _SEPARATORS:
+        lines = _cells(path, text, separator)
+        for _, cells in islice(lines, _HEADER_ROWS):
+            if is_header(cells):
+                return cells, lines
+    return None
+
+
+def _without_header(path: Path, text: str) -> Lines | None:
+    """Lines of a file and its label, if the first is one. Spaces may part them, as in `heron 1.jpg 0`."""
+    for separator in _SEPARATORS:
+        _, cells = next(_cells(path, text, separator), ("", []))
+        if len(cells) > 1 and not any(cells[2:]) and re.fullmatch(_FILE, cells[0], re.IGNORECASE):
+            return _cells(path, text, separator)
+    numbered = enumerate(text.split("\n"), start=1)
+    lines = [(f"{path}, line {number}", _at_spaces(line)) for number, line in numbered if line.strip()]
+    if not lines or not lines[0][1]:
+        return None
+    for where, cells in lines:
+        if not cells:
+            raise ValueError(f"{where} must be a file and one label, such as 'heron.jpg 0', as the first line is.")
+    return iter(lines)
+
+
+def _at_spaces(line: str) -> list[str]:
+    """Empty unless the line is a file and one label. Several numbers are a box, or several labels."""
+    match = re.fullmatch(rf'"?({_FILE})"?\s+([^\t,;|]+)', line.strip(), re.IGNORECASE)
+    return list(match.groups()) if match and not re.fullmatch(r"[-\d.]+(\s+[-\d.]+)+", match[2]) else []
+
+
+def _cells(path: Path, text: str, separator: str) -> Lines:
+    # The added line gives an empty row, unless an open quote swallows it.
+    reader = csv.reader(io.StringIO(f"{text}\n\n"), delimiter=separator, skipinitialspace=True)
+    last_line = text.rstrip("\n").count("\n") + 1
+    start = next_start = 1
+    row: list[str] = []
     try:
         for row in reader:
-            where = f"{path}, line {reader.line_num}"
+            start, next_start = next_start, reader.line_num + 1
             cells = [cell.strip() for cell in row]
             if any(cells):
-                yield where, cells
+                yield f"{path}, line {min(reader.line_num, last_line)}", cells
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num} is not CSV: {error}.") from None
+    if row and start < last_line and separator in row[-1]:
+        raise ValueError(f"{path}, line {start} opens a quote that is never closed, which hides the lines after it.")

@@ -3,50 +3,61 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 MAX_NAME_LENGTH = 255
 RETIRED = ""  # stands in a task's classes for one that was retired
+# Fillers, the blank Braille pattern and variation selectors, which Unicode counts as neither space nor format.
+_BLANKS = re.compile(r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\ufe00-\ufe0f\U000e0100-\U000e01ef]")
+
+
+def tidy(text: str) -> str:
+    """`text` without the differences that nobody can see: Unicode form, and the kind and amount of space."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def clean_name(name: str) -> str:
-    """`name` without the differences that nobody can see: Unicode form, and the kind and amount of space."""
-    cleaned = " ".join(unicodedata.normalize("NFC", name).split())
+    """`name` made tidy, if it can be a name."""
+    cleaned = tidy(name)
     if not 0 < len(cleaned) <= MAX_NAME_LENGTH:
         raise ValueError(f"A name has 1 to {MAX_NAME_LENGTH} characters, unlike {name!r:.60}.")
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in cleaned):
         raise ValueError(f"The name {name!r} holds a control character, or bytes that are not UTF-8.")
+    if not _BLANKS.sub("", _letters(cleaned)):
+        raise ValueError(f"The name {name!a:.60} has only invisible characters. Give one that can be read.")
     return cleaned
 
 
 def refuse_lookalikes(names: Iterable[str]) -> None:
     """Names that differ visibly, but only in case or spacing, may be one class or two: the user must say."""
-    seen: dict[str, str] = {}
-    for name in names:
-        letters = unicodedata.normalize("NFKC", name).casefold()
-        key = "".join(letter for letter in letters if letter != " " and unicodedata.category(letter) != "Cf")
-        key = re.sub(r"^(\d+)\.0$", r"\1", key)  # as pandas writes whole numbers
-        if seen.setdefault(key, name) != name:
-            raise ValueError(
-                f"The class names {seen[key]!r} and {name!r} differ only in case, spaces or form. "
-                "Spell them alike if they are one class, or further apart if they are two."
-            )
+    distinct = list(dict.fromkeys(names))
+    if pair := _first_alike(distinct, distinct, _letters):
+        raise ValueError(
+            f"The class names {pair[0]!r} and {pair[1]!r} differ only in case, spaces or form. "
+            "Spell them alike if they are one class, or further apart if they are two."
+        )
 
 
 def refuse_respellings(new_names: Iterable[str], names: Iterable[str]) -> None:
     """Where classes are added by name, the folder `barn_owl` must not become a rival of "barn owl"."""
+    if pair := _first_alike(sorted(new_names), sorted(names), lambda name: re.sub(r"[_-]", "", _letters(name))):
+        raise ValueError(
+            f"The class names {pair[1]!r} and {pair[0]!r} read the same. Spell them alike, or rename the first."
+        )
 
-    def letters(name: str) -> str:
-        return re.sub(r"[ _-]", "", name.casefold())
 
-    spellings = defaultdict(set)
-    for name in names:
-        spellings[letters(name)].add(name)
-    for name in sorted(new_names):
-        if others := spellings[letters(name)] - {name}:
-            raise ValueError(
-                f"The class names {min(others)!r} and {name!r} read the same. Spell them alike, or rename the first."
-            )
+def _first_alike(names: Iterable[str], others: Iterable[str], key: Callable[[str], str]) -> tuple[str, str] | None:
+    """The first of `names` that has the same `key` as a different one of `others`, and that one."""
+    spellings = defaultdict(list)
+    for other in others:
+        spellings[key(other)].append(other)
+    return next(((name, other) for name in names for other in spellings[key(name)] if other != name), None)
+
+
+def _letters(name: str) -> str:
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    letters = "".join(letter for letter in folded if letter != " " and unicodedata.category(letter) != "Cf")
+    return re.sub(r"^(\d+)\.0$", r"\1", letters)  # as pandas writes whole numbers
 
 
 def distinct_classes(names: Iterable[str]) -> list[str]:

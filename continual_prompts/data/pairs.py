@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .columns import label_text
 from .images import EncodedImage, ImageSource
+from .labels import label_texts
 
 
 class PairedImages(Sequence[ImageSource]):
@@ -18,15 +18,46 @@ class PairedImages(Sequence[ImageSource]):
 
     def __getitem__(self, index: Any) -> Any:
         image, _ = self.pairs[index]
-        return EncodedImage(f"the image of pair {index}", image) if isinstance(image, bytes) else image
+        if isinstance(image, bytes):
+            return EncodedImage(f"the image of pair {index}", image)
+        return _from_tensor(image) if hasattr(image, "permute") else image
 
 
 def read_pairs(pairs: Any) -> tuple[PairedImages, list[str], list[str]]:
-    labels = []
+    """The images, their labels, and the order of classes if the data set gives one."""
+    class_names = _class_names(pairs)
+    by_id = dict(enumerate(class_names))
+    cells = {}
     for index in range(len(pairs)):
         pair = pairs[index]
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"Item {index} of the data must be a pair (image, label), not {pair!r:.60}.")
         label = pair[1].tolist() if hasattr(pair[1], "tolist") else pair[1]  # numpy's and torch's numbers
-        labels.append(label_text(label, f"Pair {index}"))
-    return PairedImages(pairs), labels, []
+        cells[index] = by_id.get(label, label) if isinstance(label, int) else label
+    are_names = all(isinstance(label, str) for label in cells.values())
+    labels = label_texts(cells, "Pair {}".format, are_names)
+    return PairedImages(pairs), list(labels.values()), class_names
+
+
+def _class_names(pairs: Any) -> list[str]:
+    """What the labels 0, 1, ... stand for, where torchvision's data sets keep it."""
+    if hasattr(pairs, "dataset") and hasattr(pairs, "indices"):  # a Subset
+        return _class_names(pairs.dataset)
+    if parts := getattr(pairs, "datasets", None):  # a ConcatDataset
+        first, *others = map(_class_names, parts)
+        if any(names != first for names in others):
+            raise ValueError("The joined data sets number their classes differently. Give each pair its class's name.")
+        return first
+    names = list(getattr(pairs, "classes", ()))
+    are_renumbered = getattr(pairs, "target_transform", None) is not None
+    return names if not are_renumbered and all(isinstance(name, str) for name in names) else []
+
+
+def _from_tensor(image: Any) -> Any:
+    if image.is_floating_point():
+        raise ValueError(
+            "The data set gives floating-point tensors, whose range is ambiguous. Take away its transform, so that "
+            "it gives PIL images or uint8 tensors: the model resizes and normalises them itself."
+        )
+    has_channels_first = image.ndim == 3 and image.shape[0] in (1, 3, 4)
+    return (image.permute(1, 2, 0) if has_channels_first else image).cpu().numpy()  # [height, width, channels]

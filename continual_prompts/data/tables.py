@@ -1,4 +1,4 @@
-"""Images in a `datasets.Dataset`: in memory, in Parquet or on the Hub."""
+"""Images in a `datasets.Dataset` (in memory, in Parquet, saved to disk or on the Hub), or in a pandas `DataFrame`."""
 
 import re
 from collections.abc import Sequence
@@ -6,86 +6,139 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas as pd
 from datasets.utils.file_utils import xopen
 
-from ..utils.settings import refuse_unknown
+from .cells import ImageCells, Locator
 from .clips import names_a_clip
-from .columns import CLIP_COLUMNS, Columns, label_text
-from .images import EncodedImage, ImageSource, UnreadableImageError
+from .columns import CLIP_COLUMNS
+from .images import EncodedImage, UnreadableImageError
+from .rows import ListTable, Table, find_split_column
+from .splits import Splits, choose_split
 
 _MEDIA = (datasets.Image, datasets.Video)
 
 
-class ImageColumn(Sequence[ImageSource]):
+class DatasetTable(Table):
+    def __init__(self, dataset: datasets.Dataset, name: str, kind: str, folder: Path, split: str | None = None) -> None:
+        self.dataset = dataset.with_format(None)
+        self.name = f"the split {split!r} of {name}" if split else name
+        self.kind = kind
+        self.header = dataset.column_names
+        self.folder = folder
+        self.split = split
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def cells(self, column: str) -> list[Any]:
+        values = self.dataset.select_columns(column)[:][column]
+        by_id = dict(enumerate(self.class_names(column)))  # -1 marks an unlabelled row
+        return [by_id.get(value, value) for value in values] if by_id else values
+
+    def image_cells(self, column: str, rows: Sequence[int], locator: Locator) -> ImageCells:
+        feature = self.dataset.features[column]
+        if not isinstance(feature, (*_MEDIA, datasets.Value, dict)):
+            raise ValueError(f"The column {column!r} must hold Image or Video values, paths or bytes, not {feature}.")
+        holds_clips = isinstance(feature, datasets.Video) or column.casefold() in CLIP_COLUMNS
+        return _DatasetImages(_Undecoded(self.dataset, column), rows, locator, self.place, holds_clips)
+
+    def typed(self, role: str) -> list[str]:
+        types = _MEDIA if role == "image" else datasets.ClassLabel
+        return [name for name, feature in self.dataset.features.items() if isinstance(feature, types)]
+
+    def class_names(self, column: str) -> list[str]:
+        return getattr(self.dataset.features[column], "names", [])
+
+
+class _DatasetImages(ImageCells):
+    """`datasets` refers to a file in an archive as zip://FILE::ARCHIVE."""
+
+    schemes = (*ImageCells.schemes, "zip://")
+
+    def fetch(self, path: str) -> str | EncodedImage:
+        if not path.startswith("zip://"):
+            return super().fetch(path)
+        is_clip = self.holds_clips or names_a_clip(path.partition("::")[0])
+        try:
+            with xopen(path, "rb") as file:
+                return EncodedImage(path, file.read(), is_clip)
+        except (OSError, KeyError) as error:
+            raise UnreadableImageError(f"Cannot read {path}: {error}.") from error
+
+
+class _Undecoded(Sequence[Any]):
     """Reads one row at a time, so that the images stay on disk."""
 
-    def __init__(self, dataset: datasets.Dataset, column: str, root: Path) -> None:
+    def __init__(self, dataset: datasets.Dataset, column: str) -> None:
         self.rows = dataset.select_columns(column)
         self.column = column
-        self.root = root
-        feature = dataset.features[column]
-        self.holds_clips = isinstance(feature, datasets.Video) or column.casefold() in CLIP_COLUMNS
-        if isinstance(feature, _MEDIA):
+        if isinstance(feature := dataset.features[column], _MEDIA):
             self.rows = self.rows.cast_column(column, type(feature)(decode=False))
-        elif not isinstance(feature, datasets.Value | dict):
-            raise ValueError(f"The column {column!r} must hold Image or Video values, paths or bytes, not {feature}.")
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: Any) -> Any:
-        cell = self.rows[index][self.column]
-        if not isinstance(cell, dict):
-            cell = {"path" if isinstance(cell, str) else "bytes": cell}
-        content = cell.get("bytes") or b""
-        path = cell.get("path") or ""
-        is_clip = self.holds_clips or names_a_clip(path.partition("::")[0])
-        if content or not path:
-            return EncodedImage(f"row {index} of the data set", content, is_clip)
-        if path.startswith("zip://"):  # as datasets refers to a file in an archive: zip://FILE::ARCHIVE
-            try:
-                with xopen(path, "rb") as file:
-                    return EncodedImage(path, file.read(), is_clip)
-            except (OSError, KeyError) as error:
-                raise UnreadableImageError(f"Cannot read {path}: {error}.") from error
-        return self.root / path.replace("\\", "/")
+        return self.rows[index][self.column]
 
 
-def open_dataset(source: Any, splits: Sequence[str]) -> datasets.Dataset:
-    """A Parquet file, a Hub name, a `DatasetDict` or a `Dataset` as a `Dataset`: the first of `splits` that it has."""
-    if isinstance(source, Path):
-        try:
-            return datasets.Dataset.from_parquet(re.sub(r"([*?[])", r"[\1]", str(source)))  # it takes a glob
-        except (ValueError, datasets.exceptions.DatasetGenerationError) as error:
-            raise ValueError(f"Cannot read {source} as Parquet: {error.__cause__ or error}") from error
-    if isinstance(source, str):
-        try:
-            source = datasets.load_dataset(source)
-        except Exception as error:  # the kind depends on the HTTP client, and on the version of datasets
-            raise FileNotFoundError(
-                f"{source} is no file or folder, and did not load as a data set from the Hub: {error}"
-            ) from error
-    if isinstance(source, datasets.DatasetDict):
-        split = next((split for split in splits if split in source), splits[0])
-        refuse_unknown("split", [split], list(source))
-        source = source[split]
-    if not isinstance(source, datasets.Dataset):
-        raise TypeError(f"Data is a path, a Hub name or a datasets.Dataset, not {type(source).__name__}.")
-    return source.with_format(None)
+def open_in_memory(data: Any, splits: Splits) -> Table | None:
+    """None for anything but a `Dataset`, a `DatasetDict` and a `DataFrame`."""
+    if isinstance(data, datasets.Dataset | datasets.DatasetDict):
+        return _table(data, "the data set", "a data set", Path(), splits)
+    if isinstance(data, pd.DataFrame):
+        header = [str(name) for name in data.columns]
+        rows = list(data.astype(object).itertuples(index=False, name=None))
+        places = [f"Row {index} of the DataFrame" for index in data.index]
+        return ListTable("the DataFrame", "a DataFrame", header, Path(), rows, places)
+    return None
 
 
-def read_dataset(dataset: datasets.Dataset, columns: Columns, root: Path) -> tuple[ImageColumn, list[str], list[str]]:
-    """The images, their labels, and the order of classes if a `ClassLabel` gives one."""
+def open_hub(name: str, splits: Splits) -> Table:
+    try:
+        data = datasets.load_dataset(name)
+    except Exception as error:  # the kind depends on the HTTP client, and on the version of datasets
+        raise FileNotFoundError(
+            f"{name} is no file or folder, and did not load as a data set from the Hub: {error}"
+        ) from error
+    return _table(data, name, "a Hub data set", Path(), splits)
 
-    def pick(role: str, feature_type: type | tuple[type, ...]) -> str:
-        typed = [name for name, feature in dataset.features.items() if isinstance(feature, feature_type)]
-        return columns.pick(role, dataset.column_names, "the data set", typed)
 
-    images = ImageColumn(dataset, pick("image", _MEDIA), root)
-    label = pick("label", datasets.ClassLabel)
-    values = dataset.select_columns(label)[:][label]
-    names = getattr(dataset.features[label], "names", [])
-    if names:
-        by_id = dict(enumerate(names))  # -1 marks an unlabelled row
-        values = [by_id.get(value) for value in values]
-    return images, [label_text(value, f"Row {row} of the data set") for row, value in enumerate(values)], names
+def open_saved(folder: Path, splits: Splits) -> Table:
+    return _table(datasets.load_from_disk(str(folder.resolve())), str(folder), "a saved data set", folder, splits)
+
+
+def open_parquet(file: Path) -> Table:
+    return DatasetTable(_from_parquet([file], file), str(file), "a Parquet file", file.parent)
+
+
+def open_shards(folder: Path, shards: dict[str, list[Path]], splits: Splits) -> Table:
+    """`shards` has the folder's Parquet files, by split. Only those of one split are loaded."""
+    names = list(shards)
+    is_whole = names == ["other"] or (len(names) == 1 and not isinstance(splits, str))
+    split = None if is_whole else choose_split(splits, names, folder)
+    files = shards[split or names[0]]
+    if files[0].parent != files[-1].parent:
+        raise ValueError(f"{folder} holds several data sets in Parquet. Pass one folder, such as {files[0].parent}.")
+    return DatasetTable(_from_parquet(files, folder), str(folder), f"{len(files)} Parquet file(s)", folder, split)
+
+
+def _table(data: Any, name: str, kind: str, folder: Path, splits: Splits) -> Table:
+    if isinstance(data, datasets.Dataset):
+        return DatasetTable(data, name, kind, folder)
+    if len(data) == 1:  # the Hub calls a lone table "train", even if a column divides it further
+        whole = DatasetTable(*data.values(), name, kind, folder)
+        column = find_split_column(whole, splits)
+        if column and len(column.splits) > 1:
+            return whole
+    split = choose_split(splits, [str(key) for key in data], name)
+    return DatasetTable(data[split], name, kind, folder, split)
+
+
+def _from_parquet(files: Sequence[Path], where: Path) -> datasets.Dataset:
+    patterns = [re.sub(r"([*?[])", r"[\1]", str(file)) for file in files]  # it takes globs
+    try:
+        return datasets.Dataset.from_parquet(patterns)
+    except (ValueError, datasets.exceptions.DatasetGenerationError) as error:
+        raise ValueError(f"Cannot read {where} as Parquet: {error.__cause__ or error}") from error

@@ -1,0 +1,189 @@
+"""From a table's cell to its image: a path, an id, an address, or the image itself."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from .clips import names_a_clip
+from .folders import Walk, is_image
+from .images import EncodedImage, ImageSource, UnreadableImageError
+
+ADDRESS = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+_LABEL_STUDIO = re.compile(r"(https?://[^/]+)?/data/(local-files/?\?d=(?P<local>.+)|(?P<upload>upload/.+))")
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio puts before a file's own name
+_SEARCH_LIMIT = 200_000  # files that are looked through, to say where a missing one lies
+
+
+def cell_text(cell: Any) -> str:
+    """Empty for a missing value. Tables that passed through pandas hold whole numbers as 3.0."""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    is_missing = cell is None or (not isinstance(cell, str) and str(cell) in ("nan", "<NA>", "NaT"))
+    return "" if is_missing else str(cell).strip()
+
+
+def is_file(path: str | Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (pathlib raises an error for a cell that is too long to be a name)
+
+
+class Locator:
+    """Finds the files that cells name, starting at `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._images_by_stem: dict[Path, dict[str, list[Path]]] = {}
+        self._uploads: dict[Path, str] = {}
+
+    def locate(self, cell: str) -> str:
+        """The file's path, whether or not it exists. An address stays as it is."""
+        cell = cell.replace("\\", "/")
+        if (served := _LABEL_STUDIO.fullmatch(cell)) and not is_file(cell):
+            path = self.folder / unquote(served["local"]) if served["local"] else self._upload(served["upload"])
+        elif cell.startswith("file://"):
+            path = self.folder / re.sub(r"^/(?=[A-Za-z]:)", "", unquote(cell.removeprefix("file://")))
+        elif ADDRESS.match(cell):
+            return cell
+        else:
+            path = self.folder / cell
+        return str(path if is_image(path) or is_file(path) else self._with_extension(path))
+
+    def _upload(self, upload: str) -> Path:
+        """`upload/3/1a2b3c4d-heron.jpg`, in Label Studio's media folder, in a part of it, or among the originals."""
+        parts = unquote(upload).split("/")
+        for start in range(len(parts)):
+            if is_file(path := self.folder.joinpath(*parts[start:])):
+                return path
+        original = self.folder / _UPLOAD_PREFIX.sub("", parts[-1])
+        if self._uploads.setdefault(original, upload) != upload:
+            raise ValueError(
+                f"Label Studio's {self._uploads[original]} and {upload} were both called {original.name}. "
+                "Give its media folder, where they differ, as image_folder (--image-folder)."
+            )
+        return original
+
+    def _with_extension(self, path: Path) -> Path:
+        """Contests list `0a1b` for `0a1b.jpg`."""
+        if path.parent not in self._images_by_stem:
+            by_stem = defaultdict(list)
+            siblings = path.parent.iterdir() if os.path.isdir(path.parent) else ()  # noqa: PTH112 (as in is_file)
+            for image in sorted(filter(is_image, siblings)):
+                by_stem[image.stem].append(image)
+            self._images_by_stem[path.parent] = by_stem
+        found = self._images_by_stem[path.parent].get(path.name, [path])
+        if len(found) > 1:
+            raise ValueError(f"{path} may be {found[0].name} or {found[1].name}. Write the extension into the list.")
+        return found[0]
+
+
+class ImageCells(Sequence[ImageSource]):
+    """The images in some rows of a column. Each is fetched when it is asked for."""
+
+    schemes: tuple[str, ...] = ("hf://",)  # of the addresses that `fetch` reads
+
+    def __init__(
+        self,
+        cells: Sequence[Any],
+        rows: Sequence[int],
+        locator: Locator,
+        place: Callable[[int], str],
+        holds_clips: bool = False,
+    ) -> None:
+        self.cells = cells
+        self.rows = rows
+        self.locator = locator
+        self.place = place
+        self.holds_clips = holds_clips
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        row = self.rows[index]
+        cell = self.cells[row]
+        if file := _file_in(cell):
+            return self.fetch(self.locator.locate(file))
+        if not isinstance(cell, dict | bytes | str | None):
+            return cell  # a PIL image or an array
+        parts = cell if isinstance(cell, dict) else {"bytes": cell}
+        is_clip = self.holds_clips or names_a_clip((parts.get("path") or "").partition("::")[0])
+        return EncodedImage(self.place(row).replace("Row", "row", 1), parts.get("bytes") or b"", is_clip)
+
+    def refuse_if_none_is_there(self, name: str) -> None:
+        """One missing file is an unreadable image. All of them missing have a common cause."""
+        first = None
+        for row in self.rows:
+            file = _file_in(self.cells[row])
+            path = self.locator.locate(file) if file else None
+            if path is None or path.startswith(self.schemes) or is_file(path):
+                return
+            first = first or path
+        if first and ADDRESS.match(first):
+            raise UnreadableImageError(f"{name} gives no image that is on this computer. {_about_address(first)}")
+        if first:
+            raise UnreadableImageError(
+                f"None of the images of {name} was found. Cannot read {first:.300}: No such file. "
+                f"{_advice(Path(first), self.locator.folder)}"
+            )
+
+    def fetch(self, path: str) -> str | EncodedImage:
+        if path.startswith("hf://"):
+            return _download(path)
+        if ADDRESS.match(path):
+            raise UnreadableImageError(_about_address(path))
+        if os.path.exists(path) and not is_file(path):  # noqa: PTH110 (as in is_file)
+            raise UnreadableImageError(f"Cannot read {path}: it is a folder, a pipe or a device.")
+        return path
+
+
+def _file_in(cell: Any) -> str:
+    """What the cell says of its file. Empty where it holds the image itself, or nothing."""
+    if isinstance(cell, dict):
+        return "" if cell.get("bytes") else cell_text(cell.get("path"))
+    return cell_text(cell) if isinstance(cell, str | int | float | os.PathLike) else ""
+
+
+def _download(address: str) -> str:
+    """Into the Hub's cache, so that each pass over the images does not fetch them again."""
+    from huggingface_hub import HfFileSystem, hf_hub_download
+
+    try:
+        file = HfFileSystem().resolve_path(address)
+        return hf_hub_download(file.repo_id, file.path_in_repo, repo_type=file.repo_type, revision=file.revision)
+    except Exception as error:  # the kind depends on the HTTP client
+        raise UnreadableImageError(f"Cannot read {address} from the Hub: {str(error).rstrip('.')}.") from error
+
+
+def _about_address(address: str) -> str:
+    return (
+        f"{address:.300} is an address, and images are not downloaded. Download them, and give their folder as "
+        "image_folder (--image-folder) and a column with their file names or ids as image_column (--image-column)."
+    )
+
+
+def _advice(missing: Path, folder: Path) -> str:
+    """Where a file of that name lies, if one does."""
+    name = _loosely(missing.stem if is_image(missing) else missing.name)
+    images = filter(is_image, islice(Walk().files(folder), _SEARCH_LIMIT))
+    found = next((image for image in images if _loosely(image.stem) == name), None)
+    if found is None:
+        return (
+            f"Paths start at {folder.resolve()}. Give another folder as image_folder (--image-folder), or another "
+            "column as image_column (--image-column). Unpack any archive first."
+        )
+    if missing.is_relative_to(folder) and missing.name in (found.name, found.stem):
+        listed_folders = missing.relative_to(folder).parent.parts
+        start = found.parents[min(len(listed_folders), len(found.parents) - 1)]
+        if start.joinpath(*listed_folders) == found.parent:
+            return f"There is {found}, so give {start} as image_folder (--image-folder)."
+    return f"There is {found}. Write the paths as they are spelled on this computer, starting at {folder.resolve()}."
+
+
+def _loosely(stem: str) -> str:
+    """Without what Windows, macOS and spreadsheets change: case, Unicode form and leading zeros."""
+    return unicodedata.normalize("NFC", stem).casefold().lstrip("0")

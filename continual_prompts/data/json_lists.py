@@ -1,0 +1,80 @@
+"""Lists of files and labels in JSON: an object a line, an array of objects, or Label Studio's export."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .columns import Columns
+from .lists import read_text
+from .rows import ListTable
+
+SUFFIXES = (".jsonl", ".ndjson", ".json")
+_EXAMPLE = '{"file": "a.jpg", "label": "heron"}'
+
+Items = Iterator[tuple[str, Any]]  # where each stands, and its value
+
+
+def open_json(path: Path, columns: Columns) -> ListTable:
+    is_array = path.suffix.lower() == ".json"
+    places = []
+    records = []
+    spellings: dict[str, str] = {}
+    for where, item in _array(path) if is_array else _lines(path):
+        if not isinstance(item, dict):
+            raise ValueError(f"{where} must be an object, such as {_EXAMPLE}.")
+        record = _flat_task(item, where) if _is_label_studio_task(item, columns) else item
+        for role in ("image", "label"):  # lists that were joined may call one column by two names
+            if len(names := columns.matches(role, list(record))) == 1:
+                record[spellings.setdefault(role, names[0])] = record.pop(names[0])
+        places.append(where)
+        records.append(record)
+    if not records:
+        raise ValueError(f"{path} holds no labelled images.")
+    header = list(dict.fromkeys(name for record in records for name in record))
+    rows = [[record.get(name) for name in header] for record in records]
+    return ListTable(str(path), "a JSON list" if is_array else "a JSON Lines list", header, path.parent, rows, places)
+
+
+def _lines(path: Path) -> Items:
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line.strip():
+            where = f"{path}, line {number}"
+            try:
+                yield where, json.loads(line)
+            except json.JSONDecodeError as error:
+                raise ValueError(f"{where} is not JSON: {error.msg}. Each line must be one whole object.") from None
+
+
+def _array(path: Path) -> Items:
+    try:
+        items = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not JSON: {error}. If it has an object a line, end its name in .jsonl.") from None
+    if isinstance(items, dict) and {"images", "annotations"} <= items.keys():
+        raise ValueError(
+            f"{path} is in COCO's format, which marks objects within images. Export the data for classification, "
+            "as a folder per class or as a CSV list."
+        )
+    if not isinstance(items, list):
+        raise ValueError(f"{path} must be an array of objects, such as [{_EXAMPLE}].")
+    return ((f"{path}, item {number}", item) for number, item in enumerate(items, start=1))
+
+
+def _is_label_studio_task(item: dict[str, Any], columns: Columns) -> bool:
+    has_its_parts = isinstance(item.get("data"), dict) and isinstance(item.get("annotations"), list)
+    return has_its_parts and not columns.matches("image", list(item))
+
+
+def _flat_task(task: dict[str, Any], where: str) -> dict[str, Any]:
+    """The task's data, and a column for each of its questions. Annotators who agree give one label."""
+    answers: dict[str, list[str]] = {}
+    try:
+        for annotation in task["annotations"]:
+            for result in () if annotation.get("was_cancelled") else annotation["result"]:
+                if result["type"] == "choices":
+                    answers.setdefault(result["from_name"], []).extend(result["value"]["choices"])
+        distinct = {question: list(dict.fromkeys(choices)) for question, choices in answers.items()}
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError(f"{where} is not a task as Label Studio exports it. Export it again, as CSV.") from None
+    return task["data"] | {name: choices[0] if len(choices) == 1 else choices for name, choices in distinct.items()}

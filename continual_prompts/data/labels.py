@@ -1,0 +1,166 @@
+"""A table's labels: from one column, or from a column of 0 and 1 for each class."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .cells import cell_text
+from .columns import Columns, plain
+from .rows import Selection
+
+logger = logging.getLogger(__name__)
+
+_SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
+_MISSING = ("NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NAN", "NULL", "null", "\\N", *_SPREADSHEET_ERRORS)
+_MINUS_ONE = ("-1", "-1.0")
+_DOUBTFUL = ("None", "?", "-", *_MINUS_ONE)  # which are classes as often as not
+_MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_ROW_NUMBERS = ("", "id", "index", "unnamed:0")
+_PROSE = ("text", "caption", "description", "prompt")
+_WRITTEN_LIST = re.compile(r"""\[?\{\s*".*|[\[(]\s*["'].*["']\s*,\s*["'].*""", re.DOTALL)  # by JSON or Python
+
+
+class Labels(NamedTuple):
+    names: list[str]  # one for each selected row
+    class_order: Sequence[str]
+    origin: str  # in words
+
+
+def read_labels(selection: Selection, columns: Columns) -> Labels:
+    table = selection.table
+    rows = sorted([*selection.rows, *selection.repeats])
+    others = _other_columns(selection)
+    is_unnamed = columns.label is None and not columns.candidates("label", table.header, table.typed("label"))
+    if is_unnamed and _are_one_hot(selection, others):
+        names = _one_hot_labels(selection, others, rows)
+        return Labels(
+            _of_first_rows(selection, names), others, f"a column of 0 and 1 for each of {len(others)} classes"
+        )
+    if is_unnamed and table.is_list and len(others) == 1 and plain(others[0]) not in _PROSE:
+        column = others[0]
+    else:
+        column = columns.pick("label", table.header, table.name, table.typed("label"))
+    cells = table.cells(column)
+    declared = [name.strip() for name in table.class_names(column)]
+    part = f" The split {selection.split!r} has no labels at all: name another with split (--split)."
+    names = label_texts({row: cells[row] for row in rows}, table.place, bool(declared), part if selection.split else "")
+    if columns.label is None and len(set(names.values())) == 1:
+        _warn_of_better_columns(selection, column, others)
+    return Labels(_of_first_rows(selection, names), declared, f"the column {column!r}")
+
+
+def label_texts(
+    cells: Mapping[int, Any], place: Callable[[int], str], are_names: bool = False, if_all_missing: str = ""
+) -> dict[int, str]:
+    """Each row's class. With `are_names` any text is one, even "NA", and no number is."""
+    texts = {row: _text(cell) if isinstance(cell, str) or not are_names else "" for row, cell in cells.items()}
+    distinct = dict.fromkeys(texts.values())
+    missing = {""} if are_names else {"", *_MISSING, *(() if _are_signed(distinct) else _MINUS_ONE)}
+    if unlabelled := [row for row, text in texts.items() if text in missing]:
+        first = unlabelled[0]
+        advice = f" {len(unlabelled)} of {len(texts)} rows lack one: label them, or take them out."
+        if len(unlabelled) == len(texts) and if_all_missing:
+            advice = if_all_missing
+        elif texts[first]:
+            advice += " If that is a class, give it another name."
+        raise ValueError(
+            f"{place(first)} needs one label, as text or a whole number, and has {cells[first]!r:.60}.{advice}"
+        )
+    if not are_names:
+        _check_each_is_one_class(texts, place)
+    return texts
+
+
+def _text(cell: Any) -> str:
+    is_label = isinstance(cell, str | int) or (isinstance(cell, float) and cell.is_integer())
+    return cell_text(cell) if is_label else ""
+
+
+def _are_signed(labels: Mapping[str, None]) -> bool:
+    """-1 marks an unlabelled row, except beside other negative numbers, or beside 1 alone."""
+    others = {label.removesuffix(".0") for label in labels} - {"-1"}
+    return others in ({"1"}, {"+1"}) or any(re.fullmatch(r"-[\d.]+", label) for label in others)
+
+
+def _check_each_is_one_class(texts: Mapping[int, str], place: Callable[[int], str]) -> None:
+    first_rows = {text: row for row, text in reversed(texts.items())}
+    doubts = []
+    for text, row in sorted(first_rows.items(), key=lambda item: item[1]):
+        listed = [part.strip() in first_rows for part in re.split(r"[|;,]", text)]
+        if _WRITTEN_LIST.fullmatch(text) or (len(listed) > 1 and all(listed)):
+            raise ValueError(
+                f"{place(row)} has several labels, {text!r:.80}, and an image has one class. "
+                "Keep one, or give the combination a name of its own."
+            )
+        words = re.split(r"[\s/+&]+", text)
+        joins_classes = (len(words) > 1 and all(word in first_rows for word in words)) or (listed[1:] and any(listed))
+        if joins_classes or re.search(r"\w\s*[|;]\s*\w|^\[.*,.*\]$", text):
+            doubts.append(f"{place(row)} has {text!r:.80}, which is read as one class, not as several labels.")
+        elif text in _DOUBTFUL:
+            doubts.append(f"{place(row)} has {text!r}, which is read as a class, not as a missing label.")
+    if doubts:
+        logger.warning("%s%s", doubts[0], f" So are {len(doubts) - 1} more like it." if doubts[1:] else "")
+
+
+def _other_columns(selection: Selection) -> list[str]:
+    taken = (selection.image_column, selection.split_column and selection.split_column.name)
+    return [name for name in selection.table.header if name not in taken and plain(name) not in _ROW_NUMBERS]
+
+
+def _are_one_hot(selection: Selection, columns: Sequence[str]) -> bool:
+    def holds_marks(column: str) -> bool:
+        cells = selection.table.cells(column)
+        return all(cell_text(cells[row]).casefold() in _MARKS for row in selection.rows)
+
+    return len(set(columns)) == len(columns) > 1 and all(map(holds_marks, columns))
+
+
+def _one_hot_labels(selection: Selection, columns: Sequence[str], rows: Sequence[int]) -> dict[int, str]:
+    table = selection.table
+    cells = {name: table.cells(name) for name in columns if name != "Unlabeled"}  # Roboflow's column for no class
+    names = {}
+    for row in rows:
+        marked = [name for name, column in cells.items() if _MARKS.get(cell_text(column[row]).casefold())]
+        if len(marked) != 1:
+            problem = f"several labels, {marked!r:.80}" if marked else "no label"
+            raise ValueError(
+                f"{table.place(row)} has {problem}, and an image has one class. Mark one class with 1, or take the "
+                "row out. If one column holds the labels, name it with label_column (--label-column)."
+            )
+        names[row] = marked[0]
+    return names
+
+
+def _of_first_rows(selection: Selection, names: Mapping[int, str]) -> list[str]:
+    """The selected rows' labels, with which those of repeated rows must agree."""
+    table = selection.table
+    if table.is_list:
+        names = {row: unicodedata.normalize("NFC", name) for row, name in names.items()}
+    for row, first in selection.repeats.items():
+        if names[row] != names[first]:
+            file = table.cells(selection.image_column)[row]
+            raise ValueError(
+                f"{table.place(row)} labels {file} as {names[row]!r}, but an earlier line has {names[first]!r}. "
+                "An image has one class, so keep one row for it."
+            )
+    return [names[row] for row in selection.rows]
+
+
+def _warn_of_better_columns(selection: Selection, column: str, others: Sequence[str]) -> None:
+    table = selection.table
+    counts = {}
+    for name in others:
+        if name not in table.typed("image"):
+            cells = table.cells(name)
+            counts[name] = len({_text(cells[row]) for row in selection.rows} - {""})
+    varied = sorted((name for name in counts if counts[name] > 1), key=counts.__getitem__)
+    if varied:
+        logger.warning(
+            "The column %r of %s gives every image the same class, while %s. "
+            "If the labels are in another column, name it with label_column (--label-column).",
+            column,
+            table.name,
+            ", ".join(f"{name!r} has {counts[name]} values" for name in varied[:8]),
+        )

@@ -1,0 +1,141 @@
+"""A table of any origin, and which of its rows and images are asked for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .cells import ImageCells, Locator, cell_text
+from .columns import Columns, plain
+from .splits import ALL_ROWS, Splits, choose_split, preferences, split_kind, usual_spelling
+
+_SPLIT_COLUMNS = ("split", "splits", "datasplit")
+_VAGUE_SPLIT_COLUMNS = ("set", "subset", "dataset", "partition", "usage")  # which may mean something else
+
+
+class Table(ABC):
+    """Named columns, with a row for each image."""
+
+    name: str  # for messages
+    kind: str  # in words, such as "a CSV list"
+    header: Sequence[str]
+    folder: Path  # where its paths start
+    split: str | None = None  # if the whole table is one split of several
+    is_list = False  # whose rows name files, so that a repeated row is the same image
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def cells(self, column: str) -> Sequence[Any]: ...
+
+    def place(self, row: int) -> str:
+        """Where a user finds the row."""
+        return f"Row {row} of {self.name}"
+
+    def image_cells(self, column: str, rows: Sequence[int], locator: Locator) -> ImageCells:
+        return ImageCells(self.cells(column), rows, locator, self.place)
+
+    def typed(self, role: str) -> list[str]:
+        """The columns whose data type suits the "image" or the "label"."""
+        return []
+
+    def class_names(self, column: str) -> list[str]:
+        """The classes that the column declares, in their order."""
+        return []
+
+
+@dataclass
+class ListTable(Table):
+    """Rows that are held in memory."""
+
+    name: str
+    kind: str
+    header: Sequence[str]
+    folder: Path
+    rows: Sequence[Sequence[Any]]
+    places: Sequence[str]
+    is_list = True
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def cells(self, column: str) -> list[Any]:
+        index = self.header.index(column)
+        return [row[index] for row in self.rows]
+
+    def place(self, row: int) -> str:
+        return self.places[row]
+
+
+class SplitColumn(NamedTuple):
+    name: str
+    values: list[str]  # of each row, in one spelling
+
+    @property
+    def splits(self) -> list[str]:
+        return [value for value in dict.fromkeys(self.values) if value]
+
+
+class Selection(NamedTuple):
+    """The part of a table that is read. It does not depend on the labels, so that any column can be read along it."""
+
+    table: Table
+    image_column: str
+    images: ImageCells
+    repeats: dict[int, int]  # for each row that names an image again, the row that named it first
+    split_column: SplitColumn | None
+    split: str | None
+
+    @property
+    def rows(self) -> Sequence[int]:
+        return self.images.rows
+
+
+def select(table: Table, columns: Columns, splits: Splits, image_folder: Path | None) -> Selection:
+    image_column = columns.pick("image", table.header, table.name, table.typed("image"))
+    split_column = find_split_column(table, splits)
+    split, rows = _rows_of_split(table, split_column, splits)
+    locator = Locator(image_folder or table.folder)
+    first_rows = _first_rows(table, image_column, rows, locator) if table.is_list else {}
+    repeats = {row: first for row, first in first_rows.items() if row != first}
+    images = table.image_cells(image_column, [row for row in rows if row not in repeats], locator)
+    return Selection(table, image_column, images, repeats, split_column, split)
+
+
+def find_split_column(table: Table, splits: Splits = ()) -> SplitColumn | None:
+    """The column that is named like one, and whose values are splits."""
+    found = []
+    for name in table.header:
+        if plain(name) in (*_SPLIT_COLUMNS, *_VAGUE_SPLIT_COLUMNS):
+            column = SplitColumn(name, [usual_spelling(cell_text(cell)) for cell in table.cells(name)])
+            enough = any if plain(name) in _SPLIT_COLUMNS else all
+            is_asked_for = isinstance(splits, str) and usual_spelling(splits) in column.splits
+            if is_asked_for or (column.splits and enough(map(split_kind, column.splits))):
+                found.append(column)
+    return min(found, key=lambda column: plain(column.name) not in _SPLIT_COLUMNS, default=None)
+
+
+def _rows_of_split(table: Table, column: SplitColumn | None, splits: Splits) -> tuple[str | None, Sequence[int]]:
+    if table.split or column is None:
+        return table.split, range(len(table))
+    is_one_split = len(set(column.values)) == 1 and not isinstance(splits, str)  # a file of one split says so in vain
+    if is_one_split or ALL_ROWS in preferences(splits):
+        return None, range(len(table))
+    where = f"the column {column.name!r} of {table.name}"
+    split = choose_split([*map(usual_spelling, preferences(splits))], column.splits, where)
+    return split, [row for row, value in enumerate(column.values) if value == split]
+
+
+def _first_rows(table: Table, column: str, rows: Sequence[int], locator: Locator) -> dict[int, int]:
+    """For each row that names a file, the first row that names it."""
+    cells = table.cells(column)
+    first_of_file: dict[str, int] = {}
+    first_rows = {}
+    for row in rows:
+        if isinstance(cells[row], str | int | float | None):
+            if not (file := cell_text(cells[row])):
+                raise ValueError(f"{table.place(row)} names no file.")
+            first_rows[row] = first_of_file.setdefault(locator.locate(file), row)
+    return first_rows
