@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from accelerate import Accelerator
 from datasets import concatenate_datasets
 from torch.testing import assert_close
 
-from continual_prompts import MethodConfig, RainbowPromptConfig, TrainingConfig
+from continual_prompts import ContinualTrainer, MethodConfig, RainbowPromptConfig, TrainingConfig
 from continual_prompts.training.config import training_dtype
 from continual_prompts.training.loop import TrainingLoop
 
@@ -49,13 +50,42 @@ def test_memory_savers_give_the_right_gradients(method, settings, tolerance, mon
 
 
 def test_float16_gradients_are_scaled_and_unscaled(monkeypatch):
-    scaler = torch.amp.GradScaler
-    monkeypatch.setattr(torch.amp, "GradScaler", lambda device, enabled: scaler(device, 256, enabled=enabled))
     expected, gradient = (
         first_gradient("rainbow", monkeypatch),
         first_gradient("rainbow", monkeypatch, precision="fp16"),
     )
     assert 0 < (gradient - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("method", ["coop", "attriclip", "protps"])
+def test_float16_loses_no_step_to_an_overflow(method, monkeypatch):
+    base = tiny.make_base("clip")
+    base.logit_scale.data.fill_(np.log(100))
+    scales, backward = [], TrainingLoop._backward
+
+    def record(loop, *arguments):
+        scales.append(loop.scaler.get_scale())
+        return backward(loop, *arguments)
+
+    def learned(precision, steps=2):
+        model = tiny.make_model(method, base, classifier="paper")
+        return teach(model, TASKS[:1], epochs=None, steps=steps, precision=precision).state.task_tensors[0]
+
+    def distance(first, second):
+        return sum((first[name] - second[name]).float().norm() for name in first)
+
+    expected, a_step_less = learned("fp32"), learned("fp32", steps=1)
+    monkeypatch.setattr(TrainingLoop, "_backward", record)
+    assert distance(learned("fp16"), expected) < distance(a_step_less, expected) / 3
+    assert scales[1] < scales[0]  # so the very first step did overflow
+
+
+def test_the_callers_accelerator_keeps_nothing_of_a_task(tmp_path):
+    accelerator = Accelerator()
+    accelerator.prepare(torch.nn.Linear(1, 1))
+    ContinualTrainer(tiny.make_model(), TrainingConfig(steps=1), accelerator).train_task(dataset(TASKS[0]))
+    accelerator.save_state(tmp_path)
+    assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
 
 
 @pytest.mark.parametrize(("supported", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -90,11 +120,12 @@ def test_the_seed_alone_decides_the_result():
     assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
 
 
-def test_a_loss_that_is_not_finite_raises_and_changes_nothing():
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_loss_that_is_not_finite_raises_and_changes_nothing(precision):
     model = teach(tiny.make_model(), TASKS[:1])
     before = model.bundle()
     with pytest.raises(FloatingPointError, match="task-2 is not finite"):
-        teach(model, TASKS[1:], learning_rate=1e30)
+        teach(model, TASKS[1:], learning_rate=1e30, precision=precision)
     assert model.bundle() == before
 
 

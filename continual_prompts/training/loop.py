@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam, Optimizer
 
 from ..active_task import ActiveTask, sum_losses
@@ -22,6 +23,7 @@ from .config import TrainingConfig, training_dtype
 from .steps import Part, Steps, seeded
 
 REPORT_STEPS = 10  # reading a loss waits for the device, so it is not done at every step
+LEAST_LOSS_SCALE = 2**-8  # gradients that overflow float16 even at this scale have diverged
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adam": Adam, "sgd": partial(SGD, momentum=0.9)}
 
 
@@ -29,7 +31,7 @@ class _Objective(nn.Module):
     def __init__(self, active: ActiveTask, dtype: torch.dtype) -> None:
         super().__init__()
         self.trainable = active.trainable
-        self.run_task = active.forward  # not the task itself, whose frozen modules Accelerate would wrap too
+        self.run_task = active.forward  # not the task itself, whose frozen modules would be wrapped too
         self.device = active.data.device
         self.dtype = dtype
 
@@ -57,8 +59,8 @@ class TrainingLoop:
         groups = active.trainable.parameter_groups(scale * recipe.learning_rate, config.lora_learning_rate)
         self.optimizer = _OPTIMIZERS[recipe.optimizer](groups, weight_decay=recipe.weight_decay, fused=True)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        # A process's Accelerator has one precision for good, so float16 may need a loss scaler of our own.
-        self.scaler = accelerator.scaler or torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        # Not the Accelerator's, which has one precision for good, and would carry its scale from task to task.
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.recent_losses: list[Tensors] = []
 
     def run(self) -> dict[str, float]:
@@ -89,30 +91,52 @@ class TrainingLoop:
         return losses
 
     def _step(self, objective: nn.Module, step: int, parts: list[Part]) -> None:
-        accelerator = self.accelerator
-        scaler = self.scaler
         progress = step / self.step_count
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * self.active.learner.schedule(progress)
         with seeded(*self.steps.key, "progress", step):
             self.active.set_progress(progress)
+        losses = self._backward(objective, step, parts)
+        # The usual answer to an overflow is to skip the step. But a short task has none to spare, and fused SGD
+        # leaves its momentum uninitialised if the first is skipped. So the step is repeated at a lower scale.
+        while self._unscale_finds_overflow():
+            if self.scaler.get_scale() < LEAST_LOSS_SCALE:
+                raise self._divergence(step + 1)
+            self.optimizer.zero_grad()
+            losses = self._backward(objective, step, parts)
+        self.recent_losses += losses
+        if self.recipe.max_grad_norm:
+            nn.utils.clip_grad_norm_(self.active.trainable.parameters(), self.recipe.max_grad_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _backward(self, objective: nn.Module, step: int, parts: list[Part]) -> list[Tensors]:
+        """Compute the step's scaled gradients, and return each part's share of its losses."""
+        shares = []
         for part in parts:
             with (
                 seeded(*self.steps.key, "step", step),
-                nullcontext() if part is parts[-1] else accelerator.no_sync(objective),
+                nullcontext() if part is parts[-1] else self.accelerator.no_sync(objective),
             ):
                 loss, losses = objective(part.batch, part.earlier_features)
-                # The weights already make a mean over the step's images, so undo Accelerate's two averagings.
-                loss = loss * part.weight * self.processes.size * accelerator.gradient_accumulation_steps
-                accelerator.backward(loss if scaler is accelerator.scaler else scaler.scale(loss))
+                # The weights already make a mean over the step's images, so undo the averaging over processes.
+                self.scaler.scale(loss * part.weight * self.processes.size).backward()
             weighted = {name: value.detach() * part.weight for name, value in losses.items()}
-            self.recent_losses.append(weighted | {"steps": torch.tensor(part.weight)})
-        scaler.unscale_(self.optimizer)
-        if self.recipe.max_grad_norm:
-            nn.utils.clip_grad_norm_(self.active.trainable.parameters(), self.recipe.max_grad_norm)
-        scaler.step(self.optimizer)
-        scaler.update()
-        self.optimizer.zero_grad()
+            shares.append(weighted | {"steps": torch.tensor(part.weight)})
+        return shares
+
+    def _unscale_finds_overflow(self) -> bool:
+        """Only float16 has a scale, and waits for the device here. All processes see the same gradients."""
+        scale = self.scaler.get_scale()
+        self.scaler.unscale_(self.optimizer)
+        self.scaler.update()
+        return self.scaler.get_scale() < scale
+
+    def _divergence(self, steps_done: int) -> FloatingPointError:
+        return FloatingPointError(
+            f"The loss of {self.active.task.name} is not finite by step {steps_done}. "
+            'Try a lower learning rate, or precision="fp32".'
+        )
 
     def _mean_losses(self, steps_done: int) -> dict[str, float]:
         """Over all processes since the last call. Every process raises if any saw a loss that is not finite."""
@@ -125,23 +149,17 @@ class TrainingLoop:
         steps = sums.pop("steps")
         total = sum(sums.values())
         if not math.isfinite(total):
-            raise FloatingPointError(
-                f"The loss of {self.active.task.name} is not finite by step {steps_done}. "
-                'Try a lower learning rate, or precision="fp32".'
-            )
+            raise self._divergence(steps_done)
         return {name: value / steps for name, value in {"total": total, **sums}.items()}
 
     @contextmanager
     def _prepared(self) -> Iterator[nn.Module]:
         config = self.config
         encoder = self.active.method.backbone.image
-        objective = self.accelerator.prepare(_Objective(self.active, self.dtype).train())
-        try:
-            with encoder.training_steps(gradient_checkpointing=config.gradient_checkpointing, compiled=config.compile):
-                yield objective
-        finally:
-            # free_memory() would also drop whatever the caller has prepared on this Accelerator.
-            self.accelerator._models[:] = [model for model in self.accelerator._models if model is not objective]
+        objective = _Objective(self.active, self.dtype).train()
+        with encoder.training_steps(gradient_checkpointing=config.gradient_checkpointing, compiled=config.compile):
+            # Not `accelerator.prepare`, which keeps every task's parameters, and saves them with the caller's state.
+            yield DistributedDataParallel(objective) if self.processes.size > 1 else objective
 
     def _run_digest(self) -> str:
         active = self.active
