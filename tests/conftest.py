@@ -23,6 +23,17 @@ os.environ |= {
 }
 
 
+def pytest_configure(config):
+    """`pytest -m gpu` needs a GPU. Any other run stays on the CPU, and so do the processes that it starts."""
+    if config.option.markexpr.split()[:1] != ["gpu"]:
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_TORCH_DEVICE": "cpu"}
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        raise pytest.UsageError(f"The GPU tests need a CUDA device, and torch {torch.__version__} finds none.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def hub():
     threading.Thread(target=HUB.serve_forever, daemon=True).start()
