@@ -77,7 +77,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def info(self, body, repo, revision):
         sha, files = self.at(repo, revision)
-        self.send({"id": repo, "sha": sha, "siblings": [{"rfilename": name} for name in files]})
+        siblings = [{"rfilename": name} for name in files]
+        self.send({"id": repo, "sha": sha, "private": repo in self.server.private, "siblings": siblings})
 
     def preupload(self, body, repo):
         paths = [file["path"] for file in json.loads(body)["files"]]

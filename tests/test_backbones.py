@@ -1,6 +1,8 @@
 import copy
 import json
+import logging
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from continual_prompts.backbones.attention import prefixed
 from continual_prompts.backbones.identity import load_base
 from continual_prompts.backbones.linear import speed_up_linears
 from continual_prompts.data.preprocessing import Preprocessing
+from continual_prompts.methods.class_text import readable
 from continual_prompts.methods.registry import METHODS
 from continual_prompts.serving.grad_cam import grad_cams
 
@@ -210,6 +213,28 @@ def test_an_encoder_whose_checkpoint_lacks_weights_is_refused(tmp_path):
     encoder.save_pretrained(tmp_path, state_dict=weights)
     with pytest.raises(ValueError, match=r"lacks weights of its encoder, such as layernorm\.bias"):
         load_base(str(tmp_path))
+
+
+@pytest.mark.parametrize("error", [RuntimeError("Unknown model (vit_new)"), ImportError("\nIt requires timm.\nMore.")])
+def test_a_base_that_timm_refuses_gets_one_line(error, base_folders, monkeypatch):
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", Mock(side_effect=error))
+    with pytest.raises(OSError, match=r"\ACannot load the base model \S+: (Unknown model|It requires timm).*\Z"):
+        load_base(base_folders["vit"])
+
+
+def test_loading_a_classifiers_encoder_writes_nothing_to_a_log(tmp_path, capsys, caplog, monkeypatch):
+    transformers.ViTForImageClassification(tiny.base_config("vit")).save_pretrained(tmp_path)
+    monkeypatch.setattr(transformers.utils.logging, "_tqdm_active", True)
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    with caplog.at_level(logging.WARNING, "transformers"):
+        Backbone(load_base(str(tmp_path)), reads_text=False).identity.load()
+        assert not caplog.text and not capsys.readouterr().err
+        transformers.AutoModel.from_pretrained(tmp_path)  # the user's own loading is as loud as ever
+    assert "classifier" in caplog.text and "Loading weights" in capsys.readouterr().err
+
+
+def test_the_hubs_cifar_100_has_its_crab():
+    assert [readable(name) for name in ("cra", "crab", "crane")] == ["crab", "crab", "crane"]
 
 
 def test_resnets_and_timms_processors_crop_as_they_do():

@@ -128,3 +128,40 @@ def test_a_models_description_is_read_without_torch(repo, model):
     script = f"import sys; from continual_prompts.storage import hub; print(hub.open_model({repo!r}).manifest.method)"
     script += "; print({'torch', 'transformers', 'datasets'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["rainbow", "set()"]
+
+
+def test_a_private_push_to_a_public_repository_is_refused(hub, repo, model):
+    before = hub.head(repo)
+    with pytest.raises(PermissionError, match="is public, so nothing was pushed"):
+        teach(model, TASKS[1:2]).push_to_hub(repo, private=True)
+    assert hub.head(repo) == before
+
+
+def test_a_push_keeps_the_text_of_the_folder_and_of_the_repository(hub, repo, model, tmp_path):
+    hub.commit(f"{repo}-new", {"README.md": b"---\nlicense: mit\n---\nWritten on the Hub.\n"})
+    model.save_pretrained(tmp_path)
+    original = (tmp_path / "README.md").read_text().replace("---\n", "---\nlanguage: en\n", 1)
+    for note in ("A first draft.", "Taken in Wales."):
+        (tmp_path / "README.md").write_text(f"{original}\n{note}\n")
+        assert main(["push", str(tmp_path), f"{repo}-new"]) == 0
+    model.push_to_hub(f"{repo}-new")
+    card = huggingface_hub.ModelCard(hub.head(f"{repo}-new")[1]["README.md"].decode())
+    assert (card.data.license, card.data.language, card.data.library_name) == ("mit", "en", "continual-prompts")
+    phrases = ("Written on the Hub.", "Taken in Wales.", "A first draft.", "# An image classifier")
+    assert [card.text.count(phrase) for phrase in phrases] == [1, 1, 0, 1]
+
+
+@pytest.mark.parametrize("way", ["revision", "cache_dir"])
+def test_a_bases_weights_and_processor_come_from_one_recorded_commit(way, hub, repo, base_folders, tmp_path):
+    files = files_in(Path(base_folders["vit"]))
+    old = hub.commit(repo, files)
+    AutoModel.from_pretrained(repo)
+    tiny.make_base("vit", seed=1).save_pretrained(tmp_path)
+    processor = json.loads(files["preprocessor_config.json"]) | {"image_mean": [0, 0, 0]}
+    new = hub.commit(repo, files_in(tmp_path) | {"preprocessor_config.json": json.dumps(processor).encode()})
+    if way == "revision":
+        AutoModel.from_pretrained(repo)
+    base = AutoModel.from_pretrained(repo, **{way: old if way == "revision" else tmp_path / "cache"})
+    manifest = get_continual_model(base, RainbowPromptConfig()).bundle().manifest
+    assert manifest.base.revision == (old if way == "revision" else new)
+    assert (manifest.preprocessing.mean == (0, 0, 0)) == (way == "cache_dir")

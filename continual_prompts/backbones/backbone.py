@@ -2,35 +2,61 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from ..utils.lazy import Lazy
 from ..utils.modules import shallow_copy
-from .architectures import FAMILIES, find_encoder, frozen_view
+from .architectures import FAMILIES, architecture_named, find_encoder, frozen_view
 from .families import Opaque
-from .identity import fingerprint, origin
+from .identity import fingerprint
 from .linear import speed_up_linears
 from .lora import with_merged_loras, with_trainable_lora
+from .origin import find_commit, name_of
 from .records import BaseIdentity
 from .text import TEXT_ENCODERS, TextEncoder
 from .vision import ImageEncoder
 
 
 class Backbone(nn.Module):
-    """Frozen encoders that share the base model's weights. The base model itself is never changed."""
+    """Frozen encoders that share the base model's weights. The base model itself is never changed.
+
+    A method receives one, and calls its encoders.
+
+    Args:
+        base: An image encoder of transformers, or a classifier or a `PeftModel` that holds one.
+        reads_text: Whether to keep the text tower too, which needs a `CLIPModel` or a `SiglipModel`.
+
+    Attributes:
+        image: Turns pixel values, and optionally a prompt for each layer, into features. It has the tasks' LoRAs.
+        plain_image: The same without any LoRA.
+        text: Encodes class names. It exists only with `reads_text`.
+        name: The base's Hub name or folder. None if it was built in memory.
+
+    Raises:
+        ValueError: If `base` holds no image encoder, or lacks the text tower that is asked for.
+
+    Example:
+        >>> backbone = Backbone(AutoModel.from_pretrained("facebook/dinov2-small"), reads_text=False)
+        >>> backbone.image(torch.zeros(2, 3, 224, 224)).shape
+        torch.Size([2, 384])
+    """
 
     plain_image: ImageEncoder
-    image: ImageEncoder  # the same, but with the tasks' LoRAs
-    text: TextEncoder  # only where the method reads text
+    image: ImageEncoder
+    text: TextEncoder
 
     def __init__(self, base: nn.Module, *, reads_text: bool) -> None:
         super().__init__()
         architecture, original = find_encoder(base)
         model = frozen_view(original)
         speed_up_linears(model)
-        self.name, self.revision = origin(base if hasattr(base, "name_or_path") else original)
+        self.name = name_of(base if hasattr(base, "name_or_path") else original)
         if reads_text and architecture not in TEXT_ENCODERS:
             raise ValueError(
                 f"This method reads class names, so it needs a {' or a '.join(TEXT_ENCODERS)}, not a {architecture}."
@@ -43,13 +69,24 @@ class Backbone(nn.Module):
         if reads_text:
             self.text = TEXT_ENCODERS[architecture](model)
             parts += self.text.parts()
-        loadable = not hasattr(base, "peft_config")
-        self.identity = BaseIdentity(
+        self._identity = BaseIdentity(
             architecture=architecture,
-            name=self.name if loadable else None,
-            revision=self.revision if loadable else None,
+            name=None if hasattr(base, "peft_config") else self.name,
+            revision=getattr(original.config, "_commit_hash", None),
             fingerprint=fingerprint(parts),
         )
+        # Finding the commit may ask the Hub, which loading a saved model never needs.
+        self._revision = Lazy(partial(_commit, self.name, self._identity, reads_text))
+
+    @property
+    def revision(self) -> str | None:
+        """The base's commit on the Hub, if it has one."""
+        return self._revision.get()
+
+    @property
+    def identity(self) -> BaseIdentity:
+        """What a saved model records of the base."""
+        return replace(self._identity, revision=self.revision if self._identity.name else None)
 
     @property
     def device(self) -> torch.device:
@@ -59,21 +96,22 @@ class Backbone(nn.Module):
         """Refuse an encoder that only gives features."""
         if not self.image.depth:
             raise ValueError(
-                f"{purpose} needs one of {', '.join(FAMILIES)}. A {self.identity.architecture} only gives features. "
+                f"{purpose} needs one of {', '.join(FAMILIES)}. A {self._identity.architecture} only gives features. "
                 f"{way_out}"
             )
 
     def adopt_identity(self, saved: BaseIdentity) -> None:
         """Check that these are the weights that a saved model learned on, and keep the better name for them."""
-        if not self.identity.fingerprint.matches(saved.fingerprint):
+        if not self._identity.fingerprint.matches(saved.fingerprint):
             raise ValueError(
-                f"The base model {self.name or self.identity.architecture} has other weights than the one "
+                f"The base model {self.name or self._identity.architecture} has other weights than the one "
                 f"that this model learned on: {saved.name or 'an unnamed ' + saved.architecture}. "
                 "If it was changed after loading, rebuild it and call ContinualModel.from_pretrained(base, path)."
             )
         # Keep a name that still works. A folder may have moved, and then the new place is the better name.
-        if saved.revision or not self.identity.name:
-            self.identity = saved
+        if saved.revision or not self._identity.name:
+            self._identity = saved
+            self._revision = Lazy.of(saved.revision)
 
     @contextmanager
     def recording_patches(self) -> Iterator[list[Tensor]]:
@@ -104,3 +142,12 @@ class Backbone(nn.Module):
         backbone = shallow_copy(self)
         backbone.image = image
         return backbone
+
+
+def _commit(name: str | None, identity: BaseIdentity, reads_text: bool) -> str | None:
+    def has_our_weights(candidate: nn.Module) -> bool:
+        return Backbone(candidate, reads_text=reads_text)._identity.fingerprint.matches(identity.fingerprint)
+
+    if name is None or Path(name).is_absolute():
+        return None
+    return identity.revision or find_commit(name, architecture_named(identity.architecture), has_our_weights)

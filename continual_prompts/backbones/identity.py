@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast, ViTImageProcessorPil
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # the top-level one needs torchvision
 
 from .architectures import FAMILIES, architecture_named, image_encoders_for
+from .quiet import loading_quietly
 from .records import BaseIdentity, Fingerprint
 
 
@@ -27,8 +27,8 @@ def fingerprint(parts: Sequence[nn.Module]) -> Fingerprint:
 def load_again(base: BaseIdentity, token: str | bool | None) -> nn.Module:
     if base.name is None:
         raise ValueError(
-            "This model's base has no name to load it by: it was built in memory, or is a PeftModel. "
-            "Build the base again and call ContinualModel.from_pretrained(base, path)."
+            "This model's base has no name to load it by: it was built in memory, is a PeftModel, or was a folder on "
+            "its author's machine. Get that base, and call ContinualModel.from_pretrained(base, path)."
         )
     architecture = architecture_named(base.architecture)
     if Path(base.name).is_absolute() and not Path(base.name).is_dir():
@@ -36,33 +36,20 @@ def load_again(base: BaseIdentity, token: str | bool | None) -> nn.Module:
             f"This model's base was in {base.name}, which is gone. Put it back, or load it "
             "from its new place and call ContinualModel.from_pretrained(base, path)."
         )
-    return architecture.from_pretrained(base.name, revision=base.revision, token=token, dtype=torch.float32)
-
-
-def origin(model: Any) -> tuple[str | None, str | None]:
-    """The name and the commit that `model` was loaded from, as far as they are known."""
-    name = model.name_or_path
-    if not name:
-        return None, None
-    if Path(name).is_dir() or Path(name).is_absolute():
-        return str(Path(name).resolve()), None
-    # Newer transformers keep no record of the commit. The cache knows it, if the default branch was loaded.
-    cached = try_to_load_from_cache(name, "config.json")
-    cached_commit = Path(cached).parent.name if isinstance(cached, str) else None
-    return name, getattr(model.config, "_commit_hash", None) or cached_commit
+    with loading_quietly(base.name):
+        return architecture.from_pretrained(base.name, revision=base.revision, token=token, dtype=torch.float32)
 
 
 def load_base(name: str) -> nn.Module:
     name = os.path.expanduser(name)  # noqa: PTH111 - a Hub name is no path
-    try:
+    with loading_quietly(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise OSError(f"Cannot load the base model {name}: {str(error).splitlines()[0]}") from error
     if not image_encoders_for(config):
         raise ValueError(f"{name} is a {config.model_type} model, which is no image encoder.")
-    base, found = AutoModel.from_pretrained(
-        name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-    )
+    with loading_quietly(name):
+        base, found = AutoModel.from_pretrained(
+            name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+        )
     if found["missing_keys"] and type(base).__name__ not in FAMILIES:  # of a family we use only some parts
         raise ValueError(
             f"{name} lacks weights of its encoder, such as {min(found['missing_keys'])}, which would differ at each "

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, Self
 
 from ..utils.settings import Settings
@@ -28,6 +29,12 @@ class BaseIdentity(Settings):
     name: str | None  # a Hub name or a folder; None if no name loads these weights
     revision: str | None
     fingerprint: Fingerprint
+
+    @property
+    def hub_name(self) -> str | None:
+        """`name`, unless it is a folder of some machine, which is never published."""
+        name = self.name or ""
+        return None if PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute() else self.name
 
     def load(self, token: str | bool | None = None) -> Any:
         from .identity import load_again

@@ -8,6 +8,7 @@ from ..data.names import clean_name
 from .config import MethodConfig
 
 DEFAULT_CLIP = "openai/clip-vit-base-patch32"
+_MISSPELLINGS = {"cra": "crab"}  # in the labels of the Hub's uoft-cs/cifar100
 
 
 @dataclass(kw_only=True)
@@ -43,5 +44,5 @@ class TextMethodConfig(MethodConfig):
 
 def readable(class_name: str) -> str:
     """`maple_tree`, `MapleTree` and `047.Maple_Tree` all read "maple tree" to CLIP, which ignores case."""
-    name = re.sub(r"^\d+\.(?=[^\W\d_])", "", class_name)
+    name = re.sub(r"^\d+\.(?=[^\W\d_])", "", _MISSPELLINGS.get(class_name, class_name))
     return " ".join(re.sub(r"_|(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).split())

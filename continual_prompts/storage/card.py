@@ -2,41 +2,109 @@
 
 import html
 import re
-from pathlib import Path
+from typing import Any
 
-from huggingface_hub import ModelCardData
+import yaml
 
-from .manifest import Manifest
+from .manifest import Manifest, Measurement
 
 CARD_NAME = "README.md"
-_START = "<!-- continual-prompts rewrites the part below at each save. Your own text is kept above and after it. -->"
-_END = "<!-- End of the part that continual-prompts rewrites. -->"
+_OURS = (
+    "<!-- continual-prompts rewrites the part below at each save. Your own text is kept above and after it. -->",
+    "<!-- End of the part that continual-prompts rewrites. -->",
+)
+_COPIED = (
+    "<!-- `continual-prompts push` copies the part below from the README.md of the model's folder. -->",
+    "<!-- End of the copied part. -->",
+)
+_HEADER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 
 
-def model_card(manifest: Manifest, location: str, existing: bytes) -> bytes:
-    """The card for a model that loads from `location`. Whatever people added to an `existing` card is kept."""
-    before, _, rest = (existing or _front_matter(manifest).encode()).partition(_START.encode())
-    after = rest.partition(_END.encode())[2]
-    ours = f"{_START}\n\n{_body(manifest, location)}\n{_END}"
-    return before.rstrip() + b"\n\n" + ours.encode() + (after or b"\n")
+def model_card(manifest: Manifest, location: str, existing: bytes, folder_card: bytes = b"") -> bytes:
+    """The card for a model that loads from `location`. Whatever people added to an `existing` card is kept.
+
+    So is what they added to `folder_card`, the card in the folder that the model is copied from.
+    """
+    header, metadata, text = _split(existing)
+    _, folder_metadata, folder_text = _split(folder_card)
+    if metadata is not None:  # a header that we cannot read stays as it is
+        merged = _merged(_merged(metadata, folder_metadata or {}), _metadata(manifest))
+        if merged != metadata:
+            header = f"---\n{yaml.safe_dump(merged, sort_keys=False, allow_unicode=True)}---\n"
+    text = _with_part(text, _OURS, _body(manifest, location))
+    if folder_card:
+        text = _with_folder_text(text, folder_text)
+    return (header + text).encode(errors="surrogateescape")
 
 
-def _front_matter(manifest: Manifest) -> str:
-    metadata = ModelCardData(
-        library_name="continual-prompts", pipeline_tag="image-classification", tags=["continual-learning"]
-    )
-    if manifest.base.name and not Path(manifest.base.name).is_absolute():
-        metadata["base_model"] = manifest.base.name
-        metadata["base_model_relation"] = "adapter"
-    return f"---\n{metadata.to_yaml()}\n---"
+def _split(card: bytes) -> tuple[str, dict[str, Any] | None, str]:
+    """Its YAML header, the metadata in that (None if it is no table), and its text."""
+    text = card.decode(errors="surrogateescape")  # so that another encoding's bytes survive
+    header = _HEADER.match(text)
+    if header is None:
+        return "", {}, text
+    try:
+        metadata = yaml.safe_load(header[1]) or {}
+    except (yaml.YAMLError, ValueError):
+        metadata = None
+    ended = header[0].removesuffix("\n") + "\n"
+    return ended, metadata if isinstance(metadata, dict) else None, text[header.end() :]
+
+
+def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """`first`, with the entries and the tags of `second` that it lacks."""
+    merged = first | {name: value for name, value in second.items() if first.get(name) is None}
+    tags = _tags(merged)
+    new_tags = [tag for tag in _tags(second) if tag not in tags]
+    return merged | {"tags": tags + new_tags} if new_tags else merged
+
+
+def _tags(metadata: dict[str, Any]) -> list[Any]:
+    tags = metadata.get("tags") or []
+    return tags if isinstance(tags, list) else [tags]
+
+
+def _around(text: str, marks: tuple[str, str]) -> tuple[str, str]:
+    """The text before the marked part, and the text after it."""
+    before, _, rest = text.partition(marks[0])
+    return before, rest.partition(marks[1])[2]
+
+
+def _with_part(text: str, marks: tuple[str, str], part: str) -> str:
+    before, after = _around(text, marks)
+    return f"{before.rstrip()}\n\n{marks[0]}\n\n{part}\n{marks[1]}" + (after or "\n")
+
+
+def _with_folder_text(text: str, folder_text: str) -> str:
+    """The folder may be a download of this very card, so the paragraphs that are here already are left out."""
+    rest = "".join(_around(text, _COPIED))
+    present = {*_paragraphs(rest), *_COPIED}
+    own = [one for one in _paragraphs("\n\n".join(_around(folder_text, _OURS))) if one not in present]
+    return _with_part(text, _COPIED, "\n\n".join(own) + "\n") if own else rest
+
+
+def _paragraphs(text: str) -> list[str]:
+    return [paragraph for paragraph in re.split(r"(?:\r?\n){2,}", text.strip("\r\n")) if paragraph.strip()]
+
+
+def _metadata(manifest: Manifest) -> dict[str, Any]:
+    ours = {"library_name": "continual-prompts", "pipeline_tag": "image-classification", "tags": ["continual-learning"]}
+    base = manifest.base.hub_name
+    return ours | {"base_model": base, "base_model_relation": "adapter"} if base else ours
+
+
+def _accuracy(measured: Measurement | None) -> str:
+    if measured is None:
+        return "not measured since the last task"
+    data = _as_text(measured.data) if measured.data else "the author's data"
+    accuracy = f"{measured.accuracy:.1%}, on {measured.images} images in {measured.classes} classes from {data}"
+    if measured.learned_images:
+        return f"{accuracy}. **The model had learned {measured.learned_images} of them, so expect less on new images.**"
+    return accuracy
 
 
 def _body(manifest: Manifest, location: str) -> str:
     base = manifest.base
-    measured = manifest.measurement
-    accuracy = "not measured since the last task"
-    if measured:
-        accuracy = f"{measured.accuracy:.1%}, on {measured.images} of the author's images in {measured.classes} classes"
     rows = "".join(
         f"| {_as_text(task.name)} | {task.images} | {', '.join(map(_as_text, task.class_names))} |\n"
         for task in manifest.tasks
@@ -45,10 +113,10 @@ def _body(manifest: Manifest, location: str) -> str:
     loader, arguments = ("AutoContinualModel", where) if base.name else ("ContinualModel", f"base, {where}")
     return f"""# An image classifier that learns task after task
 
-- Base model: {_as_text(base.name or "not published; build it as `base`")} ({_as_text(base.architecture)}, frozen)
+- Base model: {_as_text(base.hub_name or "not published; ask the author")} ({_as_text(base.architecture)}, frozen)
 - Method: {_as_text(manifest.method)}, at {manifest.preprocessing.size} px
 - Classes: {len(manifest.class_names)}
-- Accuracy: {accuracy}
+- Accuracy: {_accuracy(manifest.measurement)}
 
 ```python
 from PIL import Image

@@ -1,5 +1,6 @@
 """A model's files: checked when they are read, and written whole or not at all. Only their tensors need torch."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Callable, Mapping
@@ -8,12 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..utils.lazy import Lazy
+from .card import CARD_NAME
 from .manifest import FileRecord, Manifest
 
 if TYPE_CHECKING:
     from ..utils.tensors import Tensors
 
 PARTIAL_SUFFIX = ".partial"
+# How network and container mounts say that they do not sync folders.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 
 
 class Bundle(NamedTuple):
@@ -44,6 +48,13 @@ class SavedModel(NamedTuple):
             return self.tensors(record)
 
         return Lazy(read)
+
+    def card(self) -> bytes:
+        """Its model card, or nothing if it has none."""
+        try:
+            return self.locate(CARD_NAME).read_bytes()
+        except FileNotFoundError:
+            return b""
 
     def bundle(self) -> Bundle:
         return Bundle(self.manifest, {record.path: self.content(record) for record in self.manifest.files})
@@ -84,11 +95,19 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         partial.unlink(missing_ok=True)
     if os.name == "posix":  # the new name must reach the disk before whatever relies on it
-        folder = os.open(path.parent, os.O_RDONLY)
+        _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise OSError(error.errno, f"Cannot write {folder}: {error.strerror}") from error
 
 
 def __getattr__(name: str) -> Any:

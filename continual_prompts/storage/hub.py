@@ -27,7 +27,10 @@ def open_model(path_or_repo: str | Path, revision: str | None = None, token: Tok
     return SavedModel(Manifest.read(path), partial(_download, repo_id, commit, token), is_local=False)
 
 
-def push(bundle: Bundle, repo_id: str, *, private: bool | None, token: Token, message: str | None) -> str:
+def push(
+    bundle: Bundle, repo_id: str, *, private: bool | None, token: Token, message: str | None, folder_card: bytes = b""
+) -> str:
+    """Make one commit, and return its URL. What people wrote in `folder_card` joins the repository's card."""
     api = HfApi(token=token)
     manifest = bundle.manifest
     try:
@@ -35,13 +38,18 @@ def push(bundle: Bundle, repo_id: str, *, private: bool | None, token: Token, me
     except Exception as error:  # the kind depends on the HTTP client, which differs between versions
         raise OSError(f"Cannot open {repo_id} on the Hub for writing: {error}") from error
     info = api.model_info(repo_id)
+    if private and not info.private:
+        raise PermissionError(
+            f"{repo_id} is public, so nothing was pushed. Make it private in its settings, or choose a new repository."
+        )
     present = {file.rfilename for file in info.siblings or ()}
     download = partial(_download, repo_id, info.sha, token)
     if MANIFEST_NAME in present:
         manifest.check_replaces(Manifest.read(download(MANIFEST_NAME)), repo_id)
     elif others := sorted(name for name in present - {CARD_NAME} if not name.startswith((".", "LICENSE"))):
         raise FileExistsError(f"{repo_id} holds something else ({others[0]}). A model needs a new or empty repository.")
-    card = model_card(manifest, repo_id, download(CARD_NAME).read_bytes() if CARD_NAME in present else b"")
+    existing_card = download(CARD_NAME).read_bytes() if CARD_NAME in present else b""
+    card = model_card(manifest, repo_id, existing_card, folder_card)
     new = {path: bundle.contents[path] for path in bundle.contents if path not in present}
     new |= {MANIFEST_NAME: manifest.to_bytes(), CARD_NAME: card}
     stale = sorted(path for path in present.difference(bundle.contents) if TENSOR_FILE.fullmatch(path))
