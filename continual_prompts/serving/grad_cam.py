@@ -2,10 +2,11 @@
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 from torch import Tensor
 
 from ..model import ContinualModel
+from .lettering import lettered
 
 PANEL = 336  # pixels
 CAPTION = 32
@@ -33,17 +34,22 @@ def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dic
     return {title: grad_cam(score) for title, score in scores.items()}
 
 
-def draw(image: Image.Image, maps: dict[str, Tensor]) -> Image.Image:
-    """The image, and beside it each map laid over it."""
+def draw(image: Image.Image, maps: dict[str, Tensor], class_name: str, note: str) -> Image.Image:
+    """Under the class's name and the `note`: the image, and beside it each map laid over it."""
     image = image.resize((PANEL, PANEL), Image.Resampling.BICUBIC)
     panels = {"image": image} | {title: Image.blend(image, _heat(values), 0.55) for title, values in maps.items()}
-    sheet = Image.new("RGB", (len(panels) * (PANEL + GAP) - GAP, PANEL + CAPTION), "white")
-    pen = ImageDraw.Draw(sheet)
-    font = ImageFont.load_default(18)
+    width = len(panels) * (PANEL + GAP) - GAP
+    name_strip = lettered(class_name, width, size=22)
+    note_strip = lettered(note, width, size=17)
+    panels_top = name_strip.height + note_strip.height + 2 * GAP
+
+    sheet = Image.new("RGB", (width, panels_top + PANEL + CAPTION), "white")
+    sheet.paste(name_strip, (0, GAP))
+    sheet.paste(note_strip, (0, GAP + name_strip.height))
     for place, (title, panel) in enumerate(panels.items()):
         left = place * (PANEL + GAP)
-        sheet.paste(panel, (left, 0))
-        pen.text((left + PANEL / 2, PANEL + CAPTION / 2), title, "black", font, anchor="mm")
+        sheet.paste(panel, (left, panels_top))
+        sheet.paste(lettered(title, PANEL, size=17), (left, panels_top + PANEL + GAP // 2))
     return sheet
 
 
