@@ -30,7 +30,10 @@ from continual_prompts.benchmark.runner import run_benchmark
 from continual_prompts.cli import main
 from continual_prompts.data.sources import load_images
 from continual_prompts.methods import registry
+from continual_prompts.reports import plots
 from continual_prompts.reports.benchmark_page import report_files
+from continual_prompts.reports.drawing import pen
+from continual_prompts.reports.labels import data_label
 from continual_prompts.reports.results import Stage, Timing
 from continual_prompts.reports.summary import costs_of
 from continual_prompts.reports.tables import tables_of
@@ -236,7 +239,7 @@ def test_the_results_hold_a_baseline_the_spread_and_every_setting(results):
     assert rainbow["summary"]["mean accuracy"] == approx(spread)
     assert (baseline["method"], baseline["classifier"]) == ("simplecil", "paper")
     assert joint["summary"]["final accuracy"] == baseline["summary"]["final accuracy"]  # class means forget nothing
-    assert len(joint["runs"][0]["stages"]) == 1 and "forgetting" not in joint["summary"]
+    assert len(joint["runs"][0]["stages"]) == 1
     run = rainbow["runs"][1]
     assert (run["config"]["prompt_length"], run["config"]["image_size"], run["training"]["seed"]) == (20, 16, 1)
     assert run["stages"][0]["recipe"]["learning_rate"] and results["environment"]["torch"]
@@ -292,6 +295,7 @@ def test_transfer_between_data_sets(root, tmp_path, asked, no_pictures):
     images, truth = asked
     measures = run["measures"]
     assert model.class_names == [f"{data}/{name}" for data in ("zoo", "toys") for name in NAMES]
+    assert run["test_images"] == {"zoo": 33, "toys": 33}
     for data, transfer in {"zoo": "backward transfer", "toys": "forward transfer"}.items():
         ranks = model.predict(images, top_k=12)
         answers = [next(one["label"] for one in rank if one["label"].startswith(data)) for rank in ranks]
@@ -325,6 +329,49 @@ def test_the_report_stands_alone_and_names_stay_text(folder):
     *with_rainbow, classifiers = (" ".join(ElementTree.fromstring(svg).itertext()).split() for svg in drawn)
     assert all(MARKUP in " ".join(words) for words in with_rainbow)
     assert {"vision", "text", "together"} <= set(classifiers)
+
+
+def test_the_report_states_the_test_size(folder, results, typed_results, asked):
+    assert results["methods"][0]["runs"][0]["test_images"] == {"zoo": len(asked[0])}
+    assert "Data: zoo (33 test images)." in (folder / "report.html").read_text()
+    rainbow = typed_results.methods[0]
+    other_classes = replace(rainbow.runs[1], test_images={"zoo": 1200})
+    assert data_label([replace(rainbow, runs=[rainbow.runs[0], other_classes])]) == (
+        "zoo (33 to 1,200 test images, by seed)"
+    )
+
+
+def test_the_report_describes_only_what_it_draws(folder, typed_results):
+    rainbow = typed_results.methods[0]
+    one_run = report_files(replace(typed_results, methods=[replace(rainbow, runs=rainbow.runs[:1])]))
+    several = tiny.files_in(folder)
+    for words in ("A band", "dotted line", "±", "a dot is", "mean over seeds", "share of seeds"):
+        assert words in several["report.html"].decode()
+        assert words not in one_run["report.html"].decode()
+    assert b"nuclear norm at the end" in several["pictures/diversity.svg"]
+    assert b"nuclear norm at the end" not in one_run["pictures/diversity.svg"]  # where it would be a lone dot
+
+
+def test_a_joint_row_on_a_base_of_its_own_is_still_a_line(typed_results):
+    _, protps, joint, _ = typed_results.methods
+    (run,) = joint.runs
+    elsewhere = replace(joint, runs=[replace(run, record=replace(run.record, base_name="other"))])
+    figure, _ = plots._accuracy([plots._Series(method, pen(0)) for method in (protps, elsewhere)])
+    assert [line.get_xdata().tolist() for axes in figure.axes for line in axes.lines] == [[1, 2, 3]] * 2
+
+
+def test_one_task_has_null_for_its_forgetting_and_no_pictures(root, tmp_path, capsys):
+    arguments = command(root, tmp_path / "out", 'method = "simplecil"')
+    recipe = tmp_path / "out.toml"
+    recipe.write_text(recipe.read_text().replace("tasks = 3", "tasks = 1\nclasses = 2"))
+    assert main(arguments) == 0
+    (method,) = results_in(tmp_path / "out")["methods"]
+    assert method["summary"]["forgetting"] is None
+    assert method["runs"][0]["measures"]["forgetting"] is None
+    assert "zoo (7 test images)" in capsys.readouterr().out
+    page = Page(tmp_path / "out" / "report.html")
+    assert "forgetting" not in page.texts
+    assert "img" not in [tag for tag, _ in page.tags]
 
 
 def test_a_finished_benchmark_learns_nothing_again(root, folder, results, tmp_path, monkeypatch, capsys, no_pictures):

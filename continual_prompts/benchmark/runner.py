@@ -78,8 +78,14 @@ class _Runner:
             alone = self._complete(entry, seed, scenarios.second_data_alone)
         if record is None:
             return None
-        measures = measures_of(record, alone, batch_voting=self.recipe.batch_voting)
-        return RunResult(seed=seed, record=record, second_data_alone=alone, measures=measures, costs=costs_of(record))
+        return RunResult(
+            seed=seed,
+            test_images=scenarios.whole.count_test_images(),
+            record=record,
+            second_data_alone=alone,
+            measures=measures_of(record, alone, batch_voting=self.recipe.batch_voting),
+            costs=costs_of(record),
+        )
 
     def _complete(self, entry: Entry, seed: int, scenario: Scenario) -> RunRecord | None:
         run = Run(entry, seed, scenario, self.bases[entry.base], self.folder)

@@ -1,6 +1,7 @@
 """Data cut into a sequence of tasks."""
 
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -53,6 +54,11 @@ class Scenario:
             classes={data.name: list(taught_names.values())},
             texts=texts,
         )
+
+    def count_test_images(self) -> dict[str, int]:
+        """By data set."""
+        by_class = Counter(self.test.labels)
+        return {dataset: sum(by_class[name] for name in names) for dataset, names in self.classes.items()}
 
     def followed_by(self, other: Self) -> Self:
         has_task = other.test_tasks >= 0

@@ -10,6 +10,7 @@ from typing import Any
 from ..benchmark.recipe import BenchmarkConfig
 from ..benchmark.runner import run_benchmark
 from ..reports.document import document_of
+from ..reports.labels import data_label
 from ..reports.results import Results
 from ..reports.tables import means_of, tables_of
 from ..storage.files import write_atomically
@@ -43,7 +44,8 @@ def benchmark(options: Namespace) -> None:
             write_atomically(folder / "results.json", text.encode())
             for name, content in report_files(results).items():
                 write_atomically(folder / name, content)
-            _show(options.format, results, f"{recipe.title}. The report is {folder / 'report.html'}.")
+            summary = f"{recipe.title}, on {data_label(results.methods)}. The report is {folder / 'report.html'}."
+            _show(options.format, results, summary)
     accelerator.end_training()
 
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from html import escape
 
-from .labels import BATCH_VOTING, by_base
+from .labels import BATCH_VOTING, by_base, data_label, has_several_seeds
 from .plots import Picture, pictures
 from .results import Results
 from .tables import Row, tables_of
@@ -31,7 +31,7 @@ _MEANINGS = {
     "per-class mean": "The same with every class counting equally.",
     "mean accuracy": "The mean of the accuracies after each task.",
     "forgetting": "How far each earlier task ends below its best, on average.",
-    "right task": "How often the picked key's task, or else the last task that taught the answer, is the image's.",
+    "right task": "How often the model picked the image's own task: by its prompt, or else by its answer's class.",
     "unknown AUROC": "Halfway: the chance that an image of a taught class scores higher than one of a class to come.",
     BATCH_VOTING: "Each batch holds one task and shares one prompt. No deployed model could do that.",
     "calibration error": "The expected gap between the top score and the accuracy.",
@@ -67,7 +67,7 @@ def _page(results: Results, drawn: list[Picture]) -> str:
 <title>{title}</title>
 <style>{_STYLE}</style>
 <h1>{title}</h1>
-<p>{escape(_subject(results))} A figure after ± is the standard deviation over seeds.</p>
+<p>{escape(_subject(results))}</p>
 {tables}
 {sections}
 <h2>Settings</h2>
@@ -77,9 +77,11 @@ def _page(results: Results, drawn: list[Picture]) -> str:
 
 
 def _subject(results: Results) -> str:
-    data_names = ", then ".join(data["name"] for data in results.recipe["data"])
     bases = " and ".join(by_base(results.methods))
-    return f"Data: {data_names}. Base model: {bases}."
+    subject = f"Data: {data_label(results.methods)}. Base model: {bases}."
+    if has_several_seeds(results.methods):
+        return f"{subject} A figure after ± is the standard deviation over seeds."
+    return f"{subject} Each figure comes from one seed."
 
 
 def _table(heading: str, rows: list[Row]) -> str:

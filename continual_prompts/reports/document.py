@@ -22,7 +22,7 @@ def _method(method: MethodResult) -> dict[str, Any]:
         "method": method.method,
         "classifier": method.classifier,
         "joint": method.joint,
-        "summary": {label: asdict(spread) for label, spread in spreads.items()},
+        "summary": _with_forgetting({label: asdict(spread) for label, spread in spreads.items()}),
         "runs": [_run(run) for run in method.runs],
     }
 
@@ -31,11 +31,17 @@ def _run(run: RunResult) -> dict[str, Any]:
     alone = run.second_data_alone
     return {
         "seed": run.seed,
+        "test_images": run.test_images,
         **_record(run.record),
         "second_data_alone": None if alone is None else _record(alone),
-        "measures": labelled_measures(run.measures),
+        "measures": _with_forgetting(labelled_measures(run.measures)),
         "costs": labelled_costs(run.costs),
     }
+
+
+def _with_forgetting(figures: dict[str, Any]) -> dict[str, Any]:
+    """One task has nothing to forget, which is written as null. Other figures that do not apply are left out."""
+    return figures | {"forgetting": figures.get("forgetting")}
 
 
 def _record(record: RunRecord) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What the tables, the pictures and results.json call things. The order here is that of the columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .results import Costs, Measures, MethodResult
 from .summary import Spread
@@ -52,6 +52,22 @@ def labelled_spreads(method: MethodResult) -> dict[str, Spread]:
         for label, value in figures.items():
             values.setdefault(label, []).append(value)
     return {label: Spread.of(seen) for label, seen in values.items()}
+
+
+def data_label(methods: Sequence[MethodResult]) -> str:
+    """Each data set with its number of test images."""
+    counts = [run.test_images for method in methods for run in method.runs]
+    parts = []
+    for name in counts[0]:
+        fewest = min(count[name] for count in counts)
+        most = max(count[name] for count in counts)
+        size = f"{most:,} test images" if fewest == most else f"{fewest:,} to {most:,} test images, by seed"
+        parts.append(f"{name} ({size})")
+    return ", then ".join(parts)
+
+
+def has_several_seeds(methods: Iterable[MethodResult]) -> bool:
+    return any(len(method.runs) > 1 for method in methods)
 
 
 def base_label(method: MethodResult) -> str:

@@ -1,4 +1,4 @@
-"""The report's pictures. Each function's docstring is its picture's caption."""
+"""The benchmark report's pictures. A caption describes only what its picture holds."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .drawing import as_svg, curve, heatmap, legend_beside, panels, pen, styled, task_matrices
-from .labels import base_label, by_base
+from .labels import base_label, by_base, has_several_seeds
 from .results import MethodResult, Stage
+
+_BANDS = "A band is one standard deviation over seeds."
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class Picture(NamedTuple):
     svg: bytes
 
 
+class _Drawing(NamedTuple):
+    figure: Figure
+    caption: str
+
+
 def pictures(results: Sequence[MethodResult]) -> Iterator[Picture]:
     """Each picture that applies to some of the methods."""
     methods = [_Series(result, pen(index)) for index, result in enumerate(results)]
@@ -62,7 +69,7 @@ def pictures(results: Sequence[MethodResult]) -> Iterator[Picture]:
     with_gates = [method for method in sequential if method.first_stages[0].facts.get("gates")]
     with_diversity = [method for method in sequential if method.first_stages[0].facts.get("diversity")]
     with_parts = [method for method in sequential if method.first_stages[0].evaluation.per_classifier]
-    kinds: list[tuple[str, str, Callable[[Sequence[_Series]], Figure], Sequence[_Series]]] = [
+    kinds: list[tuple[str, str, Callable[[Sequence[_Series]], _Drawing], Sequence[_Series]]] = [
         ("accuracy", "Accuracy over tasks", _accuracy, methods if sequential else []),
         ("matrix", "Accuracy matrix", _matrices, sequential),
         ("confusion", "Confusion between tasks", _confusions, sequential),
@@ -73,12 +80,13 @@ def pictures(results: Sequence[MethodResult]) -> Iterator[Picture]:
     for name, title, draw, shown in kinds:
         if shown:
             with styled():
-                svg = as_svg(draw(shown))
-            yield Picture(name, title, draw.__doc__ or "", svg)
+                figure, caption = draw(shown)
+                svg = as_svg(figure)
+            yield Picture(name, title, caption, svg)
 
 
-def _accuracy(methods: Sequence[_Series]) -> Figure:
-    """On all classes taught so far. A band is one standard deviation over seeds, and a dotted line joint training."""
+def _accuracy(methods: Sequence[_Series]) -> _Drawing:
+    task_count = max(len(method.first_stages) for method in methods)
     groups = by_base([method.result for method in methods])
     heights = [max(3.8, 0.36 * len(group)) for group in groups.values()]
     figure = Figure((7, sum(heights)))
@@ -86,67 +94,82 @@ def _accuracy(methods: Sequence[_Series]) -> Figure:
     for base, (axes,) in zip(groups, grid, strict=True):
         axes.set_title(base, loc="left")
         on_base = [method for method in methods if base_label(method.result) == base]
-        _accuracy_curves(axes, on_base)
-    return figure
+        _accuracy_curves(axes, on_base, task_count)
+    caption = "On the test images of all classes taught so far." + _if_several_seeds(methods, _BANDS)
+    if any(method.result.joint for method in methods):
+        caption += " A dotted line is a method that learned all tasks at once."
+    return _Drawing(figure, caption)
 
 
-def _accuracy_curves(axes: Axes, methods: Sequence[_Series]) -> None:
-    length = max(len(method.first_stages) for method in methods)
+def _accuracy_curves(axes: Axes, methods: Sequence[_Series], task_count: int) -> None:
     methods = sorted(methods, key=lambda method: method.final_percent, reverse=True)  # as the curves end
     for method in methods:
         values = 100 * method.accuracies()
         look = method.pen
         if method.result.joint:
-            values = values.repeat(length, axis=1)
+            values = values.repeat(task_count, axis=1)
             look = look | {"linestyle": ":", "marker": ""}
         curve(axes, values, "accuracy (%)", look)
     names = [f"{method.final_percent:.1f}% {method.label}" for method in methods]
     legend_beside(axes, names, "After the last task")
 
 
-def _matrices(methods: Sequence[_Series]) -> Figure:
-    """Each task's accuracy in percent, among all classes taught so far. Means over seeds."""
+def _matrices(methods: Sequence[_Series]) -> _Drawing:
     means = []
     for method in methods:
         matrices = [_accuracy_matrix(run.stages) for run in method.result.runs]
         means.append(100 * np.mean(matrices, axis=0))
-    return task_matrices(_titles(methods), means, "tested task", "after task")
+    figure = task_matrices(_titles(methods), means, "tested task", "after task")
+    caption = "Each task's accuracy in percent, among all classes taught so far."
+    return _Drawing(figure, caption + _if_several_seeds(methods, "A cell is the mean over seeds."))
 
 
-def _confusions(methods: Sequence[_Series]) -> Figure:
-    """After the last task, in percent of each task's images: the picked key's task, or else the answer's latest."""
+def _confusions(methods: Sequence[_Series]) -> _Drawing:
     percentages = []
     for method in methods:
         confusions = [run.stages[-1].evaluation.task_confusion for run in method.result.runs]
         counts = np.sum(confusions, axis=0)
         percentages.append(100 * counts / counts.sum(axis=1, keepdims=True))
-    return task_matrices(_titles(methods), percentages, "picked task", "true task")
+    figure = task_matrices(_titles(methods), percentages, "picked task", "true task")
+    caption = (
+        "Where each task's test images went after the last task, in percent. The picked task is the one whose prompt "
+        "the method selected. If it selects none, it is the last task that taught the answer."
+    )
+    return _Drawing(figure, caption)
 
 
-def _gates(methods: Sequence[_Series]) -> Figure:
-    """A dark cell is a layer that takes the task's prompt. With several seeds, the shade is the share of them."""
+def _gates(methods: Sequence[_Series]) -> _Drawing:
     figure, grid = panels(_titles(methods))
     for method, axes in zip(methods, grid, strict=True):
         gates = method.by_seed(lambda stage: stage.facts["gates"])
         heatmap(axes, 100 * gates.mean(axis=0), "layer", "task", first_column=0)
-    return figure
+    caption = "A dark cell is a layer that takes the task's prompt."
+    return _Drawing(figure, caption + _if_several_seeds(methods, "The shade is the share of seeds in which it does."))
 
 
-def _diversity(methods: Sequence[_Series]) -> Figure:
-    """The nuclear norm of the picked task's prompt in the last layer, averaged over test images. A dot is one seed."""
-    figure = Figure((10, 2.8))
-    over_tasks, against_accuracy, against_forgetting = figure.subplots(1, 3, gridspec_kw={"wspace": 0.35})
+def _diversity(methods: Sequence[_Series]) -> _Drawing:
+    caption = (
+        "The nuclear norm (the sum of singular values) of the picked task's prompt in the last layer, "
+        "averaged over test images." + _if_several_seeds(methods, _BANDS)
+    )
+    compares_runs = sum(len(method.result.runs) for method in methods) > 1  # one run would be a lone dot
+    columns = 3 if compares_runs else 1
+    figure = Figure((10 if compares_runs else 4.4, 2.8))
+    over_tasks, *against = figure.subplots(1, columns, squeeze=False, gridspec_kw={"wspace": 0.35})[0]
     for method in methods:
         runs = method.result.runs
         norms = np.array([_mean_norms(run.stages) for run in runs])
         curve(over_tasks, norms, "nuclear norm", method.pen)
-        accuracies = [run.measures.final_accuracy for run in runs]
-        forgetting = [run.measures.forgetting for run in runs]
-        _against_norm(against_accuracy, norms[:, -1], accuracies, "final accuracy (%)", method.pen)
-        _against_norm(against_forgetting, norms[:, -1], forgetting, "forgetting (%)", method.pen)
+        if compares_runs:
+            accuracies = [run.measures.final_accuracy for run in runs]
+            forgetting = [run.measures.forgetting for run in runs]
+            _against_norm(against[0], norms[:, -1], accuracies, "final accuracy (%)", method.pen)
+            _against_norm(against[1], norms[:, -1], forgetting, "forgetting (%)", method.pen)
     names = [method.label for method in methods]
     over_tasks.legend(over_tasks.lines, names, ncols=2, loc="upper left", bbox_to_anchor=(0, -0.22))
-    return figure
+    if compares_runs:
+        caption += " In the other two plots, a dot is one run."
+    return _Drawing(figure, caption)
 
 
 def _against_norm(
@@ -159,8 +182,7 @@ def _against_norm(
     axes.locator_params(axis="x", nbins=4)
 
 
-def _classifiers(methods: Sequence[_Series]) -> Figure:
-    """The accuracy of each part of a classifier alone, such as ProTPS's vision and text, and of the parts together."""
+def _classifiers(methods: Sequence[_Series]) -> _Drawing:
     figure, grid = panels(_titles(methods), width=4.4)
     for method, axes in zip(methods, grid, strict=True):
         values = method.by_seed(lambda stage: [stage.evaluation.accuracy, *stage.evaluation.per_classifier.values()])
@@ -168,7 +190,12 @@ def _classifiers(methods: Sequence[_Series]) -> Figure:
             curve(axes, 100 * part, "accuracy (%)", pen(index))
         part_names = list(method.first_stages[0].evaluation.per_classifier)
         axes.legend(axes.lines, ["together", *part_names])
-    return figure
+    caption = "The accuracy of each part of a classifier alone, and of the parts together."
+    return _Drawing(figure, caption + _if_several_seeds(methods, _BANDS))
+
+
+def _if_several_seeds(methods: Sequence[_Series], sentence: str) -> str:
+    return f" {sentence}" if has_several_seeds(method.result for method in methods) else ""
 
 
 def _accuracy_matrix(stages: Sequence[Stage]) -> list[list[float]]:

@@ -131,6 +131,7 @@ class RunResult:
     """One method with one seed."""
 
     seed: int
+    test_images: dict[str, int]  # by data set; a seed may choose other classes, and so other images
     record: RunRecord
     second_data_alone: RunRecord | None  # across data sets, to measure what the first gave the second
     measures: Measures
