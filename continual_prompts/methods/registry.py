@@ -20,7 +20,27 @@ METHODS: dict[str, Registration] = {}
 
 
 def register_method(name: str, config_class: type[MethodConfig]) -> Callable[[MethodClass], MethodClass]:
-    """A class decorator. It makes a `Method` known by its config, and by `name` in saved models and commands."""
+    """Make a `Method` known, by decorating its class.
+
+    A saved model never imports code, so the module that registers a method must be imported before such a model loads.
+
+    Args:
+        name: What saved models, `--method` and benchmark recipes call the method.
+        config_class: The method's own dataclass of settings. `get_continual_model` picks the method by it.
+
+    Returns:
+        The decorator, which returns the class unchanged.
+
+    Raises:
+        ValueError: If another method has this name or this config class.
+
+    Example:
+        >>> @dataclass(kw_only=True)
+        ... class MyConfig(MethodConfig):
+        ...     rows: int = 8
+        >>> @register_method("mine", MyConfig)
+        ... class MyMethod(Method): ...
+    """
 
     def register(method_class: MethodClass) -> MethodClass:
         if name in METHODS or any(known.config_class is config_class for known in METHODS.values()):

@@ -25,14 +25,24 @@ from ..text_prompts import TextPromptMethod, text_cosines
 
 @dataclass(kw_only=True)
 class AttriCLIPConfig(TextMethodConfig):
-    """AttriCLIP.
+    """AttriCLIP (Wang et al., 2023): each image picks a few learned prompts, which precede every class name.
+
+    It needs a `CLIPModel`. Predicting encodes every class name for every image, so it slows as classes are added.
 
     Attributes:
-        pool_size: The attributes, each a key and a prompt. All tasks train them.
+        pool_size: The number of attributes, each a key and a prompt. All tasks train them.
         prompt_length: The tokens of each prompt.
-        selected: The attributes that an image takes.
-        matching_weight: Of the loss that draws the selected keys to the image.
-        diversity_weight: Of the loss that keeps the prompts' meanings apart.
+        selected: The number of attributes that an image takes: those whose keys are nearest to it.
+        matching_weight: The weight of the loss that draws the selected keys to the image.
+        diversity_weight: The weight of the loss that keeps the prompts' meanings apart.
+        class_texts: Words for classes whose names say nothing, such as {"n01440764": "tench"}.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range, or `selected` is above `pool_size`.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("openai/clip-vit-base-patch32")
+        >>> model = get_continual_model(base, AttriCLIPConfig(pool_size=20, selected=2))
     """
 
     pool_size: Count = 10

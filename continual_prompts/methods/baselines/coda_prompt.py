@@ -22,13 +22,23 @@ from ..visual_prompts import VisualPromptMethod, prefixes_at, query_of
 
 @dataclass(kw_only=True)
 class CodaPromptConfig(MethodConfig):
-    """CODA-Prompt.
+    """CODA-Prompt (Smith et al., 2023): an image's prefix is a weighted sum of learned components.
+
+    Each task adds components of its own, and leaves the earlier ones frozen.
 
     Attributes:
-        components: The components that each task adds.
-        prefix_length: The key rows of a prefix. It has as many value rows.
+        components: The number of components that each task adds. At most the width of the base model.
+        prefix_length: The rows that a prefix adds to a layer's attention keys. It adds as many to the values.
         layers: The layers to prompt, counted from 0. By default 0 to 4.
-        orthogonality_weight: μ. It is 0 in the authors' current code, where new rows only start orthogonal.
+        orthogonality_weight: The weight of the loss that keeps components orthogonal, the paper's μ. It is 0 in the
+            authors' current code, where new components only start orthogonal.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
+        >>> model = get_continual_model(base, CodaPromptConfig(components=5, layers=(0, 1, 2)))
     """
 
     components: Count = 10

@@ -27,15 +27,26 @@ ANCHORED = ("maps", "hidden/weight", "hidden/bias", "output/weight", "output/bia
 
 @dataclass(kw_only=True)
 class ConvPromptConfig(MethodConfig):
-    """ConvPrompt.
+    """ConvPrompt (Roy et al., 2024): convolutions make an image's prefixes out of maps that all tasks share.
+
+    Each task adds convolutions of its own, which are called generators.
 
     Attributes:
-        prefix_length: The key rows of a prefix. It has as many value rows.
+        prefix_length: The rows that a prefix adds to a layer's attention keys. It adds as many to the values.
         kernel_size: The edge of a generator's convolutions.
         layers: The layers to prompt, counted from 0. By default 0 to 6.
-        generators: The first task's. A later one adds `generators` × (1 - `similarity`), and at least one.
-        similarity: How alike the next task is to the earlier ones. The paper asks a language model; here you say.
-        drift_weight: Of the L1 distance by which the maps and the projector have moved in this task.
+        generators: The number that the first task adds. A later one adds `generators` × (1 - `similarity`), and at
+            least one.
+        similarity: How alike the next task is to the earlier ones, from 0 to 1. The paper asks a language model.
+            Here you set it, on `model.config` before any task.
+        drift_weight: The weight of the L1 loss that holds the shared parts near their values before the task.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
+        >>> model = get_continual_model(base, ConvPromptConfig(generators=3, similarity=0.8))
     """
 
     adjustable = (*MethodConfig.adjustable, "similarity")

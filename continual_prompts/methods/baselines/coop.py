@@ -26,11 +26,21 @@ WARM_UP_RATE = 1e-5 / 0.002
 
 @dataclass(kw_only=True)
 class CoOpConfig(TextMethodConfig):
-    """Context Optimization.
+    """CoOp (Zhou et al., 2022): a context of learned words precedes every class name.
+
+    It needs a `CLIPModel` or a `SiglipModel`, and keeps no images to replay.
 
     Attributes:
         prompt_length: The tokens of the context.
         class_specific: Whether each class has a context of its own. Otherwise all tasks train one.
+        class_texts: Words for classes whose names say nothing, such as {"n01440764": "tench"}.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("openai/clip-vit-base-patch32")
+        >>> model = get_continual_model(base, CoOpConfig(prompt_length=4))
     """
 
     prompt_length: Count = 16

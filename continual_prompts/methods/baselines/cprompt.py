@@ -24,13 +24,22 @@ from ..visual_prompts import SelectingMethod, query_of
 
 @dataclass(kw_only=True)
 class CPromptConfig(MethodConfig):
-    """Consistent Prompting.
+    """CPrompt (Gao et al., 2024): each task has a prompt and a head, which is trained under other tasks' prompts too.
+
+    So an image is still classified well when the wrong task's prompt is picked for it.
 
     Attributes:
         prompt_length: The tokens that enter before each of the layers. By default the paper's 50 on a `ViTModel`,
             and otherwise 5.
-        layers: Counted from 0. By default 0 and 5.
-        temperature: How much an earlier head is smoothed where it outbids the current one.
+        layers: The layers to prompt, counted from 0. By default 0 and 5.
+        temperature: How much an earlier task's head is smoothed where it scores higher than the current one.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
+        >>> model = get_continual_model(base, CPromptConfig(prompt_length=10))
     """
 
     prompt_length: Count | None = None

@@ -22,13 +22,22 @@ from ..visual_prompts import SelectingMethod, prefixes_at, query_of
 
 @dataclass(kw_only=True)
 class DualPromptConfig(MethodConfig):
-    """DualPrompt.
+    """DualPrompt (Wang et al., 2022): a general prefix that all tasks train, and an expert prefix for each task.
+
+    An image takes the expert prefix of the task whose learned key is nearest to its unprompted feature.
 
     Attributes:
-        prefix_length: The key rows of a prefix. It has as many value rows.
+        prefix_length: The rows that a prefix adds to a layer's attention keys. It adds as many to the values.
         layers: The layers to prompt, counted from 0. By default 0 to 4.
-        general_layers: The first so many of them take the general prefix, and the rest the task's own.
-        matching_weight: Of the loss that draws the task's key to the queries.
+        general_layers: The first so many of `layers` take the general prefix, and the rest the task's own.
+        matching_weight: The weight of the loss that draws the task's key to its images' unprompted features.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
+        >>> model = get_continual_model(base, DualPromptConfig(layers=(0, 1, 2), general_layers=1))
     """
 
     prefix_length: Count = 5

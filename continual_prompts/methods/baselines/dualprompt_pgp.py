@@ -20,11 +20,21 @@ from .dualprompt import DualPrompt, DualPromptConfig, DualPromptLearner
 
 @dataclass(kw_only=True)
 class DualPromptPGPConfig(DualPromptConfig):
-    """DualPrompt-PGP.
+    """DualPrompt-PGP (Qiao et al., 2024): DualPrompt, whose gradients avoid the directions that earlier images use.
+
+    It also takes the settings of `DualPromptConfig`.
 
     Attributes:
-        protected_share: The share of each task's attention queries, by squared length, that the basis must span.
-        recorded_images: The most images of a task whose attention queries are recorded.
+        protected_share: How much of each task's attention queries, by squared length, the avoided directions must
+            span. A higher share protects earlier tasks more, and leaves later ones less room.
+        recorded_images: The most images of a task from which those directions are computed.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
+        >>> model = get_continual_model(base, DualPromptPGPConfig(protected_share=0.7))
     """
 
     protected_share: Fraction = 0.5

@@ -33,16 +33,25 @@ CLASS_ROWS = ("head/weight", "head/bias", "selector/weight", "selector/bias")
 
 @dataclass(kw_only=True)
 class HiDePromptConfig(MethodConfig):
-    """HiDe-Prompt.
+    """HiDe-Prompt (Wang et al., 2023): a prefix for each task, a classifier that picks the task, and one for the class.
+
+    After each task, both classifiers are retrained on features drawn around stored centroids of all classes.
 
     Attributes:
-        prefix_length: The key rows of a prefix. It has as many value rows.
+        prefix_length: The rows that a prefix adds to a layer's attention keys. It adds as many to the values.
         layers: The layers to prompt, counted from 0. By default 0 to 4.
         momentum: The share of the earlier prefixes' mean in a task's prefix.
-        repulsion_weight: Of the loss that keeps features away from each other and from the stored centroids.
-        temperature: Of that loss.
-        centroids: The most for each class of a task.
-        recalibration_epochs: Of retraining on sampled features. An epoch has one step for each class.
+        repulsion_weight: The weight of the loss that keeps features away from each other and from the centroids.
+        temperature: The temperature of that loss.
+        centroids: The most centroids to store for each class of a task.
+        recalibration_epochs: The epochs of retraining on drawn features. An epoch has one step for each class.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
+        >>> model = get_continual_model(base, HiDePromptConfig(centroids=5))
     """
 
     prefix_length: Count = 5

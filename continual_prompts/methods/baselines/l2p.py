@@ -22,13 +22,20 @@ from ..visual_prompts import SelectingMethod, query_of
 
 @dataclass(kw_only=True)
 class L2PConfig(MethodConfig):
-    """Learning to Prompt.
+    """L2P (Wang et al., 2022): each image picks a few prompts from one pool, which all tasks train.
 
     Attributes:
-        pool_size: The prompts in the pool, each with a key.
+        pool_size: The number of prompts in the pool, each with a key.
         prompt_length: The tokens of each prompt. By default the paper's 10 on a `ViTModel`, and otherwise 1.
-        selected: The prompts that an image takes.
-        matching_weight: Of the loss that draws the selected keys to the query.
+        selected: The number of prompts that an image takes: those whose keys are nearest to its unprompted feature.
+        matching_weight: The weight of the loss that draws the selected keys to that feature.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range, or `selected` is above `pool_size`.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
+        >>> model = get_continual_model(base, L2PConfig(pool_size=20, selected=5))
     """
 
     pool_size: Count = 10

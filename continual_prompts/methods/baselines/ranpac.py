@@ -24,9 +24,21 @@ SEARCH_IMAGES = 2000  # of a task, at most, choose the penalty
 
 @dataclass(kw_only=True)
 class RanPACConfig(MethodConfig):
-    """RanPAC without its adapter; `lora_rank` above 0 makes it the full method.
+    """RanPAC (McDonnell et al., 2023): ridge regression on a wide random projection of the features.
 
-    `projection_size` is by default the paper's 10,000 for 768 features or more, and in proportion for fewer.
+    It has only the settings of `MethodConfig`, of which two matter most.
+
+    Attributes:
+        lora_rank: At 0, the default, nothing trains. Above 0 the first task trains a LoRA, as the full method does.
+        projection_size: The width of the projection. By default the paper's 10,000 for 768 features or more, and in
+            proportion for fewer.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
+        >>> model = get_continual_model(base, RanPACConfig(lora_rank=8))
     """
 
 

@@ -16,7 +16,17 @@ from ..registry import register_method
 
 @dataclass(kw_only=True)
 class SimpleCILConfig(MethodConfig):
-    """Classifies by the cosine to each class's mean feature. Trains nothing, unless it has a LoRA."""
+    """SimpleCIL (Zhou et al., 2023): the class whose mean feature is nearest, by cosine.
+
+    It has only the settings of `MethodConfig`. Nothing trains, unless `lora_rank` is above 0.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of range.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
+        >>> model = get_continual_model(base, SimpleCILConfig())
+    """
 
 
 @register_method("simplecil", SimpleCILConfig)

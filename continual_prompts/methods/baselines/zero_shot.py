@@ -17,11 +17,21 @@ from ..registry import register_method
 
 @dataclass(kw_only=True)
 class ZeroShotCLIPConfig(TextMethodConfig):
-    """Classifies by the cosine to each class's text.
+    """Zero-shot classification: the class whose name, put into a sentence, is nearest to the image by cosine.
+
+    It needs a `CLIPModel` or a `SiglipModel`. Nothing trains: a task only adds its class names.
 
     Attributes:
         templates: One sentence or several, with {} for the class. The features of several are averaged.
             Continual-CLIP's is "a bad photo of a {}.".
+        class_texts: Words for classes whose names say nothing, such as {"n01440764": "tench"}.
+
+    Raises:
+        ValueError: If a template has no {}, `lora_rank` is above 0, or a setting has the wrong type.
+
+    Example:
+        >>> base = AutoModel.from_pretrained("openai/clip-vit-base-patch32")
+        >>> model = get_continual_model(base, ZeroShotCLIPConfig(templates="a photo of a {}, a bird."))
     """
 
     templates: str | tuple[str, ...] = ("a photo of a {}.",)
