@@ -1,19 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-gpu
+.PHONY: setup demo docs test test-gpu
 
 setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmark,demo,heic,onnx,video,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmark,demo,docs,heic,onnx,video,dev]'
 	touch $@
 
 demo: setup
 	$(BIN)/continual-prompts demo
 
-test: setup
+docs: setup
+	$(BIN)/mkdocs build --strict
+
+test: setup docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
