@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from torch.testing import assert_close
 
 from continual_prompts import RainbowPromptConfig
-from continual_prompts.data import images
+from continual_prompts.data import images, pixels
 from continual_prompts.data.images import EncodedImage, UnreadableImageError, load_image
 from continual_prompts.data.preprocessing import Preprocessing
 
@@ -97,8 +97,8 @@ def test_heic_without_the_extra_says_so(monkeypatch):
 def test_paths_pil_images_and_arrays_agree(tmp_path):
     PICTURE.save(path := tmp_path / "a.png")
     model = tiny.make_model("simplecil")
-    pixels = model.preprocess([path, str(path), PICTURE, np.array(PICTURE)])
-    assert pixels.dtype == torch.float32 and (pixels == pixels[0]).all()
+    values = model.preprocess([path, str(path), PICTURE, np.array(PICTURE)])
+    assert values.dtype == torch.float32 and (values == values[0]).all()
     with pytest.raises(ValueError, match="must be uint8"):
         model.preprocess([np.array(PICTURE) / 255])
     with pytest.raises(ValueError, match=r"not \[3, 64, 96\]"):
@@ -107,7 +107,7 @@ def test_paths_pil_images_and_arrays_agree(tmp_path):
 
 def pixel_values(image, processor, image_size=None, center_crop=True):
     steps = Preprocessing.from_processor(processor, image_size, center_crop)
-    return steps.pixel_values([steps.frames(image)])
+    return pixels.pixel_values(steps, [image])
 
 
 DINO = transformers.BitImageProcessorPil(size={"shortest_edge": 256}, crop_size={"height": 224, "width": 224})

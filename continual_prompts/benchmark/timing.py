@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..backbones.families import stock_forward
 from ..data.labelled import LabelledImages
+from ..data.pixels import normalised
 from ..model import ContinualModel
 from ..reports.results import Timing
 from ..utils.devices import quickest_batch_size
@@ -47,8 +48,9 @@ class Stopwatch:
         device = self.model.device
         size = quickest_batch_size(device)
         count = min(len(images), TIMED_BATCHES * size)
-        sources = [images.image(place * len(images) // count) for place in range(count)]
-        pixel_values = self.model.preprocess(sources).to(device)
+        preprocessing = self.model.preprocessing
+        squares = [images.squares(place * len(images) // count, preprocessing) for place in range(count)]
+        pixel_values = normalised(preprocessing, squares, device)
         return pixel_values.tensor_split(math.ceil(count / size))
 
 

@@ -2,11 +2,14 @@
 
 import os
 import random
-from pathlib import Path
+from typing import Self
 
+import numpy as np
 from PIL import Image
 
 from . import clips, images
+from .decoding import USUAL, Decoding
+from .depth import Faint
 from .images import EncodedImage, ImageSource
 
 SUFFIXES = (*images.SUFFIXES, *clips.SUFFIXES)
@@ -15,13 +18,30 @@ SUFFIXES = (*images.SUFFIXES, *clips.SUFFIXES)
 class Frames(tuple[Image.Image, ...]):
     """An image alone, or a frame from each segment of a clip."""
 
+    @classmethod
+    def from_array(cls, array: np.ndarray) -> Self:
+        return cls(map(Image.fromarray, array))
 
-def load_frames(source: ImageSource | Frames, rng: random.Random | None = None) -> Frames:
+    def to_array(self) -> np.ndarray:
+        """Uint8 [frames, height, width, 3]."""
+        return np.stack([np.asarray(frame) for frame in self])
+
+    def take_faint(self) -> Faint | None:
+        """What to warn of, if this came out blank or nearly black. Only the first to ask is told."""
+        return self[0].info.pop(images.FAINT, None)
+
+
+def load_frames(source: ImageSource | Frames, rng: random.Random | None = None, decoding: Decoding = USUAL) -> Frames:
     """`rng` is for training, which draws a clip's frames at random."""
     if isinstance(source, Frames):
         return source
-    if isinstance(source, EncodedImage) and source.is_clip:
-        return Frames(clips.load_clip(source, rng))
-    if isinstance(source, str | os.PathLike) and clips.names_a_clip(os.fspath(source)):
-        return Frames(clips.load_clip(Path(source), rng))
-    return Frames([images.load_image(source)])
+    source = images.plain_source(source)
+    if isinstance(source, EncodedImage | str | os.PathLike) and _is_clip(source):
+        return Frames(images.reduced(frame, decoding) for frame in clips.load_clip(source, rng))
+    return Frames([images.load_image(source, decoding)])
+
+
+def _is_clip(source: EncodedImage | str | os.PathLike[str]) -> bool:
+    if isinstance(source, EncodedImage):
+        return source.is_clip or clips.names_a_clip(source.name)
+    return clips.names_a_clip(os.fspath(source))

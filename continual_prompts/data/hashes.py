@@ -2,19 +2,38 @@
 
 import hashlib
 import os
-from pathlib import Path
+import zlib
 
+import numpy as np
+from PIL import Image
+
+from .decoding import FULL_SIZE
+from .depth import is_deep_grey
 from .frames import Frames
-from .images import EncodedImage, ImageSource
+from .images import EncodedImage, ImageSource, load_image, named_errors, opened, plain_source
 
 
-def content_hash(source: ImageSource, frames: Frames) -> int:
-    """64 bits of the hash of a file's bytes, or of the pixels of an image in memory. `frames` is `source`, decoded."""
+def content_hash(source: ImageSource) -> int:
+    """64 bits of the hash of a file's bytes, or of the pixels of an image in memory. It is the same for every model."""
+    source = plain_source(source)
     if isinstance(source, EncodedImage):
         digest = hashlib.sha256(source.content)
     elif isinstance(source, str | os.PathLike):
-        with Path(source).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
+        with named_errors(os.fspath(source)), opened(source) as file:
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
     else:
-        digest = hashlib.sha256(repr(frames[0].size).encode() + frames[0].tobytes())
+        digest = hashlib.sha256(_pixels(source))
     return int.from_bytes(digest.digest()[:8], signed=True)
+
+
+def pixel_checksum(frames: Frames) -> int:
+    return zlib.crc32(b"".join(frame.tobytes() for frame in frames))
+
+
+def _pixels(image: Image.Image | np.ndarray) -> bytes:
+    is_deep = image.dtype != np.uint8 if isinstance(image, np.ndarray) else is_deep_grey(image)
+    if is_deep:  # in 8 bits, different pictures may be equally blank
+        levels = np.asarray(image, np.float32)
+        return repr(levels.shape[:2]).encode() + levels.tobytes()
+    picture = load_image(image, FULL_SIZE)
+    return repr(picture.size).encode() + picture.tobytes()

@@ -2,19 +2,35 @@
 
 import io
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+
+from . import depth
+from .colour import in_srgb
+from .decoding import USUAL, Decoding
+from .streams import content_of, lock_of
 
 MAX_PIXELS = 80_000_000
-HEIC_SUFFIXES = (".heic", ".heif")
+MAX_JPEG_PIXELS = 250_000_000  # where it is decoded at reduced scale
+HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".tif", ".tiff"),
     *(".bmp", ".gif", ".ppm", ".pgm", ".pbm", *HEIC_SUFFIXES),
 )
-_FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM"]
+FAINT = "faint"  # the key in a decoded image's `info` of its `depth.Faint`, if it is that
+_FORMATS = ["PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM"]
+_JPEG_START = b"\xff\xd8\xff"
+_HEIC_START = re.compile(rb"....ftyp(hei|hev|mif|msf)", re.DOTALL)
+_CLIP_START = re.compile(rb"....ftyp(?!hei|hev|mif|msf|avi)|RIFF....AVI |\x1aE\xdf\xa3", re.DOTALL)  # MP4, AVI, MKV
+_JPEG_BLOCK = 2**24  # bytes; between Pillow's usual small blocks, a thread would wait for the GIL
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -24,7 +40,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 
 if find_spec("pillow_heif"):
     import pillow_heif
@@ -41,74 +56,133 @@ class EncodedImage(NamedTuple):
     is_clip: bool = False
 
 
-ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | EncodedImage
+PlainSource = str | os.PathLike[str] | Image.Image | np.ndarray | EncodedImage
+ImageSource = PlainSource | bytes | bytearray | memoryview | IO[bytes]
 
 
 class UnreadableImageError(ValueError):
     """An image or a clip is missing, damaged, too large or of an unknown kind."""
 
 
-def load_image(source: ImageSource) -> Image.Image:
+def plain_source(source: Any) -> PlainSource:
+    """`source`, with bytes and file objects as an `EncodedImage`."""
+    if isinstance(source, str | os.PathLike | Image.Image | np.ndarray | EncodedImage):
+        return source
+    if isinstance(source, bytes | bytearray | memoryview):
+        name = "the given bytes"
+        content = bytes(source)
+    elif isinstance(source, io.TextIOBase):
+        raise TypeError('An image file must be opened in binary mode, as by open(path, "rb").')
+    elif hasattr(source, "read"):
+        name = source.name if isinstance(getattr(source, "name", None), str) else "the given file"
+        with named_errors(name):
+            content = content_of(source)
+    else:
+        kinds = "a path, bytes, a binary file, a PIL image or a uint8 array"
+        raise TypeError(f"An image is {kinds}, not {type(source).__name__}.")
+    return EncodedImage(name, content, is_clip=_CLIP_START.match(content) is not None)
+
+
+def load_image(source: ImageSource, decoding: Decoding = USUAL) -> Image.Image:
+    source = plain_source(source)
     if isinstance(source, np.ndarray):
-        source = _from_array(source)
+        source = _from_array(source, decoding)
     if isinstance(source, Image.Image):
         name = getattr(source, "filename", "") or "an image"
-    elif isinstance(source, EncodedImage):
-        name = source.name
-    elif isinstance(source, str | os.PathLike):
-        name = os.fspath(source)
-    else:
-        raise TypeError(f"An image is a path, a PIL image or a uint8 array, not {type(source).__name__}.")
+        with named_errors(name), lock_of(source):
+            return _upright_rgb(source, decoding, name)
+    name = source.name if isinstance(source, EncodedImage) else os.fspath(source)
+    with named_errors(name), opened(source) as file, _identified(file, decoding) as image:
+        return _upright_rgb(image, decoding, name, file if depth.is_deep_colour(image) else None)
+
+
+@contextmanager
+def opened(source: str | os.PathLike[str] | EncodedImage) -> Iterator[IO[bytes]]:
+    """As a file that can seek."""
+    with io.BytesIO(source.content) if isinstance(source, EncodedImage) else Path(source).open("rb") as file:
+        yield file if file.seekable() else io.BytesIO(file.read())
+
+
+@contextmanager
+def named_errors(name: str) -> Iterator[None]:
     try:
-        if isinstance(source, Image.Image):
-            return _upright_rgb(source)
-        file = io.BytesIO(source.content) if isinstance(source, EncodedImage) else source
-        with Image.open(file, formats=_FORMATS) as image:
-            return _upright_rgb(image)
+        yield
     except Exception as error:  # decoders raise many kinds on damaged files
-        raise UnreadableImageError(f"Cannot read {name}: {_reason(name, error)}.") from error
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise UnreadableImageError(f"Cannot read {name}: {reason}.") from error
 
 
-def refuse_too_large(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise ValueError(_TOO_LARGE)
+def refuse_too_large(width: int, height: int, limit: int = MAX_PIXELS) -> None:
+    if width * height > limit:
+        raise _too_large(limit)
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
-    if array.dtype != np.uint8:
-        raise ValueError(f"An image array must be uint8, from 0 to 255: the range of {array.dtype} is ambiguous.")
+def reduced(picture: Image.Image, decoding: Decoding) -> Image.Image:
+    """By averaging blocks of pixels. That is a coarse filter, so it leaves twice the edge for the fine one."""
+    factor = min(picture.size) // (2 * decoding.reduced_edge) if decoding.reduced_edge else 1
+    return picture.reduce(factor) if factor > 1 else picture
+
+
+def _too_large(limit: int) -> ValueError:
+    return ValueError(f"it has more than the limit of {limit:,} pixels")
+
+
+def _from_array(array: np.ndarray, decoding: Decoding) -> Image.Image:
     if array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
         raise ValueError(f"An image array is [height, width] or [height, width, 1, 3 or 4], not {list(array.shape)}.")
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    levels = array[..., 0] if array.shape[2:] == (1,) else array
+    if levels.dtype == np.uint8:
+        return Image.fromarray(levels)
+    if decoding.pixel_range and levels.ndim == 2:
+        return Image.fromarray(levels.astype(np.uint16 if levels.dtype == np.uint16 else np.float32))
+    raise ValueError(f"An image array must be uint8, from 0 to 255: the range of {array.dtype} is ambiguous.")
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def _identified(file: IO[bytes], decoding: Decoding) -> ImageFile.ImageFile:
+    """The image with only its header read."""
+    start = file.read(16)
+    file.seek(0)
+    try:
+        return _jpeg(file, decoding) if start.startswith(_JPEG_START) else Image.open(file, formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise _too_large(MAX_PIXELS) from error
+    except (UnidentifiedImageError, SyntaxError) as error:
+        if _HEIC_START.match(start) and "HEIF" not in _FORMATS:
+            raise ValueError("HEIC files need this package's [heic] extra") from error
+        raise ValueError("it is not an image in a supported format") from error
+
+
+def _jpeg(file: IO[bytes], decoding: Decoding) -> JpegImageFile:
+    image = JpegImageFile(file)  # Image.open would refuse 200 megapixels, at whatever scale they are to be read
+    image.decodermaxblock = _JPEG_BLOCK
+    if decoding.reduced_edge:
+        refuse_too_large(*image.size, MAX_JPEG_PIXELS)
+        image.draft(None, (decoding.reduced_edge, decoding.reduced_edge))
+    return image
+
+
+def _upright_rgb(
+    image: Image.Image, decoding: Decoding, name: str, deep_colour_file: IO[bytes] | None = None
+) -> Image.Image:
+    """A new image, with none of the tags that would have it turned or converted again."""
     refuse_too_large(*image.size)  # known from the header, before any decoding
-    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):  # Pillow gives 16-bit PGM that mode
-        raise ValueError("its pixels are 32-bit or floating point, so their range is ambiguous; use 8 or 16 bits")
     image.load()  # which turns a TIFF upright by itself
     # Not ImageOps.exif_transpose, which also rewrites the other tags, and fails on those that cameras mistype.
-    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
-        image = image.transpose(turn)
-    if image.mode.startswith("I"):
-        image = _from_16_bit_grey(image)
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    profile = image.info.get("icc_profile") if decoding.colour_profiles else None
+    faint = None
+    if depth.is_deep_grey(image):
+        image, faint = depth.from_deep_grey(image, decoding, name)
+    elif deep_colour_file:
+        image, faint = depth.from_deep_colour(image, deep_colour_file, decoding, name)
+    picture = in_srgb(reduced(_opaque(image), decoding), profile)
+    picture.info = {FAINT: faint} if faint else {}
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """As grey, RGB or CMYK, whichever its colour profile would describe."""
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:  # what hides under a transparent pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _from_16_bit_grey(image: Image.Image) -> Image.Image:
-    """Scale the levels, which Pillow's own conversion would clip to white."""
-    levels = np.asarray(image).astype(np.int32)
-    levels[levels == image.info.get("transparency", -1)] = 65535
-    return Image.fromarray(((levels + 128) // 257).astype(np.uint8))
-
-
-def _reason(name: str, error: Exception) -> str:
-    if isinstance(error, Image.DecompressionBombError):
-        return _TOO_LARGE
-    if not isinstance(error, UnidentifiedImageError):
-        return getattr(error, "strerror", None) or str(error).rstrip(".")
-    if name.lower().endswith(HEIC_SUFFIXES) and "HEIF" not in _FORMATS:
-        return "HEIC files need this package's [heic] extra"
-    return "it is not an image in a supported format"
+    return image if image.mode == mode else image.convert(mode)

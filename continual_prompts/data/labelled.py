@@ -1,21 +1,26 @@
 """Labelled images, and parts and unions of them."""
 
 import hashlib
-import os
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from .frames import Frames, load_frames
-from .hashes import content_hash
+import numpy as np
+
+from .batches import in_threads, progress_bar
+from .decoding import FULL_SIZE
+from .frames import Frames
+from .hashes import pixel_checksum
 from .images import ImageSource, UnreadableImageError
+from .preprocessing import Augmentation, Preprocessing
+from .reader import Reader
 
 
 @dataclass(frozen=True, repr=False)
 class LabelledImages:
-    """Images that are known to be readable, with their classes. Only references are held, never pixels."""
+    """Images that are known to be readable, with their classes. Their pixels lie in a bounded cache."""
 
     sources: Sequence[ImageSource]
     rows: Sequence[int]  # the sources in use
@@ -24,6 +29,11 @@ class LabelledImages:
     hashes: Sequence[int]  # of each one's content, as it was when it was checked
     class_names: Sequence[str]
     name: str | None = None  # of the file, folder or Hub data set, with no folders above it
+    reader: Reader = field(default_factory=lambda: Reader([]), compare=False)  # shared with the parts of these images
+
+    def __post_init__(self) -> None:
+        if self.reader.sources is not self.sources:
+            object.__setattr__(self, "reader", Reader(self.sources))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -32,16 +42,30 @@ class LabelledImages:
         return self.sources[self.rows[index]]
 
     def frames(self, index: int, rng: random.Random | None = None) -> Frames:
-        """The image, decoded. `rng` is for training, which draws a clip's frames at random."""
-        source = self.image(index)
-        frames = load_frames(source, rng)
-        if isinstance(source, str | os.PathLike) and content_hash(source, frames) != self.hashes[index]:
-            raise UnreadableImageError(f"{os.fspath(source)} has changed since it was first read. Start again.")
-        return frames
+        """The image, decoded as it was for the check. `rng` is for training, which draws a clip's frames at random."""
+        reader, row = self._place(index)
+        return reader.frames(row, reader.decoding, rng)
+
+    def squares(
+        self,
+        index: int,
+        preprocessing: Preprocessing,
+        augmentation: Augmentation = "none",
+        rng: random.Random | None = None,
+    ) -> np.ndarray:
+        """`preprocessing.frames` of the image, as uint8 [frames, size, size, 3]."""
+        reader, row = self._place(index)
+        return reader.squares(row, preprocessing, augmentation, rng)
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(repr((self.checksums, self.labels)).encode()).hexdigest()
+        return self._digest(self.checksums)
+
+    @cached_property
+    def digest_of_format_1(self) -> str:
+        """`digest`, from full-size pixels. Unless a model of that format had them checked, they are decoded again."""
+        checksums = in_threads(self._checksum_at_full_size, range(len(self)))
+        return self._digest(list(progress_bar(checksums, "comparing images", len(self))))
 
     def where(self, keep: Iterable[bool]) -> Self:
         kept = [index for index, wanted in enumerate(keep) if wanted]
@@ -65,6 +89,26 @@ class LabelledImages:
         hashes = [one for part in parts for one in part.hashes]
         class_names = list(dict.fromkeys(name for part in parts for name in part.class_names))
         return cls(_Chain(parts), range(len(labels)), labels, checksums, hashes, class_names)
+
+    def _place(self, index: int) -> tuple[Reader, int]:
+        """The reader that has checked the image, and its row there."""
+        row = self.rows[index]
+        if isinstance(self.sources, _Chain):
+            part, place = self.sources.places[row]
+            return part._place(place)
+        return self.reader, row
+
+    def _digest(self, checksums: Sequence[int | None]) -> str:
+        return hashlib.sha256(repr((checksums, self.labels)).encode()).hexdigest()
+
+    def _checksum_at_full_size(self, index: int) -> int | None:
+        reader, row = self._place(index)
+        if reader.decoding == FULL_SIZE:
+            return self.checksums[index]
+        try:
+            return pixel_checksum(reader.frames(row, FULL_SIZE))
+        except UnreadableImageError:  # so no task of format 1 holds it
+            return None
 
 
 class _Chain(Sequence[ImageSource]):

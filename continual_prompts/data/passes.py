@@ -7,11 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..utils.devices import quickest_batch_size, send
+from ..utils.devices import quickest_batch_size
 from ..utils.processes import Processes
-from .batches import in_threads, progress_bar
+from .batches import batches_in_threads, progress_bar
 from .labelled import LabelledImages
-from .pixels import pixel_values
+from .pixels import normalised
 from .preprocessing import Preprocessing
 
 HashedEncode = Callable[[Tensor, Sequence[int]], Tensor]
@@ -58,19 +58,19 @@ class TaskImages:
         rows = range(len(self)) if rows is None else rows
         step = quickest_batch_size(self.device) * self.processes.size
         batches = [rows[start : start + step] for start in range(0, len(rows), step)]
-        own_pixels = in_threads(self._own_pixels, batches)
-        for batch, pixels in zip(batches, progress_bar(own_pixels, description, len(batches)), strict=True):
-            hashes = [self.images.hashes[batch[index]] for index in self.processes.shard(len(batch))]
-            with torch.no_grad():
-                encoded = encode(send(pixels, self.device), hashes).cpu() if hashes else None
+        own_rows = [[batch[index] for index in self.processes.shard(len(batch))] for batch in batches]
+        own_squares = batches_in_threads(lambda row: self.images.squares(row, self.preprocessing), own_rows)
+        shown = progress_bar(own_squares, description, len(batches))
+        for batch, own, squares in zip(batches, own_rows, shown, strict=True):
+            encoded = None
+            if own:
+                pixel_values = normalised(self.preprocessing, squares, self.device)
+                with torch.no_grad():
+                    encoded = encode(pixel_values, [self.images.hashes[row] for row in own]).cpu()
             yield batch, torch.cat([part for part in self.processes.gather(encoded) if part is not None])
 
     def with_queries(self, queries: Tensor, is_new: Tensor) -> "TaskData":
         return TaskData(self.images, self.labels, self.preprocessing, self.device, self.processes, queries, is_new)
-
-    def _own_pixels(self, batch: Sequence[int]) -> Tensor:
-        sources = (self.images.frames(batch[index]) for index in self.processes.shard(len(batch)))
-        return pixel_values(self.preprocessing, list(sources))
 
 
 @dataclass

@@ -10,12 +10,16 @@ from PIL import ImageOps
 from pydantic import Field
 
 from ..utils.settings import Count, Positive, Settings
+from .decoding import USUAL_EDGE, Decoding
 from .frames import Frames, load_frames
 from .images import ImageSource
 from .processors import steps_of
 
 Augmentation = Literal["none", "flip", "crop"]
 Box = tuple[float, float, float, float]
+
+_SPARE = 1.25  # a reduced picture's edge over `resize`, so that the model's own filter has the last word
+_SPARE_FOR_CROPS = 3  # the same over `size`, where a random crop may take a third of the edge
 
 
 @dataclass(kw_only=True)
@@ -29,43 +33,68 @@ class Preprocessing(Settings):
     mean: tuple[float, ...]  # by channel, on the scale 0 to 255
     std: tuple[Positive, ...]
     keep_long_edge: bool = False  # whether a wide or tall image is squeezed into the square, and not cut to it
+    reduced_edge: Count | None = None  # these four are the fields of `Decoding`
+    colour_profiles: bool = False
+    declared_depth: bool = False
+    pixel_range: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, values in {"mean": self.mean, "std": self.std}.items():
             if len(values) != 3:
                 raise ValueError(f"{name} must have a number for each of red, green and blue, unlike {list(values)}.")
+        check_pixel_range(self.pixel_range)
 
     @classmethod
     def from_processor(
-        cls, processor: Any, image_size: int | None, center_crop: bool | None, pixel_range: Sequence[int] | None = None
+        cls,
+        processor: Any,
+        image_size: int | None,
+        center_crop: bool | None,
+        pixel_range: Sequence[float] | None = None,
     ) -> Self:
         steps = steps_of(processor)
         if image_size is None and not steps.is_square:
             raise ValueError("The processor's output is not square. Set image_size.")
         size = image_size or steps.size
         crops = steps.resize is not None and center_crop is not False
+        resize = max(size, round(size * (steps.resize or 0) / steps.size)) if crops else size
         return cls(
             size=size,
-            resize=max(size, round(size * (steps.resize or 0) / steps.size)) if crops else size,
+            resize=resize,
             keep_aspect=crops and steps.keep_aspect,
             resample=steps.resample,
             mean=tuple(steps.mean),
             std=tuple(steps.std),
             keep_long_edge=center_crop is None,
+            reduced_edge=max(USUAL_EDGE, round(_SPARE * resize)),
+            colour_profiles=True,
+            declared_depth=True,
+            pixel_range=None if pixel_range is None else tuple(pixel_range),
         )
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for equal settings, and hashable."""
+        return tuple(vars(self).values())
+
+    def decoding(self, augmentation: Augmentation = "none") -> Decoding:
+        edge = self.reduced_edge
+        if edge and augmentation == "crop":
+            edge = max(edge, _SPARE_FOR_CROPS * self.size)
+        return Decoding(edge, self.colour_profiles, self.declared_depth, self.pixel_range)
 
     def frames(
         self, source: ImageSource | Frames, augmentation: Augmentation = "none", rng: random.Random | None = None
     ) -> Frames:
         """An image or a clip at the backbone's size. With `rng` it is augmented, all of a clip's frames alike."""
-        frames = load_frames(source, rng)
+        frames = load_frames(source, rng, self.decoding(augmentation if rng else "none"))
         width, height = frames[0].size
         box = _random_box(width, height, rng) if rng and augmentation == "crop" else self._centre(width, height)
         # A clip may change its resolution midway.
         resized = (frame.resize((width, height)) if frame.size != (width, height) else frame for frame in frames)
         cut = [frame.resize((self.size, self.size), self.resample, box) for frame in resized]
-        return Frames(map(ImageOps.mirror, cut) if rng and augmentation != "none" and rng.random() < 0.5 else cut)
+        return Frames(map(ImageOps.mirror, cut) if draws_mirror(augmentation, rng) else cut)
 
     def pixel_values(self, items: Sequence[Frames]) -> Any:
         """The former name of `pixels.pixel_values`."""
@@ -90,6 +119,16 @@ class Preprocessing(Settings):
         (left, right) = span(width)
         (top, bottom) = span(height)
         return left, top, right, bottom
+
+
+def draws_mirror(augmentation: Augmentation, rng: random.Random | None) -> bool:
+    return rng is not None and augmentation != "none" and rng.random() < 0.5
+
+
+def check_pixel_range(levels: Sequence[float] | None) -> None:
+    if levels is not None and (len(levels) != 2 or levels[0] >= levels[1]):
+        given = ", ".join(f"{level:g}" for level in levels)
+        raise ValueError(f"pixel_range must be a low and a higher level, such as [0, 4095], not [{given:.80}].")
 
 
 def _random_box(width: int, height: int, rng: random.Random) -> Box:

@@ -2,18 +2,17 @@
 
 import logging
 import os
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from . import frames
 from .batches import in_threads, progress_bar
-from .hashes import content_hash
-from .images import ImageSource, UnreadableImageError
+from .depth import warn_of_faint
+from .images import UnreadableImageError
 from .labelled import LabelledImages
 from .listing import TRAINING_SPLITS, Listing, list_images
 from .names import clean_name, in_natural_order, refuse_lookalikes
 from .preprocessing import Preprocessing
+from .reader import Checked, Reader
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +28,41 @@ def load_images(
 ) -> LabelledImages:
     """Read labelled images or clips, and check that each one decodes.
 
-    `train_task` and `evaluate` call this themselves. Call it first, and hand them the result, to set its options.
+    `train_task` and `evaluate` call this themselves. Call it first, and hand them the result, to set its options or
+    to use the same images several times. The result keeps a small copy of each picture in a temporary file, so that
+    the files are not decoded again.
 
     Args:
-        data: A folder per class, a `datasets.Dataset` or `DatasetDict`, a Hub data set's name, a Parquet file,
-            or a CSV or JSON Lines list of files and labels.
-        split: The split of a Hub data set or `DatasetDict`. Of several names, the first that exists.
-        image_column: The column of images, where its name is unusual. Likewise `label_column`.
+        data: One of these:
+
+            - a folder per class, a folder of images with a metadata list, or a folder of Parquet shards;
+            - a CSV, TSV or JSON Lines list of files and labels, or a Parquet file;
+            - a `datasets.Dataset` or `DatasetDict`, or a Hub data set's name;
+            - a pandas `DataFrame`;
+            - a list or a torch `Dataset` of `(image, label)` pairs. An image is a path, bytes, a binary file, a PIL
+              image or a uint8 array.
+        split: The split of a Hub data set, a `DatasetDict`, a folder of shards, or a list with a column of splits.
+            Of several names, the first that exists.
+        image_column: The column of images, where its name is unusual.
+        label_column: The column of labels, where its name is unusual.
         image_folder: Where a list's paths start, if not at the list's own folder.
         skip_unreadable: Leave out unreadable images with a warning, in place of raising an error.
+
+    Returns:
+        The images, with their `labels` and `class_names`. It can stand wherever `data` can.
+
+    Raises:
+        FileNotFoundError: There is no such file, folder or Hub data set.
+        TypeError: `data`, or an image in it, is of none of these kinds.
+        ValueError: The layout, a column or a label is ambiguous, or there are no labelled images. Or an image is
+            missing, damaged or too large, and `skip_unreadable` is off.
+
+    Example:
+        ```python
+        images = load_images("photos/spring", skip_unreadable=True)
+        print(len(images), images.class_names)
+        ContinualTrainer(model).train_task(images)
+        ```
     """
     if isinstance(data, LabelledImages):
         return data
@@ -58,34 +83,37 @@ def check_images(
     sources, raw_labels, order = listing[:3]
     cleaned = {label: clean_name(label) for label in dict.fromkeys(raw_labels)}
     refuse_lookalikes(cleaned.values())
-    readable = _decode_all(sources, skip_unreadable)
+    reader = Reader(sources, preprocessing)
+    readable = _check_all(reader, skip_unreadable)
     if not readable:
         raise ValueError("The data holds no labelled images that can be read.")
-    rows, checksums, hashes = map(list, zip(*readable, strict=True))
+    warn_of_faint([checked.faint for checked in readable.values() if checked.faint])
+    rows = list(readable)
+    checksums = [checked.checksum for checked in readable.values()]
+    hashes = [checked.hash for checked in readable.values()]
     labels = [cleaned[raw_labels[row]] for row in rows]
     position = {cleaned[name]: index for index, name in enumerate(order) if name in cleaned}
     class_names = sorted(in_natural_order(labels), key=lambda name: position.get(name, 0))
-    return LabelledImages(sources, rows, labels, checksums, hashes, class_names, listing.name)
+    return LabelledImages(sources, rows, labels, checksums, hashes, class_names, listing.name, reader)
 
 
-def _decode_all(sources: Sequence[ImageSource], skip_unreadable: bool) -> list[tuple[int, int, int]]:
-    """The row of each readable image, the checksum of its pixels, and the hash of its content."""
+def _check_all(reader: Reader, skip_unreadable: bool) -> dict[int, Checked]:
+    """By the row of each readable image."""
 
-    def decode(row: int) -> tuple[int, int, int] | UnreadableImageError:
+    def check(row: int) -> Checked | str:
         try:
-            source = sources[row]
-            decoded = frames.load_frames(source)
+            return reader.check(row)
         except UnreadableImageError as error:
-            return UnreadableImageError(str(error))  # without the traceback, which holds the image
-        return row, zlib.crc32(b"".join(frame.tobytes() for frame in decoded)), content_hash(source, decoded)
+            return str(error)  # without the traceback, which holds the image
 
-    readable = []
+    rows = range(len(reader.sources))
+    readable = {}
     errors = []
-    for outcome in progress_bar(in_threads(decode, range(len(sources))), "checking images", len(sources)):
-        if isinstance(outcome, UnreadableImageError):
-            errors.append(str(outcome))
+    for row, outcome in enumerate(progress_bar(in_threads(check, rows), "checking images", len(rows))):
+        if isinstance(outcome, Checked):
+            readable[row] = outcome
         else:
-            readable.append(outcome)
+            errors.append(outcome)
     if errors and not skip_unreadable:
         more = f" There are {len(errors) - 5} more." if len(errors) > 5 else ""
         raise UnreadableImageError(

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass
 from typing import ClassVar, Literal, cast
 
-from ..data.preprocessing import Augmentation
+from ..data.preprocessing import Augmentation, check_pixel_range
 from ..utils.settings import Count, Fraction, Index, Settings
 
 Classifier = Literal["gaussian", "statistics", "paper"]
@@ -28,6 +28,8 @@ class MethodConfig(Settings):
         image_size: The edge of the backbone's input in pixels. By default, the processor's output size.
         center_crop: By default a wide or tall image keeps its whole length, and only the processor's margin is cut.
             True cuts out the centre square as the processor does, and False resizes the whole frame.
+        pixel_range: The levels that become black and white in pictures of more than 8 bits, such as (0, 4095) for a
+            12-bit camera that writes 16-bit files. By default, all that the file's depth can hold.
         lora_rank: Above 0, a LoRA of this rank adapts the backbone to your images.
         adapt_every_task: Whether every task adapts the features, while earlier classes' statistics follow them.
             Otherwise only the first task trains a LoRA. It needs classifier="gaussian", and is RainbowPrompt's default.
@@ -43,7 +45,7 @@ class MethodConfig(Settings):
 
     image_size: Count | None = None
     center_crop: bool | None = None
-    pixel_range: tuple[Index, ...] | None = None
+    pixel_range: tuple[float, ...] | None = None
     lora_rank: Index | None = 0
     adapt_every_task: bool | None = None
     classifier: Classifier = "paper"
@@ -54,6 +56,7 @@ class MethodConfig(Settings):
     def __post_init__(self) -> None:
         is_unchosen = isinstance(self.classifier, _Unchosen)
         super().__post_init__()
+        check_pixel_range(self.pixel_range)
         if is_unchosen:
             self.classifier = BEST_CLASSIFIER if self.projection_size is None else "statistics"
         if self.adapt_every_task and self.classifier != "gaussian":

@@ -5,7 +5,13 @@ from typing import Any
 
 
 def _from_format_1(values: dict[str, Any]) -> None:
-    values["preprocessing"]["keep_long_edge"] = False
+    values["preprocessing"] |= {
+        "keep_long_edge": False,
+        "reduced_edge": None,
+        "colour_profiles": False,
+        "declared_depth": False,
+        "pixel_range": None,
+    }
     values["statistics"] = [None] * len(values["tasks"])
     if values["undo"]:
         values["undo"]["statistics"] = values["statistics"][:-1]

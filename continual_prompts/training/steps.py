@@ -8,13 +8,15 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice, tee
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..active_task import ActiveTask
-from ..data.batches import in_threads
+from ..data.batches import batches_in_threads
 from ..data.pixels import normalised
 from ..data.preprocessing import Augmentation
 from ..methods.base import Batch
@@ -29,9 +31,13 @@ class Part(NamedTuple):
     earlier_features: Tensor  # its images' queries, from before the task
     weight: float  # its share of the step's images
 
-    def to(self, device: torch.device) -> "Part":
-        batch = Batch(*(None if tensor is None else send(tensor, device) for tensor in self.batch))
-        return Part(batch, send(self.earlier_features, device), self.weight)
+
+class _Share(NamedTuple):
+    """The images of a `Part`."""
+
+    epoch: int
+    rows: Tensor
+    weight: float
 
 
 @contextmanager
@@ -56,8 +62,10 @@ class Steps:
 
     def between(self, start: int, stop: int) -> Iterator[list[Part]]:
         """This process's parts of each step."""
-        for parts in in_threads(self._load, self._rows(start, stop)):
-            yield [part.to(self.data.device) for part in parts]
+        steps, steps_ahead = tee(self._shares(epoch, rows) for epoch, rows in self._rows(start, stop))
+        loaded = batches_in_threads(self._squares, map(self._images_to_read, steps_ahead))
+        for squares, shares in zip(map(iter, loaded), steps, strict=True):
+            yield [self._part(share, list(islice(squares, len(share.rows)))) for share in shares]
 
     def _rows(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
         # An epoch's steps are equally full: a last step of one image would move the weights as far as any other.
@@ -69,26 +77,29 @@ class Steps:
                     order = torch.randperm(len(self.data)).tensor_split(steps_per_epoch)
             yield epoch, order[position]
 
-    def _load(self, step: tuple[int, Tensor]) -> list[Part]:
-        epoch, rows = step
+    def _shares(self, epoch: int, rows: Tensor) -> list[_Share]:
         own = rows[list(self.data.processes.shard(len(rows)))]
-        shares = (Processes(index, self.accumulation).shard(len(own)) for index in range(self.accumulation))
-        parts = [self._part(epoch, own[list(share)], len(share) / len(rows)) for share in shares if share]
-        return parts or [self._part(epoch, rows[:1], 0.0)]  # a process without images still joins the step
+        shards = (Processes(index, self.accumulation).shard(len(own)) for index in range(self.accumulation))
+        shares = [_Share(epoch, own[list(shard)], len(shard) / len(rows)) for shard in shards if shard]
+        return shares or [_Share(epoch, rows[:1], 0.0)]  # a process without images still joins the step
 
-    def _part(self, epoch: int, rows: Tensor, weight: float) -> Part:
-        return Part(self._batch(epoch, rows), self.data.queries[rows], weight)
+    def _images_to_read(self, shares: list[_Share]) -> list[tuple[int, int]]:
+        return [(share.epoch, row) for share in shares for row in share.rows.tolist()] if self.reads_pixels else []
 
-    def _batch(self, epoch: int, rows: Tensor) -> Batch:
-        draws = torch.tensor([_random(*self.key, "draw", epoch, row).random() for row in rows.tolist()])
-        if not self.reads_pixels:
-            return Batch(None, self.labels[rows], self.data.queries[rows], draws)
-        preprocessing = self.data.preprocessing
-        frames = []
-        for row in rows.tolist():
-            rng = _random(*self.key, epoch, row)
-            frames.append(preprocessing.frames(self.data.images.frames(row, rng), self.augmentation, rng))
-        return Batch(normalised(preprocessing, frames), self.labels[rows], draws=draws)
+    def _squares(self, image: tuple[int, int]) -> np.ndarray:
+        epoch, row = image
+        return self.data.images.squares(row, self.data.preprocessing, self.augmentation, _random(*self.key, epoch, row))
+
+    def _part(self, share: _Share, squares: list[np.ndarray]) -> Part:
+        device = self.data.device
+        draws = torch.tensor([_random(*self.key, "draw", share.epoch, row).random() for row in share.rows.tolist()])
+        labels = send(self.labels[share.rows], device)
+        queries = send(self.data.queries[share.rows], device)
+        if self.reads_pixels:
+            batch = Batch(normalised(self.data.preprocessing, squares, device), labels, draws=send(draws, device))
+        else:
+            batch = Batch(None, labels, queries, send(draws, device))
+        return Part(batch, queries, share.weight)
 
 
 def _random(*keys: object) -> random.Random:

@@ -1,0 +1,156 @@
+"""The pixels of a data set's images, each decoded once."""
+
+import os
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .cache import PixelCache
+from .decoding import USUAL, Decoding
+from .depth import Faint
+from .frames import Frames, load_frames
+from .hashes import content_hash, pixel_checksum
+from .images import ImageSource, UnreadableImageError, plain_source
+from .preprocessing import Augmentation, Preprocessing, draws_mirror
+
+Stamp = tuple[int, ...]
+
+
+class Checked(NamedTuple):
+    """What is learned of an image by decoding it."""
+
+    checksum: int
+    hash: int
+    faint: Faint | None
+
+
+class Reader:
+    """Reads `sources` by row, from any thread. The cache never changes the pixels that it returns.
+
+    Cached are pictures, as they were decoded, and the squares that a model cuts from them: whichever is smaller, and
+    pictures where the model is not known yet or wants random crops.
+    """
+
+    def __init__(self, sources: Sequence[ImageSource], preprocessing: Preprocessing | None = None) -> None:
+        self.sources = sources
+        self.preprocessing = preprocessing  # of the model that is expected to read them
+        self.decoding = preprocessing.decoding() if preprocessing else USUAL
+        self._cache = PixelCache()
+        self._files: dict[int, _WatchedFile] = {}
+
+    def check(self, row: int) -> Checked:
+        source = plain_source(self.sources[row])
+        path = source if isinstance(source, str | os.PathLike) else None
+        stamp = None if path is None else _stamp(path)
+        frames = load_frames(source, decoding=self.decoding)
+        checked = Checked(pixel_checksum(frames), content_hash(source), frames.take_faint())
+        if path is not None:
+            if _stamp(path) != stamp:
+                raise UnreadableImageError(f"Cannot read {os.fspath(path)}: it is still being written.")
+            self._files[row] = _WatchedFile(path, stamp, checked.hash)
+        if self.preprocessing:
+            self._keep_the_smaller(row, frames, self.preprocessing)
+        else:
+            self._keep_picture(row, frames, self.decoding)
+        return checked
+
+    def frames(self, row: int, decoding: Decoding, rng: random.Random | None = None) -> Frames:
+        """The picture. With `rng`, a clip gives random frames, which are decoded each time."""
+        return self._kept_picture(row, decoding, rng) or self._decode(row, decoding, rng)
+
+    def squares(
+        self, row: int, preprocessing: Preprocessing, augmentation: Augmentation, rng: random.Random | None
+    ) -> np.ndarray:
+        """`preprocessing.frames` of the source, as uint8 [frames, size, size, 3]."""
+        if rng and augmentation == "crop":
+            return preprocessing.frames(self._picture_to_crop(row, preprocessing, rng), augmentation, rng).to_array()
+        squares = self._kept(preprocessing.key, row, rng)
+        if squares is None:
+            decoding = preprocessing.decoding()
+            kept = self._kept_picture(row, decoding, rng)
+            frames = kept or self._decode(row, decoding, rng)
+            squares = preprocessing.frames(frames).to_array()
+            if not _is_random(frames, rng) and not (kept and _is_small(kept, preprocessing)):
+                self._keep_the_smaller(row, frames, preprocessing, squares)
+        return squares[:, :, ::-1].copy() if draws_mirror(augmentation, rng) else squares
+
+    def _picture_to_crop(self, row: int, preprocessing: Preprocessing, rng: random.Random) -> Frames:
+        usual = preprocessing.decoding()
+        detailed = preprocessing.decoding("crop")
+        if kept := self._kept_picture(row, detailed, rng):
+            return kept
+        kept = self._kept_picture(row, usual, rng)
+        if kept and min(kept[0].size) < (usual.reduced_edge or 0):  # so it was not reduced
+            return kept
+        frames = self._decode(row, detailed, rng)
+        if not _is_random(frames, rng):
+            self._keep_picture(row, frames, detailed)
+        return frames
+
+    def _decode(self, row: int, decoding: Decoding, rng: random.Random | None) -> Frames:
+        try:
+            return load_frames(self.sources[row], rng, decoding)
+        finally:
+            self._refuse_changed(row)
+
+    def _kept(self, kind: tuple[object, ...], row: int, rng: random.Random | None) -> np.ndarray | None:
+        pixels = self._cache.get(kind, row)
+        if pixels is None or _is_random(pixels, rng):
+            return None
+        self._refuse_changed(row)
+        return pixels
+
+    def _kept_picture(self, row: int, decoding: Decoding, rng: random.Random | None) -> Frames | None:
+        pixels = self._kept(decoding, row, rng)
+        return None if pixels is None else Frames.from_array(pixels)
+
+    def _keep_picture(self, row: int, frames: Frames, decoding: Decoding) -> None:
+        if len({frame.size for frame in frames}) == 1:  # a clip may change its resolution midway
+            self._cache.put(decoding, row, frames.to_array())
+
+    def _keep_the_smaller(
+        self, row: int, frames: Frames, preprocessing: Preprocessing, squares: np.ndarray | None = None
+    ) -> None:
+        if _is_small(frames, preprocessing):
+            self._keep_picture(row, frames, preprocessing.decoding())
+        else:
+            squares = preprocessing.frames(frames).to_array() if squares is None else squares
+            self._cache.put(preprocessing.key, row, squares)
+
+    def _refuse_changed(self, row: int) -> None:
+        if file := self._files.get(row):
+            file.refuse_changed()
+
+
+class _WatchedFile:
+    __slots__ = ("hash", "path", "stamp")
+
+    def __init__(self, path: str | os.PathLike[str], stamp: Stamp | None, hash: int) -> None:
+        self.path = path
+        self.stamp = stamp
+        self.hash = hash
+
+    def refuse_changed(self) -> None:
+        """It is hashed again only after the file system has noted a change, which may be no more than a touch."""
+        stamp = _stamp(self.path)
+        if stamp != self.stamp and (stamp is None or content_hash(self.path) != self.hash):
+            raise UnreadableImageError(f"{os.fspath(self.path)} has changed since it was first read. Start again.")
+        self.stamp = stamp
+
+
+def _stamp(path: str | os.PathLike[str]) -> Stamp | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116, since making a Path would cost more than the call
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_random(frames: Frames | np.ndarray, rng: random.Random | None) -> bool:
+    return rng is not None and len(frames) > 1
+
+
+def _is_small(frames: Frames, preprocessing: Preprocessing) -> bool:
+    return frames[0].width * frames[0].height < preprocessing.size**2
