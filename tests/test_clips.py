@@ -45,6 +45,14 @@ def write_clip(path, frames, rate=25, turn=0, sound_seconds=0):
     return path
 
 
+def damaged_at_its_end(path):
+    with av.open(path) as container:
+        start, size = [(packet.pos, packet.size) for packet in container.demux() if packet.size][-1]
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + bytes(size) + content[start + size :])
+    return path
+
+
 def numbered(count):
     """Noisy frames whose mean grey level tells their number."""
     noise = np.random.default_rng(0).integers(-8, 9, (count, 64, 64, 3))
@@ -82,6 +90,68 @@ def test_training_draws_any_frame_of_each_third(tmp_path):
     path = write_clip(tmp_path / "clip.mp4", numbered(9))
     draws = [numbers(load_clip(path, random.Random(seed))) for seed in range(20)]
     assert [set(third) for third in zip(*draws, strict=True)] == [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}]
+
+
+def frames_in_order(path, places):
+    """As decoding the whole clip gives them."""
+    with av.open(path) as container:
+        count = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(video=0))
+    with av.open(path) as container:
+        frames = [frame.to_image() for frame in container.decode(video=0)]
+    indices = [int((segment + place) / 3 * count) for segment, place in enumerate(places)]
+    return [frames[min(index, len(frames) - 1)] for index in indices]
+
+
+def write_long_clip(path, codec, options):
+    ramp = np.add.outer(np.arange(32), np.arange(300))[..., None] * [3, 5, 7] % 256
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, 25, {"g": "12", **options}, width=32, height=32)
+        for start in range(150):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.uint8(ramp[:, start : start + 32]))))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options", "seeks"),
+    [
+        ("a.mp4", "h264", {}, True),
+        ("a.mkv", "h264", {"x264-params": "open-gop=1:b-adapt=0"}, True),
+        ("a.webm", "libvpx", {}, True),
+        ("a.avi", "mpeg4", {}, True),
+        ("cut.mts", "mpeg2video", {"bf": "2"}, True),
+        ("a.avi", "h264", {"x264-params": "b-adapt=0"}, False),  # AVI does not say when a frame is shown
+    ],
+)
+def test_seeking_finds_the_frames_that_decoding_in_order_does(name, codec, options, seeks, tmp_path, monkeypatch):
+    path = write_long_clip(tmp_path / name, codec, options)
+    if name.startswith("cut"):
+        path.write_bytes(path.read_bytes()[188 * 10 :])
+    if seeks:
+        monkeypatch.delattr(clips, "_in_order")
+    assert load_clip(path) == frames_in_order(path, [0.5] * 3)
+    for seed in range(8):
+        twin = random.Random(seed)
+        assert load_clip(path, random.Random(seed)) == frames_in_order(path, [twin.random() for _ in range(3)])
+
+
+def test_damage_that_the_check_did_not_see_does_not_stop_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(clips, "SHORT_FRAMES", 1)
+    path = damaged_at_its_end(write_clip(tmp_path / "late.mov", numbered(9)))
+    assert {numbers(load_clip(path, random.Random(seed)))[2] for seed in range(20)} == {6, 7}
+
+
+def test_a_cached_clip_still_gives_random_frames(tmp_path):
+    write_clip(tmp_path / "ant/clip.mp4", numbered(9))
+    images, preprocessing = load_images(tmp_path), tiny.make_model().preprocessing
+    assert numbers(images.squares(0, preprocessing)) == [1, 4, 7]
+    assert {numbers(images.squares(0, preprocessing, "flip", random.Random(seed)))[0] for seed in range(9)} == {0, 1, 2}
+    assert numbers(images.squares(0, preprocessing)) == [1, 4, 7]
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".avi", ".webm"])
+def test_a_clip_is_known_by_its_bytes(suffix, tmp_path):
+    assert numbers(load_frames(write_clip(tmp_path / f"clip{suffix}", numbered(9)).read_bytes())) == [1, 4, 7]
 
 
 def test_all_frames_are_augmented_alike(tmp_path):
@@ -132,11 +202,7 @@ def test_a_clip_that_is_cut_short_is_named(suffix, tmp_path):
 
 
 def test_damage_after_the_last_middle_frame_is_found_before_training(tmp_path):
-    path = write_clip(tmp_path / "ant/late.mov", numbered(27))
-    with av.open(path) as container:
-        start, size = [(packet.pos, packet.size) for packet in container.demux() if packet.size][-1]
-    content = path.read_bytes()
-    path.write_bytes(content[:start] + bytes(size) + content[start + size :])
+    damaged_at_its_end(write_clip(tmp_path / "ant/late.mov", numbered(27)))
     with pytest.raises(UnreadableImageError, match=r"late\.mov"):
         load_images(tmp_path)
 

@@ -3,7 +3,7 @@
 import csv
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from unicodedata import category
 
@@ -15,22 +15,61 @@ def show(form: str, document: Any, rows: Sequence[Row], summary: str = "") -> No
     if form == "json":
         print(json.dumps(document, indent=2))
     elif form == "csv" and rows:
-        cells = [list(rows[0]), *([_for_spreadsheet(cell) for cell in row.values()] for row in rows)]
-        csv.writer(sys.stdout, lineterminator="\n").writerows(cells)
+        _write_csv([rows[0], *(row.values() for row in rows)])
     elif form == "table":
         print("\n\n".join(part for part in ("\n".join(map(_printable, summary.split("\n"))), _table(rows)) if part))
+
+
+class RowStream:
+    """Shows a table or a CSV file a few rows at a time.
+
+    A table cannot wait for its widest cell, so `columns` gives each column's name with the cells that may come.
+    """
+
+    def __init__(self, form: str, columns: Mapping[str, Iterable[Any]]) -> None:
+        self.form = form
+        self.names = list(columns)
+        self.widths = [_width([name, *cells]) for name, cells in columns.items()]
+        self.has_begun = False
+
+    def show(self, rows: Sequence[Row]) -> None:
+        """A row may lack a column's cell."""
+        header = [] if self.has_begun else [self.names]
+        lines = [*header, *([row.get(name) for name in self.names] for row in rows)]
+        self.has_begun = True
+        if self.form == "csv":
+            _write_csv(lines)
+        else:
+            print("\n".join(_table_line(line, self.widths) for line in lines))
+        sys.stdout.flush()
+
+
+def show_json_lines(documents: Iterable[Any]) -> None:
+    print("\n".join(map(json.dumps, documents)), flush=True)
 
 
 def complain(error: object) -> None:
     print(f"error: {_printable(' '.join(str(error).split()))}", file=sys.stderr)
 
 
+def _write_csv(lines: Iterable[Iterable[Any]]) -> None:
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(_for_spreadsheet, line) for line in lines)
+
+
 def _table(rows: Sequence[Row]) -> str:
     if not rows:
         return ""
-    lines = [list(rows[0]), *([_for_table(cell) for cell in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [_width(column) for column in zip(*lines, strict=True)]
+    return "\n".join(_table_line(line, widths) for line in lines)
+
+
+def _table_line(cells: Iterable[Any], widths: Sequence[int]) -> str:
+    return "  ".join(map(str.ljust, map(_for_table, cells), widths)).rstrip()
+
+
+def _width(cells: Iterable[Any]) -> int:
+    return max(len(_for_table(cell)) for cell in cells)
 
 
 def _for_table(cell: Any) -> str:
@@ -47,4 +86,6 @@ def _for_spreadsheet(cell: Any) -> Any:
 
 def _printable(text: str) -> str:
     """`text` with its control characters, and a file name's bytes that are not UTF-8, spelled out."""
+    if text.isprintable():
+        return text
     return "".join(ascii(letter)[1:-1] if category(letter) in ("Cc", "Cs") else letter for letter in text)

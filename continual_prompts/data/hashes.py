@@ -27,7 +27,13 @@ def content_hash(source: ImageSource) -> int:
 
 
 def pixel_checksum(frames: Frames) -> int:
-    return zlib.crc32(b"".join(frame.tobytes() for frame in frames))
+    """63 bits. The low 32 are the CRC that format 1 knew pixels by, and are too few for a large data set."""
+    pixels = b"".join(frame.tobytes() for frame in frames)
+    return int.from_bytes(hashlib.sha256(pixels).digest()[:4]) >> 1 << 32 | zlib.crc32(pixels)
+
+
+def crc_in(checksum: int) -> int:
+    return checksum % 2**32
 
 
 def _pixels(image: Image.Image | np.ndarray) -> bytes:

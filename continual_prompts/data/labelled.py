@@ -10,12 +10,13 @@ from typing import Any, Self
 import numpy as np
 
 from .batches import in_threads, progress_bar
-from .decoding import FULL_SIZE
+from .decoding import FULL_SIZE, USUAL, Decoding
+from .depth import warn_of_faint
 from .frames import Frames
-from .hashes import pixel_checksum
-from .images import ImageSource, UnreadableImageError
+from .hashes import crc_in, pixel_checksum
+from .images import ImageSource
 from .preprocessing import Augmentation, Preprocessing
-from .reader import Reader
+from .reader import Checked, Reader
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +30,7 @@ class LabelledImages:
     hashes: Sequence[int]  # of each one's content, as it was when it was checked
     class_names: Sequence[str]
     name: str | None = None  # of the file, folder or Hub data set, with no folders above it
+    decoding: Decoding = USUAL  # by which the checksums were made
     reader: Reader = field(default_factory=lambda: Reader([]), compare=False)  # shared with the parts of these images
 
     def __post_init__(self) -> None:
@@ -44,7 +46,7 @@ class LabelledImages:
     def frames(self, index: int, rng: random.Random | None = None) -> Frames:
         """The image, decoded as it was for the check. `rng` is for training, which draws a clip's frames at random."""
         reader, row = self._place(index)
-        return reader.frames(row, reader.decoding, rng)
+        return reader.frames(row, self.decoding, rng)
 
     def squares(
         self,
@@ -57,13 +59,28 @@ class LabelledImages:
         reader, row = self._place(index)
         return reader.squares(row, preprocessing, augmentation, rng)
 
+    def checked_for(self, preprocessing: Preprocessing) -> Self:
+        """With the checksums of the pixels that this model sees. If it decodes otherwise, they are decoded again."""
+        if preprocessing.decoding() == self.decoding:
+            return self
+
+        def check(index: int) -> Checked:
+            reader, row = self._place(index)
+            return reader.check(row, preprocessing)
+
+        checked = list(progress_bar(in_threads(check, range(len(self))), "checking images", len(self)))
+        warn_of_faint([one.faint for one in checked if one.faint])
+        return replace(self, checksums=[one.checksum for one in checked], decoding=preprocessing.decoding())
+
     @cached_property
     def digest(self) -> str:
         return self._digest(self.checksums)
 
     @cached_property
     def digest_of_format_1(self) -> str:
-        """`digest`, from full-size pixels. Unless a model of that format had them checked, they are decoded again."""
+        """`digest`, from full-size pixels. Unless they were checked for a model of that format, they are decoded."""
+        if self.decoding == FULL_SIZE:
+            return self.digest
         checksums = in_threads(self._checksum_at_full_size, range(len(self)))
         return self._digest(list(progress_bar(checksums, "comparing images", len(self))))
 
@@ -88,7 +105,8 @@ class LabelledImages:
         checksums = [checksum for part in parts for checksum in part.checksums]
         hashes = [one for part in parts for one in part.hashes]
         class_names = list(dict.fromkeys(name for part in parts for name in part.class_names))
-        return cls(_Chain(parts), range(len(labels)), labels, checksums, hashes, class_names)
+        decoding = parts[0].decoding if parts else USUAL
+        return cls(_Chain(parts), range(len(labels)), labels, checksums, hashes, class_names, decoding=decoding)
 
     def _place(self, index: int) -> tuple[Reader, int]:
         """The reader that has checked the image, and its row there."""
@@ -98,17 +116,12 @@ class LabelledImages:
             return part._place(place)
         return self.reader, row
 
-    def _digest(self, checksums: Sequence[int | None]) -> str:
-        return hashlib.sha256(repr((checksums, self.labels)).encode()).hexdigest()
+    def _digest(self, checksums: Sequence[int]) -> str:
+        return hashlib.sha256(repr((list(map(crc_in, checksums)), self.labels)).encode()).hexdigest()
 
-    def _checksum_at_full_size(self, index: int) -> int | None:
+    def _checksum_at_full_size(self, index: int) -> int:
         reader, row = self._place(index)
-        if reader.decoding == FULL_SIZE:
-            return self.checksums[index]
-        try:
-            return pixel_checksum(reader.frames(row, FULL_SIZE))
-        except UnreadableImageError:  # so no task of format 1 holds it
-            return None
+        return pixel_checksum(reader.frames(row, FULL_SIZE))
 
 
 class _Chain(Sequence[ImageSource]):

@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,28 +34,24 @@ class Reader:
     pictures where the model is not known yet or wants random crops.
     """
 
-    def __init__(self, sources: Sequence[ImageSource], preprocessing: Preprocessing | None = None) -> None:
+    def __init__(self, sources: Sequence[ImageSource]) -> None:
         self.sources = sources
-        self.preprocessing = preprocessing  # of the model that is expected to read them
-        self.decoding = preprocessing.decoding() if preprocessing else USUAL
         self._cache = PixelCache()
         self._files: dict[int, _WatchedFile] = {}
+        self._checked: dict[Decoding, dict[int, Checked]] = defaultdict(dict)
 
-    def check(self, row: int) -> Checked:
-        source = plain_source(self.sources[row])
-        path = source if isinstance(source, str | os.PathLike) else None
-        stamp = None if path is None else _stamp(path)
-        frames = load_frames(source, decoding=self.decoding)
-        checked = Checked(pixel_checksum(frames), content_hash(source), frames.take_faint())
-        if path is not None:
-            if _stamp(path) != stamp:
-                raise UnreadableImageError(f"Cannot read {os.fspath(path)}: it is still being written.")
-            self._files[row] = _WatchedFile(path, stamp, checked.hash)
-        if self.preprocessing:
-            self._keep_the_smaller(row, frames, self.preprocessing)
-        else:
-            self._keep_picture(row, frames, self.decoding)
-        return checked
+    def check(self, row: int, preprocessing: Preprocessing | None) -> Checked:
+        """Decode the image for the model that will read it, or as most models would."""
+        decoding = decoding_for(preprocessing)
+        self._refuse_changed(row)
+        if row not in self._checked[decoding]:
+            frames, file_hash = self._decode_and_watch(row, decoding)
+            self._checked[decoding][row] = Checked(pixel_checksum(frames), file_hash, frames.take_faint())
+            if preprocessing:
+                self._keep_the_smaller(row, frames, preprocessing)
+            else:
+                self._keep_picture(row, frames, decoding)
+        return self._checked[decoding][row]
 
     def frames(self, row: int, decoding: Decoding, rng: random.Random | None = None) -> Frames:
         """The picture. With `rng`, a clip gives random frames, which are decoded each time."""
@@ -88,6 +85,18 @@ class Reader:
         if not _is_random(frames, rng):
             self._keep_picture(row, frames, detailed)
         return frames
+
+    def _decode_and_watch(self, row: int, decoding: Decoding) -> tuple[Frames, int]:
+        source = plain_source(self.sources[row])
+        if not isinstance(source, str | os.PathLike):
+            return load_frames(source, decoding=decoding), content_hash(source)
+        stamp = _stamp(source)
+        frames = load_frames(source, decoding=decoding)
+        file_hash = content_hash(source)
+        if _stamp(source) != stamp:
+            raise UnreadableImageError(f"Cannot read {os.fspath(source)}: it is still being written.")
+        self._files[row] = _WatchedFile(source, stamp, file_hash)
+        return frames, file_hash
 
     def _decode(self, row: int, decoding: Decoding, rng: random.Random | None) -> Frames:
         try:
@@ -138,6 +147,10 @@ class _WatchedFile:
         if stamp != self.stamp and (stamp is None or content_hash(self.path) != self.hash):
             raise UnreadableImageError(f"{os.fspath(self.path)} has changed since it was first read. Start again.")
         self.stamp = stamp
+
+
+def decoding_for(preprocessing: Preprocessing | None) -> Decoding:
+    return preprocessing.decoding() if preprocessing else USUAL
 
 
 def _stamp(path: str | os.PathLike[str]) -> Stamp | None:

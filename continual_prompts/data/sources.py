@@ -12,7 +12,7 @@ from .labelled import LabelledImages
 from .listing import TRAINING_SPLITS, Listing, list_images
 from .names import clean_name, in_natural_order, refuse_lookalikes
 from .preprocessing import Preprocessing
-from .reader import Checked, Reader
+from .reader import Checked, Reader, decoding_for
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def load_images(
 def images_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str] = TRAINING_SPLITS) -> LabelledImages:
     """`load_images`, for a model with this `preprocessing`."""
     if isinstance(data, LabelledImages):
-        return data
+        return data.checked_for(preprocessing)
     return check_images(list_images(data, splits), preprocessing=preprocessing)
 
 
@@ -83,8 +83,8 @@ def check_images(
     sources, raw_labels, order = listing[:3]
     cleaned = {label: clean_name(label) for label in dict.fromkeys(raw_labels)}
     refuse_lookalikes(cleaned.values())
-    reader = Reader(sources, preprocessing)
-    readable = _check_all(reader, skip_unreadable)
+    reader = Reader(sources)
+    readable = _check_all(reader, preprocessing, skip_unreadable)
     if not readable:
         raise ValueError("The data holds no labelled images that can be read.")
     warn_of_faint([checked.faint for checked in readable.values() if checked.faint])
@@ -94,15 +94,16 @@ def check_images(
     labels = [cleaned[raw_labels[row]] for row in rows]
     position = {cleaned[name]: index for index, name in enumerate(order) if name in cleaned}
     class_names = sorted(in_natural_order(labels), key=lambda name: position.get(name, 0))
-    return LabelledImages(sources, rows, labels, checksums, hashes, class_names, listing.name, reader)
+    decoding = decoding_for(preprocessing)
+    return LabelledImages(sources, rows, labels, checksums, hashes, class_names, listing.name, decoding, reader)
 
 
-def _check_all(reader: Reader, skip_unreadable: bool) -> dict[int, Checked]:
+def _check_all(reader: Reader, preprocessing: Preprocessing | None, skip_unreadable: bool) -> dict[int, Checked]:
     """By the row of each readable image."""
 
     def check(row: int) -> Checked | str:
         try:
-            return reader.check(row)
+            return reader.check(row, preprocessing)
         except UnreadableImageError as error:
             return str(error)  # without the traceback, which holds the image
 
