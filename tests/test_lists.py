@@ -34,7 +34,7 @@ EXPORTS = {
     "ids.jsonl": '{"image_id": "a b", "label": "owl"}\n{"image_id": 7, "label": "grey heron"}',
     "pandas.csv": ",filepaths,species\n0,a b.jpg,owl\n1,7.png,grey heron\n",
     "one-hot.csv": "filename, grey heron, owl, Unlabeled\na b.jpg, 0, 1, 0\n7.png, 1, 0, 0\n",
-    "one-hot-ids.csv": "image,owl,grey heron,other\na b,1.0,0.0,0.0\n7,0.0,1.0,0.0\n",
+    "one-hot-ids.csv": "image,owl,grey heron,other\na b,1.0,0.0,0.0\n7,,TRUE,0.0\n",
     "headerless.txt": "./a b.jpg owl\r\n\r\n7.png   grey heron\r\n",
     "headerless.csv": "a b.jpg;owl;\n7.png;grey heron;\n",
     "headerless.tsv": "a b.jpg\towl\n7.png\tgrey heron",
@@ -62,7 +62,7 @@ def test_an_export_is_read(name, root, caplog):
     with pytest.raises(UnreadableImageError, match=f"None of the images.*give {root} as image_folder"):
         list_images(apart)
     assert listed(root, apart, image_folder=root) == EXPECTED
-    assert not caplog.text
+    assert bool(caplog.text) == (name in ("ids.csv", "pandas.csv"))  # which name no label column
 
 
 @pytest.mark.parametrize("folder", ["", "upload", "upload/3"])
@@ -140,6 +140,7 @@ def test_a_column_of_one_class_beside_one_of_many(root, caplog):
     [
         ("a.csv", "file,owl,wren\n7.png,1,1\n", "line 2 has several labels"),
         ("a.csv", "file,owl,wren,Unlabeled\n7.png,0,0,1\n", "line 2 has no label"),
+        ("a.csv", "file,owl,wren\n7.png,0,1\n8.png,0,1\n9.png,l,0\n", "line 4 needs 0 or 1 for 'owl'"),
         ("a.csv", "file,species,blurred,dark\n7.png,owl,0,1\n", "which column.*--label-column"),
         ("a.csv", "file_name,text\n7.png,An owl at night\n", "which column.*--label-column"),
         ("a.csv", 'file,label,note\n7.png,owl,"dark\na b.jpg,wren,\n', "line 2 opens a quote"),
@@ -170,7 +171,7 @@ def test_a_split_column(column, root, caplog):
     assert not caplog.text
     listing = list_images(file)
     assert listing.layout.endswith("the column 'file' and labels in the column 'label', of the split 'train'")
-    assert listing.left_out == [f"2 row(s) of {file}: not in the split 'train'"]
+    assert listing.left_out == [f"1 row(s) of {file}: in the split {name!r}" for name in ("validation", "test")]
     assert listing.left_out[0] in caplog.text
     with pytest.raises(ValueError, match="The split 'test' has no labels"):
         list_images(file, EVALUATION_SPLITS)
@@ -178,7 +179,19 @@ def test_a_split_column(column, root, caplog):
         list_images(file, "extra")
 
 
-@pytest.mark.parametrize("cells", ["split test test", "split 0 1", "set train castle"])
+def test_a_mistyped_split_gets_a_warning(root, caplog):
+    file = write_list(root, "a.csv", "file,label,split\na b.jpg,owl,train\n7.png,owl,trian\n")
+    assert listed(root, file, "train") == EXPECTED[:1]
+    assert "in the split 'trian'" in caplog.text
+
+
+def test_an_accent_may_be_written_either_way(root):
+    write(root, "Mo\u0308we.png")
+    (image,) = list_images(write_list(root, "a.csv", "file,label\nM\u00f6we.png,gull\n")).sources
+    assert Path(image).is_file()
+
+
+@pytest.mark.parametrize("cells", ["split test test", "split 0 1", "set train castle", "set train train"])
 def test_a_column_that_divides_nothing(cells, root):
     text = "file,label,{}\na b.jpg,owl,{}\n7.png,grey heron,{}\n".format(*cells.split())
     assert listed(root, write_list(root, "a.csv", text)) == EXPECTED

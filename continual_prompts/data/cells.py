@@ -50,8 +50,15 @@ class Locator:
         elif ADDRESS.match(cell):
             return cell
         else:
-            path = self.folder / cell
+            path = self._in_any_form(cell)
         return str(path if is_image(path) or is_file(path) else self._with_extension(path))
+
+    def _in_any_form(self, cell: str) -> Path:
+        """macOS writes an accent apart from its letter, so a list and the files may differ in that."""
+        if cell.isascii():
+            return self.folder / cell
+        forms = (cell, unicodedata.normalize("NFC", cell), unicodedata.normalize("NFD", cell))
+        return next(filter(is_file, (self.folder / form for form in forms)), self.folder / cell)
 
     def _upload(self, upload: str) -> Path:
         """`upload/3/1a2b3c4d-heron.jpg`, in Label Studio's media folder, in a part of it, or among the originals."""

@@ -33,7 +33,7 @@ def open_json(path: Path, columns: Columns) -> ListTable:
         raise ValueError(f"{path} holds no labelled images.")
     header = list(dict.fromkeys(name for record in records for name in record))
     rows = [[record.get(name) for name in header] for record in records]
-    return ListTable(str(path), "a JSON list" if is_array else "a JSON Lines list", header, path.parent, rows, places)
+    return ListTable(str(path), f"the list {path.name}", header, path.parent, rows, places)
 
 
 def _lines(path: Path) -> Items:
@@ -43,14 +43,18 @@ def _lines(path: Path) -> Items:
             try:
                 yield where, json.loads(line)
             except json.JSONDecodeError as error:
-                raise ValueError(f"{where} is not JSON: {error.msg}. Each line must be one whole object.") from None
+                raise ValueError(
+                    f"{where} is not JSON: {error.msg}. Each line must be one whole object, unless the file's name "
+                    "ends in .json."
+                ) from None
 
 
 def _array(path: Path) -> Items:
     try:
         items = json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not JSON: {error}. If it has an object a line, end its name in .jsonl.") from None
+        advice = " If it has an object a line, end its name in .jsonl." if error.msg == "Extra data" else ""
+        raise ValueError(f"{path} is not JSON: {error}.{advice}") from None
     if isinstance(items, dict) and {"images", "annotations"} <= items.keys():
         raise ValueError(
             f"{path} is in COCO's format, which marks objects within images. Export the data for classification, "
@@ -73,7 +77,7 @@ def _flat_task(task: dict[str, Any], where: str) -> dict[str, Any]:
         for annotation in task["annotations"]:
             for result in () if annotation.get("was_cancelled") else annotation["result"]:
                 if result["type"] == "choices":
-                    answers.setdefault(result["from_name"], []).extend(result["value"]["choices"])
+                    answers.setdefault(str(result["from_name"]), []).extend(result["value"]["choices"])
         distinct = {question: list(dict.fromkeys(choices)) for question, choices in answers.items()}
     except (KeyError, TypeError, AttributeError):
         raise ValueError(f"{where} is not a task as Label Studio exports it. Export it again, as CSV.") from None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .cells import cell_text
 from .columns import Columns, plain
+from .one_hot import are_one_hot, one_hot_labels
 from .rows import Selection
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,6 @@ _SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!",
 _MISSING = ("NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NAN", "NULL", "null", "\\N", *_SPREADSHEET_ERRORS)
 _MINUS_ONE = ("-1", "-1.0")
 _DOUBTFUL = ("None", "?", "-", *_MINUS_ONE)  # which are classes as often as not
-_MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _ROW_NUMBERS = ("", "id", "index", "unnamed:0")
 _PROSE = ("text", "caption", "description", "prompt")
 _WRITTEN_LIST = re.compile(r"""\[?\{\s*".*|[\[(]\s*["'].*["']\s*,\s*["'].*""", re.DOTALL)  # by JSON or Python
@@ -33,13 +33,12 @@ def read_labels(selection: Selection, columns: Columns) -> Labels:
     rows = sorted([*selection.rows, *selection.repeats])
     others = _other_columns(selection)
     is_unnamed = columns.label is None and not columns.candidates("label", table.header, table.typed("label"))
-    if is_unnamed and _are_one_hot(selection, others):
-        names = _one_hot_labels(selection, others, rows)
-        return Labels(
-            _of_first_rows(selection, names), others, f"a column of 0 and 1 for each of {len(others)} classes"
-        )
+    if is_unnamed and are_one_hot(table, others, rows):
+        names = one_hot_labels(table, others, rows)
+        return Labels(_of_first_rows(selection, names), others, "a column of 0 and 1 for each class")
     if is_unnamed and table.is_list and len(others) == 1 and plain(others[0]) not in _PROSE:
         column = others[0]
+        logger.warning("Taking the labels of %s from %r, since no other column can hold them.", table.name, column)
     else:
         column = columns.pick("label", table.header, table.name, table.typed("label"))
     cells = table.cells(column)
@@ -105,32 +104,10 @@ def _check_each_is_one_class(texts: Mapping[int, str], place: Callable[[int], st
 
 
 def _other_columns(selection: Selection) -> list[str]:
-    taken = (selection.image_column, selection.split_column and selection.split_column.name)
-    return [name for name in selection.table.header if name not in taken and plain(name) not in _ROW_NUMBERS]
-
-
-def _are_one_hot(selection: Selection, columns: Sequence[str]) -> bool:
-    def holds_marks(column: str) -> bool:
-        cells = selection.table.cells(column)
-        return all(cell_text(cells[row]).casefold() in _MARKS for row in selection.rows)
-
-    return len(set(columns)) == len(columns) > 1 and all(map(holds_marks, columns))
-
-
-def _one_hot_labels(selection: Selection, columns: Sequence[str], rows: Sequence[int]) -> dict[int, str]:
-    table = selection.table
-    cells = {name: table.cells(name) for name in columns if name != "Unlabeled"}  # Roboflow's column for no class
-    names = {}
-    for row in rows:
-        marked = [name for name, column in cells.items() if _MARKS.get(cell_text(column[row]).casefold())]
-        if len(marked) != 1:
-            problem = f"several labels, {marked!r:.80}" if marked else "no label"
-            raise ValueError(
-                f"{table.place(row)} has {problem}, and an image has one class. Mark one class with 1, or take the "
-                "row out. If one column holds the labels, name it with label_column (--label-column)."
-            )
-        names[row] = marked[0]
-    return names
+    taken = [selection.image_column]
+    if selection.split_column:
+        taken.append(selection.split_column.name)
+    return [name for name in selection.table.scalar_columns() if name not in taken and plain(name) not in _ROW_NUMBERS]
 
 
 def _of_first_rows(selection: Selection, names: Mapping[int, str]) -> list[str]:
@@ -152,9 +129,8 @@ def _warn_of_better_columns(selection: Selection, column: str, others: Sequence[
     table = selection.table
     counts = {}
     for name in others:
-        if name not in table.typed("image"):
-            cells = table.cells(name)
-            counts[name] = len({_text(cells[row]) for row in selection.rows} - {""})
+        cells = table.cells(name)
+        counts[name] = len({_text(cells[row]) for row in selection.rows} - {""})
     varied = sorted((name for name in counts if counts[name] > 1), key=counts.__getitem__)
     if varied:
         logger.warning(

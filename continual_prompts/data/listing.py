@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -173,11 +174,20 @@ def _list_table(selection: Selection, columns: Columns, splits: Splits) -> Listi
         layout += f", of the split {selection.split!r}"
     else:
         _warn_of_unused_split(table.name, splits)
-    if other_rows := len(table) - len(selection.rows) - len(selection.repeats):
-        left_out.append(f"{other_rows} row(s) of {table.name}: not in the split {selection.split!r}")
-        if not isinstance(splits, str):
-            logger.warning("Ignoring %s. To read every row, give %r as split (--split).", left_out[-1], ALL_ROWS)
+    left_out += _other_splits(selection, splits)
     return Listing(selection.images, labels.names, labels.class_order, layout=layout, left_out=left_out)
+
+
+def _other_splits(selection: Selection, splits: Splits) -> list[str]:
+    """The rows that a split column leaves out. They get a warning unless the user plainly meant that."""
+    if selection.split_column is None or selection.table.split or not selection.split:
+        return []
+    counts = Counter(value for value in selection.split_column.values if value != selection.split)
+    lines = [f"{count} row(s) of {selection.table.name}: in the split {value!r}" for value, count in counts.items()]
+    may_be_mistyped = any(split_kind(value) in (None, split_kind(selection.split)) for value in counts)
+    if may_be_mistyped or (lines and not isinstance(splits, str)):
+        logger.warning("Ignoring %s. To read every row, give %r as split (--split).", "; ".join(lines[:5]), ALL_ROWS)
+    return lines
 
 
 def _warn_of_unused_split(data: str | Path, splits: Splits) -> None:

@@ -36,11 +36,13 @@ def open_csv(path: Path, columns: Columns) -> ListTable:
         return len(cells) > 1 and bool(columns.candidates("image", cells))
 
     if found := _below_header(path, text, names_both):
-        return _table(path, "a CSV list", columns, *found)
+        return _table(path, f"the list {path.name}", columns, *found)
     if lines := _without_header(path, text):
-        return _table(path, "a list without a header", columns, ["file", "label"], lines)
+        return _table(
+            path, f"the list {path.name}, read as if its header were file,label", columns, ["file", "label"], lines
+        )
     if found := _below_header(path, text, names_images):
-        return _table(path, "a CSV list", columns, *found)
+        return _table(path, f"the list {path.name}", columns, *found)
     first_line = text.strip().partition("\n")[0]
     raise ValueError(
         f"{path} needs a header with a file and a label column, such as 'file,label', and starts with "

@@ -18,7 +18,7 @@ class Table(ABC):
     """Named columns, with a row for each image."""
 
     name: str  # for messages
-    kind: str  # in words, such as "a CSV list"
+    kind: str  # in words, such as "a Hub data set"
     header: Sequence[str]
     folder: Path  # where its paths start
     split: str | None = None  # if the whole table is one split of several
@@ -36,6 +36,10 @@ class Table(ABC):
 
     def image_cells(self, column: str, rows: Sequence[int], locator: Locator) -> ImageCells:
         return ImageCells(self.cells(column), rows, locator, self.place)
+
+    def scalar_columns(self) -> Sequence[str]:
+        """Those that may be looked through, since they hold nothing that needs decoding."""
+        return self.header
 
     def typed(self, role: str) -> list[str]:
         """The columns whose data type suits the "image" or the "label"."""
@@ -107,12 +111,13 @@ def select(table: Table, columns: Columns, splits: Splits, image_folder: Path | 
 def find_split_column(table: Table, splits: Splits = ()) -> SplitColumn | None:
     """The column that is named like one, and whose values are splits."""
     found = []
-    for name in table.header:
+    for name in table.scalar_columns():
         if plain(name) in (*_SPLIT_COLUMNS, *_VAGUE_SPLIT_COLUMNS):
             column = SplitColumn(name, [usual_spelling(cell_text(cell)) for cell in table.cells(name)])
-            enough = any if plain(name) in _SPLIT_COLUMNS else all
+            kinds = [split_kind(split) for split in column.splits]
+            names_splits = any(kinds) if plain(name) in _SPLIT_COLUMNS else len(kinds) > 1 and all(kinds)
             is_asked_for = isinstance(splits, str) and usual_spelling(splits) in column.splits
-            if is_asked_for or (column.splits and enough(map(split_kind, column.splits))):
+            if is_asked_for or names_splits:
                 found.append(column)
     return min(found, key=lambda column: plain(column.name) not in _SPLIT_COLUMNS, default=None)
 

@@ -43,6 +43,11 @@ class DatasetTable(Table):
         holds_clips = isinstance(feature, datasets.Video) or column.casefold() in CLIP_COLUMNS
         return _DatasetImages(_Undecoded(self.dataset, column), rows, locator, self.place, holds_clips)
 
+    def scalar_columns(self) -> list[str]:
+        scalars = (datasets.Value, datasets.ClassLabel)
+        features = self.dataset.features.items()
+        return [name for name, feature in features if isinstance(feature, scalars) and "binary" not in feature.dtype]
+
     def typed(self, role: str) -> list[str]:
         types = _MEDIA if role == "image" else datasets.ClassLabel
         return [name for name, feature in self.dataset.features.items() if isinstance(feature, types)]
@@ -110,7 +115,7 @@ def open_saved(folder: Path, splits: Splits) -> Table:
 
 
 def open_parquet(file: Path) -> Table:
-    return DatasetTable(_from_parquet([file], file), str(file), "a Parquet file", file.parent)
+    return DatasetTable(_from_parquet([file], file), str(file), f"the Parquet file {file.name}", file.parent)
 
 
 def open_shards(folder: Path, shards: dict[str, list[Path]], splits: Splits) -> Table:

@@ -1,0 +1,60 @@
+"""Labels as a column of 0 and 1 for each class, as Roboflow and some contests write them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .cells import cell_text
+from .rows import Table
+
+_NO_CLASS = "Unlabeled"  # Roboflow's column for images without one
+_WAY_OUT = "If one column holds the labels, name it with label_column (--label-column)."
+
+
+def are_one_hot(table: Table, columns: Sequence[str], rows: Sequence[int]) -> bool:
+    """Whether `columns` are a class each. They are not if only some are, since another may hold the labels."""
+    if len(set(columns)) < len(columns):
+        return False
+    classes = [name for name in columns if _holds_marks(table.cells(name), rows)]
+    if 1 < len(classes) < len(columns):
+        others = [name for name in columns if name not in classes]
+        raise ValueError(
+            f"Cannot tell which column of {table.name} holds the labels. If {classes!r:.200} are the classes, "
+            f"delete {others!r:.200}. {_WAY_OUT}"
+        )
+    return len(classes) > 1
+
+
+def one_hot_labels(table: Table, columns: Sequence[str], rows: Sequence[int]) -> dict[int, str]:
+    """Each row's class. An empty cell counts as 0."""
+    cells = {name: table.cells(name) for name in columns if name != _NO_CLASS}
+    labels = {}
+    for row in rows:
+        marks = {name: _mark(column[row]) for name, column in cells.items()}
+        if odd := [name for name, mark in marks.items() if mark is None]:
+            raise ValueError(f"{table.place(row)} needs 0 or 1 for {odd[0]!r}, and has {cells[odd[0]][row]!r:.60}.")
+        marked = [name for name, mark in marks.items() if mark]
+        if len(marked) != 1:
+            problem = f"several labels, {marked!r:.80}" if marked else "no label"
+            raise ValueError(
+                f"{table.place(row)} has {problem}, and an image has one class. "
+                f"Mark one class with 1, or take the row out. {_WAY_OUT}"
+            )
+        labels[row] = marked[0]
+    return labels
+
+
+def _holds_marks(cells: Sequence[Any], rows: Sequence[int]) -> bool:
+    """Mostly, so that a mistyped cell gets named."""
+    marks = [_mark(cells[row]) for row in rows if cell_text(cells[row])]
+    return 2 * marks.count(None) < len(marks)
+
+
+def _mark(cell: Any) -> bool | None:
+    """None for anything but 0 and 1."""
+    text = cell_text(cell).casefold()
+    if text in ("", "false", "true"):
+        return text == "true"
+    try:
+        return {0.0: False, 1.0: True}.get(float(text))
+    except ValueError:
+        return None
