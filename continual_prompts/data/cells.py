@@ -117,7 +117,7 @@ class ImageCells(Sequence[ImageSource]):
             return self.fetch(self.locator.locate(file))
         if not isinstance(cell, dict | bytes | str | None):
             return cell  # a PIL image or an array
-        parts = cell if isinstance(cell, dict) else {"bytes": cell}
+        parts: dict[str, Any] = cell if isinstance(cell, dict) else {"bytes": cell}
         is_clip = self.holds_clips or names_a_clip((parts.get("path") or "").partition("::")[0])
         return EncodedImage(self.place(row).replace("Row", "row", 1), parts.get("bytes") or b"", is_clip)
 
@@ -160,7 +160,7 @@ def _download(address: str) -> str:
     from huggingface_hub import HfFileSystem, hf_hub_download
 
     try:
-        file = HfFileSystem().resolve_path(address)
+        file: Any = HfFileSystem().resolve_path(address)
         return hf_hub_download(file.repo_id, file.path_in_repo, repo_type=file.repo_type, revision=file.revision)
     except Exception as error:  # the kind depends on the HTTP client
         raise UnreadableImageError(f"Cannot read {address} from the Hub: {str(error).rstrip('.')}.") from error

@@ -20,6 +20,7 @@ _DOUBTFUL = ("None", "?", "-", *_MINUS_ONE)  # which are classes as often as not
 _ROW_NUMBERS = ("", "id", "index", "unnamed:0")
 _PROSE = ("text", "caption", "description", "prompt")
 _WRITTEN_LIST = re.compile(r"""\[?\{\s*".*|[\[(]\s*["'].*["']\s*,\s*["'].*""", re.DOTALL)  # by JSON or Python
+_LIKE_A_LIST = re.compile(r"\w\s*[|;]\s*\w|^\[.*,.*\]$")  # such as a|b and [1, 2]
 
 
 class Labels(NamedTuple):
@@ -84,9 +85,11 @@ def _are_signed(labels: Mapping[str, None]) -> bool:
 
 
 def _check_each_is_one_class(texts: Mapping[int, str], place: Callable[[int], str]) -> None:
-    first_rows = {text: row for row, text in reversed(texts.items())}
+    first_rows: dict[str, int] = {}
+    for row, text in texts.items():
+        first_rows.setdefault(text, row)
     doubts = []
-    for text, row in sorted(first_rows.items(), key=lambda item: item[1]):
+    for text, row in first_rows.items():
         listed = [part.strip() in first_rows for part in re.split(r"[|;,]", text)]
         if _WRITTEN_LIST.fullmatch(text) or (len(listed) > 1 and all(listed)):
             raise ValueError(
@@ -94,8 +97,9 @@ def _check_each_is_one_class(texts: Mapping[int, str], place: Callable[[int], st
                 "Keep one, or give the combination a name of its own."
             )
         words = re.split(r"[\s/+&]+", text)
-        joins_classes = (len(words) > 1 and all(word in first_rows for word in words)) or (listed[1:] and any(listed))
-        if joins_classes or re.search(r"\w\s*[|;]\s*\w|^\[.*,.*\]$", text):
+        joins_classes = len(words) > 1 and all(word in first_rows for word in words)
+        lists_a_class = len(listed) > 1 and any(listed)
+        if joins_classes or lists_a_class or _LIKE_A_LIST.search(text):
             doubts.append(f"{place(row)} has {text!r:.80}, which is read as one class, not as several labels.")
         elif text in _DOUBTFUL:
             doubts.append(f"{place(row)} has {text!r}, which is read as a class, not as a missing label.")

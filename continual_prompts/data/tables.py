@@ -133,7 +133,7 @@ def _table(data: Any, name: str, kind: str, folder: Path, splits: Splits) -> Tab
     if isinstance(data, datasets.Dataset):
         return DatasetTable(data, name, kind, folder)
     if len(data) == 1:  # the Hub calls a lone table "train", even if a column divides it further
-        whole = DatasetTable(*data.values(), name, kind, folder)
+        whole = DatasetTable(next(iter(data.values())), name, kind, folder)
         column = find_split_column(whole, splits)
         if column and len(column.splits) > 1:
             return whole
