@@ -21,7 +21,7 @@ from .data.preprocessing import Preprocessing
 from .methods.base import Batch, Learner, Method
 from .methods.predictor import same_task
 from .state import known_images
-from .state.model_state import ModelState
+from .state.model_state import ADAPTED, ModelState
 from .state.task import Task
 from .task_records import finished_task, name_for_task, recorded
 from .utils.processes import Processes
@@ -77,7 +77,8 @@ class ActiveTask(nn.Module):
         self.adaptation = adaptation
         self.training_data = _training_data(data, adaptation)
         self.outcome: Outcome | None = None
-        self._untrained = copy.deepcopy(self.learner.state_dict()) if self.trains else {}
+        may_be_dropped = self.trains and method.config.adapt_every_task
+        self._untrained = copy.deepcopy(self.learner.state_dict()) if may_be_dropped else {}
 
     @classmethod
     def begin(
@@ -95,7 +96,7 @@ class ActiveTask(nn.Module):
         before.training.get()  # a damaged file must stop us now, and not after training
         is_new = torch.tensor(known_images.new_among(images, before))
         name = name_for_task(before.task_names, name)
-        task = Task.following(before.tasks, name, images.class_names, int(is_new.sum()))
+        task = Task.following(before.entries, name, images.class_names, int(is_new.sum()))
         method.check_task(task)
 
         device = method.backbone.device
@@ -206,7 +207,8 @@ class ActiveTask(nn.Module):
         """The state with a `share` of what was trained, or None if that does not help."""
         trial = self.method.with_state(self.method.written_state(), self.task)  # which `end_task` may write to
         tensors = trial.damped(trial.end_task(self.task, data, self.learner), share)
-        state = self._with_task(trial, tensors | scaled_lora(self._trained_lora(), share), data)
+        tensors |= scaled_lora(self._trained_lora(), share) | {ADAPTED: torch.tensor(True)}
+        state = self._with_task(trial, tensors, data)
         moved = _encode(trial.with_state(state), data, self.task.index)
         if not helps(data.queries, moved, data.labels):
             return None
@@ -231,6 +233,8 @@ class ActiveTask(nn.Module):
     def _with_task(self, method: Method[Any], tensors: Tensors, data: TaskData) -> ModelState:
         """`method`'s state with the task and its `tensors` in it, of which the classifier knows nothing yet."""
         finished = finished_task(self.task, tensors, data.images, data.is_new)
+        # GPUs need not agree to the last bit, and the processes must go on with one model.
+        finished = replace(finished, tensors=data.processes.gather(finished.tensors)[0])
         return method.written_state().after(self.before, finished)
 
     def _final_data(self, images: LabelledImages, *, is_stale: bool) -> TaskData:
@@ -284,7 +288,7 @@ def _queries(method: Method[Any], images: TaskImages) -> Tensor:
 def _choose_queries(method: Method[Any], task: Task, images: TaskImages, is_new: Tensor) -> tuple[ModelState, Tensor]:
     """The task's queries, and the state to learn from. The second task settles how queries are made."""
     state = method.state
-    if state.classifier is None or state.classifier.second is None or task.index != 1:
+    if not (task.index == 1 and state.classifier and state.classifier.second and state.classifier.query_task is None):
         return state, _queries(method, images)
     plain = TaskFeatures(_encode(method, images, None), images.labels, task.class_ids)
     prompted = plain._replace(features=_encode(method, images, 0))

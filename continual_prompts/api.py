@@ -1,8 +1,12 @@
 """The public names. Import them from `continual_prompts`."""
 
-from .backbones import Prefix, PromptTokens
+from .backbones.backbone import Backbone
+from .backbones.prompts import Prefix, PromptTokens
+from .data.images import UnreadableImageError
+from .data.passes import TaskData
 from .data.sources import load_images
-from .methods.base import Learner, Method
+from .mending import MendingReport
+from .methods.base import Batch, Learner, Method
 from .methods.baselines import (
     AttriCLIPConfig,
     CodaPromptConfig,
@@ -23,13 +27,19 @@ from .methods.rainbow import RainbowPromptConfig
 from .methods.registry import register_method
 from .model import AutoContinualModel, ContinualModel, get_continual_model
 from .serving.onnx_export import export_onnx
+from .state.task import Task
 from .training.config import TrainingConfig
-from .training.trainer import ContinualTrainer
+from .training.evaluation_report import EvaluationReport
+from .training.thresholds import CalibrationReport
+from .training.trainer import ContinualTrainer, TaskReport
 
 __all__ = [
     "AttriCLIPConfig",
     "AutoContinualModel",
+    "Backbone",
+    "Batch",
     "CPromptConfig",
+    "CalibrationReport",
     "CoOpConfig",
     "CodaPromptConfig",
     "ContinualModel",
@@ -37,9 +47,11 @@ __all__ = [
     "ConvPromptConfig",
     "DualPromptConfig",
     "DualPromptPGPConfig",
+    "EvaluationReport",
     "HiDePromptConfig",
     "L2PConfig",
     "Learner",
+    "MendingReport",
     "Method",
     "MethodConfig",
     "Prefix",
@@ -49,7 +61,11 @@ __all__ = [
     "RanPACConfig",
     "Recipe",
     "SimpleCILConfig",
+    "Task",
+    "TaskData",
+    "TaskReport",
     "TrainingConfig",
+    "UnreadableImageError",
     "ZeroShotCLIPConfig",
     "export_onnx",
     "get_continual_model",

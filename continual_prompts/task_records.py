@@ -12,7 +12,8 @@ from .data.labelled import LabelledImages
 from .data.names import clean_name, refuse_lookalikes, refuse_respellings
 from .methods.base import Method
 from .state import known_images
-from .state.model_state import BY_NAME, FinishedTask, ModelState
+from .state.kinds import today
+from .state.model_state import BY_NAME, DATA_DIGEST, FinishedTask, ModelState
 from .state.task import Task
 from .storage.files import serialise
 from .utils.lazy import Lazy
@@ -34,21 +35,22 @@ def name_for_task(taken: list[str], name: str | None) -> str:
 def finished_task(task: Task, tensors: Tensors, images: LabelledImages, is_new: Tensor) -> FinishedTask:
     # Copies, which the caller's optimiser cannot reach. The digest lets a save tell diverged models apart.
     tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-    tensors["data_digest"] = torch.tensor(list(bytes.fromhex(images.digest)), dtype=torch.uint8)
+    tensors[DATA_DIGEST] = torch.tensor(list(bytes.fromhex(images.digest)), dtype=torch.uint8)
     new_images = images.where(is_new.tolist())
     known = known_images.record(new_images, task.class_names)
-    return FinishedTask(replace(task, images=len(new_images)), tensors, Lazy.of(known))
+    return FinishedTask(replace(task, images=len(new_images), date=today()), tensors, Lazy.of(known))
 
 
 def recorded(state: ModelState) -> ModelState:
     """With its last task in its history."""
     last = state.finished[-1]
-    return state.recording("learn", repr((last.task.name, last.task.class_names)).encode() + serialise(last.tensors))
+    details = repr((last.task.name, last.task.class_names)).encode() + serialise(last.tensors)
+    return state.recording("learn", details, keeps_scores=not last.task.class_names)
 
 
 def with_empty_task(state: ModelState, name: str, images: LabelledImages) -> ModelState:
     """`state` after a task of nothing but known `images`, which teaches nothing but can be undone like any other."""
-    task = Task.following(state.tasks, name, class_names=[], images=0)
+    task = Task.following(state.entries, name, class_names=[], images=0)
     return recorded(state.after(state, finished_task(task, {}, images, torch.zeros(len(images), dtype=torch.bool))))
 
 
@@ -59,7 +61,7 @@ def with_named_classes(method: Method[Any], names: Iterable[str], task_name: str
     class_names = _class_names(names)
     refuse_lookalikes([*before.class_names, *class_names])
     refuse_respellings(set(class_names).difference(before.class_names), [*before.class_names, *class_names])
-    task = Task.following(before.tasks, name_for_task(before.task_names, task_name), class_names, images=0)
+    task = Task.following(before.entries, name_for_task(before.task_names, task_name), class_names, images=0)
     with torch.autocast(method.backbone.device.type, enabled=False):
         tensors = method.name_classes(task) | {BY_NAME: torch.tensor(True)}
     if method.config.classifier == "statistics" or method.config.lora_rank:

@@ -259,8 +259,9 @@ def test_evaluation_does_not_reuse_features_that_have_moved(always_helps):
     trainer = trainer_for(model, lora_learning_rate=0.05)
     for names in TASKS:
         trainer.train_task(tiny.dataset(names, IMAGES))
-        cached = model.predictor.with_cache(trainer._cache(model.state))
-        assert_close(cached.classify(model.preprocess(tiny.probe_images()))["logits"], probe(model))
+        mixtures = [(image, "ant") for image in tiny.probe_images()]
+        scores = [[error.score for error in one.evaluate(mixtures).errors] for one in (trainer, trainer_for(model))]
+        assert scores[0] and scores[0] == pytest.approx(scores[1], abs=1e-5)
 
 
 def test_a_resumed_later_task_ends_like_an_uninterrupted_one(always_helps, tmp_path, monkeypatch):

@@ -52,7 +52,8 @@ def test_learn_more_then_predict_evaluate_and_describe(method, run, tmp_path):
     expected = AutoContinualModel.from_pretrained("model").predict([results[0]["file"]])[0][0]
     assert results[0]["predictions"][0] == pytest.approx(expected, abs=1e-4)
     size = next(tmp_path.glob("model/tasks/001-*")).stat().st_size
-    assert run("info model").out.splitlines()[-1].split() == ["autumn", "12", str(size), "dog,", "eel"]
+    assert run("info model").out.splitlines()[-1].split()[::6] == ["autumn", "eel"]
+    assert run("info model --format csv").out.splitlines()[-1].startswith(f'autumn,12,{size},"dog, eel",20')
 
 
 @pytest.mark.parametrize(

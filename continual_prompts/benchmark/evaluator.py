@@ -1,5 +1,7 @@
 """What a model scores on a scenario's test images, after one of its tasks."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from ..methods.cache import FeatureCache
 from ..methods.visual_prompts import SelectingMethod
 from ..model import ContinualModel
 from ..reports.results import Evaluation
-from ..training.evaluation import classify_rows
+from ..training.verdicts import Verdicts, through_cache, verdicts
 from ..utils.metrics import auroc, calibration_error
 from ..utils.processes import Processes
 from .scenario import Scenario
@@ -28,7 +30,8 @@ class Evaluator:
     """Asks about the test images of all classes taught so far. No answer is given the image's task."""
 
     def __init__(self, model: ContinualModel, scenario: Scenario, processes: Processes, cache: FeatureCache) -> None:
-        self.predictor = model.predictor.with_cache(cache)
+        self.predictor = model.predictor
+        self.cache = cache
         self.model = model
         self.scenario = scenario
         self.task_count = len(model.task_names)
@@ -38,12 +41,10 @@ class Evaluator:
         self.rows = (labels >= 0).nonzero().flatten()
         self.labels = labels[self.rows]
         self.tasks = scenario.test_tasks[self.rows]
-        self.partial_logits = self._logits(self.rows)
-        self.logits = self.partial_logits.pop("logits")
-        self.scores, self.answers = self.logits.softmax(dim=1).max(dim=1)
+        self.answers, self.scores, self.distances, self.partial_answers = self._verdicts(self.rows)
         self.right = self.answers == self.labels
         self.selector = selector_of(self.predictor.method)
-        self.affinity = self.data.encode(self.selector.affinity, self.rows.tolist()) if self.selector else None
+        self.affinity = self._ask(self.rows, _affinity) if self.selector else None
 
     def evaluate(self) -> Evaluation:
         picked = self._picked_tasks()
@@ -55,7 +56,7 @@ class Evaluator:
             accuracy=_mean(self.right),
             per_task=[_mean(self.right[own]) for own in of_task],
             per_class_mean=_mean(per_class),
-            per_classifier={name: self._accuracy(logits) for name, logits in self.partial_logits.items()},
+            per_classifier={name: _mean(answers == self.labels) for name, answers in self.partial_answers.items()},
             per_dataset=self._per_dataset(),
             calibration_error=calibration_error(self.scores, self.right),
             right_task=_mean(picked_right[in_a_task]),
@@ -63,26 +64,25 @@ class Evaluator:
         )
 
     def unknown_auroc(self) -> float | None:
-        """How well the top score tells these images from those of the classes that are still to come."""
+        """How well the score and the distance tell these images from those of the classes that are still to come."""
         unknown = (self.data.labels < 0).nonzero().flatten()
         if not len(unknown):
             return None
-        logits = self._logits(unknown)["logits"]
-        unknown_scores = logits.softmax(dim=1).amax(dim=1)
-        return auroc(self.scores, unknown_scores)
+        others = self._verdicts(unknown)
+        return auroc(_sureness(self.scores, self.distances), _sureness(others.scores, others.distances))
 
     def accuracy_with_batch_voting(self) -> float:
         """As in L2P's code: a batch of one task's images shares the prompt that suits it best, which leaks."""
         assert self.selector is not None and self.affinity is not None
-        logits = torch.empty_like(self.logits)
+        answers = torch.empty_like(self.answers)
         for task in self.tasks.unique():
             own = (self.tasks == task).nonzero().flatten()
             generator = torch.Generator().manual_seed(0)
             mixed = own[torch.randperm(len(own), generator=generator)]
             for batch in mixed.split(VOTING_BATCH_SIZE):
                 vote = self.selector.vote(self.affinity[batch])
-                logits[batch] = self._logits_by(self.selector, vote, batch)
-        return self._accuracy(logits)
+                answers[batch] = self._ask(self.rows[batch], partial(_answers_by, vote))
+        return _mean(answers == self.labels)
 
     def _picked_tasks(self) -> Tensor:
         """The task whose prompt was selected, or else the last one that taught the answer."""
@@ -97,23 +97,32 @@ class Evaluator:
             if all(name in self.ids for name in names):
                 ids = torch.tensor([self.ids[name] for name in names])
                 own = torch.isin(self.labels, ids)
-                own_logits = self.logits[own][:, ids]
-                answers = ids[own_logits.argmax(dim=1)]
+                answers = self._verdicts(self.rows[own], ids).answers if len(ids) < len(self.ids) else self.answers
                 accuracies[dataset] = _mean(answers == self.labels[own])
         return accuracies
 
-    def _logits(self, rows: Tensor) -> dict[str, Tensor]:
-        return classify_rows(self.predictor, self.data, rows.tolist(), lambda logits: logits)
+    def _verdicts(self, rows: Tensor, candidates: Tensor | None = None) -> Verdicts:
+        return verdicts(self.predictor, self.cache, self.data, rows.tolist(), candidates)
 
-    def _logits_by(self, method: SelectingMethod[Any], vote: Tensor, batch: Tensor) -> Tensor:
-        def classify(pixel_values: Tensor) -> Tensor:
-            votes = vote.to(pixel_values.device).expand(len(pixel_values), -1)
-            return method.classify_by(pixel_values, votes)
+    def _ask(self, rows: Tensor, ask: Callable[[Any, Tensor], Tensor]) -> Tensor:
+        """What `ask` makes of the selecting method and each batch."""
+        return through_cache(
+            self.predictor, self.cache, self.data, rows.tolist(), lambda cached, batch: ask(cached.method, batch)
+        )
 
-        return self.data.encode(classify, self.rows[batch].tolist())
 
-    def _accuracy(self, logits: Tensor) -> float:
-        return _mean(logits.argmax(dim=1) == self.labels)
+def _affinity(method: SelectingMethod[Any], pixel_values: Tensor) -> Tensor:
+    return method.affinity(pixel_values)
+
+
+def _answers_by(vote: Tensor, method: SelectingMethod[Any], pixel_values: Tensor) -> Tensor:
+    votes = vote.to(pixel_values.device).expand(len(pixel_values), -1)
+    return method.classify_by(pixel_values, votes).argmax(dim=1)
+
+
+def _sureness(scores: Tensor, distances: Tensor) -> Tensor:
+    """One number for the two things that a calibrated model judges by."""
+    return scores - distances
 
 
 def _mean(values: Tensor) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
 from .drift import Drift
+from .moments import Moments
 
 
 class TaskFeatures(NamedTuple):
@@ -50,12 +51,20 @@ class Classifier(ABC):
         """[images, classes]. The highest is the answer."""
 
     @abstractmethod
+    def distances(self, features: Tensor) -> Tensor:
+        """[images]: how far each lies from all the classes, which a softmax among them cannot tell."""
+
+    @abstractmethod
     def logits(self, scores: Tensor, scale: float) -> Tensor:
         """The logits for `scores`. A larger `scale` makes their softmax surer."""
 
     @abstractmethod
     def counts(self) -> Tensor:
         """The number of images of each class."""
+
+    def moments(self) -> Moments | None:
+        """Of all that it has learned, in today's features, if it keeps them."""
+        return None
 
     def own_scores(self) -> Tensor:
         """For each class, how far its own mean scores above the average. Ones, if the scores' size does not drift."""

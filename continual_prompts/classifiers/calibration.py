@@ -75,8 +75,10 @@ def fitted_scale(evidence: Tensor, classifier: Classifier) -> float:
     return float(np.float32(np.clip(classifier.usual_scale, lowest, highest)))  # as it is saved
 
 
-def by_class(evidence: Tensor, classifier: Classifier) -> Tensor:
+def by_class(evidence: Tensor | None, classifier: Classifier) -> Tensor:
     """Format 1 kept one row of the weight, the right answers and the confidence. Each class gets an equal share."""
+    if evidence is None:  # it was saved only to predict
+        return no_evidence()
     if evidence.ndim == 2:
         return evidence
     own_scores = classifier.own_scores()

@@ -46,7 +46,7 @@ class ClassSums:
         """
         classes = int(destinations.max()) + 1
         retired_sums = self.sums[destinations < 0]
-        retired_counts = self.counts[destinations < 0]
+        retired_counts = self.counts[destinations < 0].clamp(min=1)
         return replace(
             self,
             counts=sum_by_class(self.counts, destinations, classes),

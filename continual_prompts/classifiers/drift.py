@@ -27,6 +27,10 @@ class Drift(NamedTuple):
         shift = after.mean(dim=0) - before.mean(dim=0) @ matrix
         return cls(matrix.float().contiguous(), shift.float())
 
+    def inverse(self) -> Self:
+        matrix = torch.linalg.inv(self.matrix.double()).float().contiguous()
+        return type(self)(matrix, -self.shift @ matrix)
+
     def then(self, later: "Drift") -> Self:
         """This drift, followed by a `later` one."""
         return type(self)(self.matrix @ later.matrix, self.shift @ later.matrix + later.shift)

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..utils.lazy import Lazy
-from ..utils.tensors import Tensors, from_group, into_group
+from ..utils.tensors import into_group
 from .base import Classifier, ClassifierTensors, TaskFeatures
-from .drift import Drift
 from .moments import Moments, pooled_scatter
+from .terms import Term, in_newest_features
 
 LEAST_SHRINKAGE = 0.15  # of the pooled covariance towards its mean variance; fewer images get more
 OWN_COVARIANCE = 0.1  # the weight of a class's own directions, beside the pooled covariance
@@ -23,6 +23,12 @@ SPACING_CLASSES = 256  # are sampled to measure the spacing, so that solving sta
 FOLDS = 5
 OWN_DISTANCE = 0.6  # about an image's squared distance to its own class, for each dimension, after the shrinkage
 UNREACHABLE = 1e20  # the squared distance to a class that has no images yet
+
+
+class Whitening(NamedTuple):
+    matrix: Tensor  # [size, size]: makes the shrunk, pooled covariance the identity
+    spread: float  # an image's mean squared residual after it
+    image_weight: float  # of one residual's outer product, in that covariance
 
 
 class Gaussians(NamedTuple):
@@ -44,7 +50,7 @@ class Gaussians(NamedTuple):
 
     @classmethod
     def solve(cls, moments: Moments) -> Self:
-        whitening, spread = _whitening([moments])
+        whitening, spread, _ = whitening_of([moments])
         counts = moments.counts.clamp(min=1)
         has_images = moments.counts > 0
         centre = moments.means.sum(dim=0) / has_images.sum().clamp(min=1)
@@ -75,33 +81,22 @@ class Gaussians(NamedTuple):
 
     def scores(self, features: Tensor) -> Tensor:
         """Minus each squared distance, in units of the spacing, and shrunk for an image that is far from all."""
-        whitened = (F.normalize(features, dim=-1) - self.centre) @ self.whitening
-        along = whitened @ self.directions.flatten(0, 1).T - self.offsets.flatten()
-        forgiven = along.square().unflatten(1, self.offsets.shape).sum(dim=2)
-        closeness = 2 * whitened @ self.means.T - self.biases + forgiven  # without the |z|² that all classes share
-        nearest = whitened.square().sum(dim=1, keepdim=True) - closeness.amax(dim=1, keepdim=True)
+        closeness, nearest = self._closeness(features)
         remoteness = (nearest / len(self.centre)).clamp(min=1)  # a Gaussian's own points lie about `size` away
         return closeness / (self.spacing * remoteness)
 
+    def distances(self, features: Tensor) -> Tensor:
+        """[images]: the squared distance to the nearest class, for each dimension."""
+        _, nearest = self._closeness(features)
+        return nearest.squeeze(1) / len(self.centre)
 
-class Term(NamedTuple):
-    """One task's part of the classifier."""
-
-    moments: Lazy[Moments]  # with a row for each of the task's classes, in the features as the task left them
-    drift: Lazy[Drift | None]  # from the features before the task to those after it
-    class_ids: Tensor
-
-    @classmethod
-    def restored(cls, saved: Lazy[Tensors], name: str, class_ids: Tensor) -> Self:
-        def drift(tensors: Tensors) -> Drift | None:
-            parts = from_group("drift", tensors)
-            return Drift(**parts) if parts else None
-
-        return cls(saved.map(lambda tensors: Moments(**from_group(name, tensors))), saved.map(drift), class_ids)
-
-    def tensors(self, name: str) -> Tensors:
-        drift = self.drift.get()
-        return into_group(name, self.moments.get().tensors()) | into_group("drift", drift._asdict() if drift else {})
+    def _closeness(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Minus the squared distances, less the |z|² that all classes share; and [images, 1], the least whole one."""
+        whitened = (F.normalize(features, dim=-1) - self.centre) @ self.whitening
+        along = whitened @ self.directions.flatten(0, 1).T - self.offsets.flatten()
+        forgiven = along.square().unflatten(1, self.offsets.shape).sum(dim=2)
+        closeness = 2 * whitened @ self.means.T - self.biases + forgiven
+        return closeness, whitened.square().sum(dim=1, keepdim=True) - closeness.amax(dim=1, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -126,6 +121,9 @@ class GaussianClassifier(Classifier):
     def scores(self, features: Tensor) -> Tensor:
         return self.gaussians.scores(features)
 
+    def distances(self, features: Tensor) -> Tensor:
+        return self.gaussians.distances(features)
+
     def logits(self, scores: Tensor, scale: float) -> Tensor:
         lags = scores.amax(dim=1, keepdim=True) - scores
         logits = -TAIL * torch.log1p(scale * lags / TAIL)
@@ -137,7 +135,7 @@ class GaussianClassifier(Classifier):
         return self.solution.counts if self.solution else torch.empty(0)
 
     def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
-        earlier = _in_newest_features(self.terms, task.drift)
+        earlier = in_newest_features(self.terms, task.drift)
         learned = self._with_task(earlier, task)
         scores = torch.empty(len(held_out), len(learned.counts()))
         by_class = task.labels[held_out].argsort(stable=True)  # so that no fold takes all of a class's images
@@ -159,7 +157,14 @@ class GaussianClassifier(Classifier):
         for moments, drift, class_ids in self.terms:
             class_ids = F.pad(destinations, (1, 0), value=-1)[1 + class_ids]  # what was retired stays so
             terms.append(Term(Lazy.of(moments.get().without(class_ids < 0)), drift, class_ids))
-        return replace(self, terms=tuple(terms), solution=Gaussians.solve(Moments.sum(_in_newest_features(terms))))
+        return self.of_terms(terms)
+
+    def of_terms(self, terms: Sequence[Term]) -> Self:
+        """The classifier that is solved from these `terms`, in place of its own."""
+        return replace(self, terms=tuple(terms), solution=Gaussians.solve(Moments.sum(in_newest_features(terms))))
+
+    def moments(self) -> Moments | None:
+        return Moments.sum(in_newest_features(self.terms)) if self.terms else None
 
     def ready(self, device: torch.device) -> Self:
         return replace(self, solution=self.solution and Gaussians(*(part.to(device) for part in self.solution)))
@@ -179,26 +184,14 @@ class GaussianClassifier(Classifier):
         own_labels = places[torch.searchsorted(ids, task.labels)]
         moments = Moments.of(F.normalize(task.features), own_labels, len(ids))
         # The main directions are chosen in the whitening that all tasks so far give.
-        whitening, _ = _whitening([*(moments for moments, _ in earlier), moments])
+        whitening = whitening_of([*(moments for moments, _ in earlier), moments]).matrix
         moments = moments.reduced(whitening)
-        term = Term(Lazy.of(moments), Lazy.of(task.drift), task.class_ids)
+        term = Term.of(moments, task.class_ids, task.drift)
         solution = Gaussians.solve(Moments.sum([*earlier, (moments, task.class_ids)]))
         return replace(self, terms=(*self.terms, term), solution=solution)
 
 
-def _in_newest_features(terms: Sequence[Term], drift: Drift | None = None) -> list[tuple[Moments, Tensor]]:
-    """Each term's moments and class ids, after the drifts of all later terms and then a last `drift`."""
-    moved = []
-    for term in reversed(terms):
-        moments = term.moments.get()
-        moved.append((moments.moved(drift) if drift else moments, term.class_ids))
-        if own_drift := term.drift.get():
-            drift = own_drift.then(drift) if drift else own_drift
-    return moved[::-1]
-
-
-def _whitening(terms: Sequence[Moments]) -> tuple[Tensor, float]:
-    """The map that makes the shrunk, pooled covariance the identity, and an image's mean squared residual after it."""
+def whitening_of(terms: Sequence[Moments]) -> Whitening:
     scatter, freedom = pooled_scatter(terms)
     size = len(scatter)
     covariance = scatter / max(1, freedom)
@@ -209,9 +202,9 @@ def _whitening(terms: Sequence[Moments]) -> tuple[Tensor, float]:
     shrinkage = LEAST_SHRINKAGE + (1 - LEAST_SHRINKAGE) * size / (size + 2 * freedom)
     identity = torch.eye(size, dtype=torch.float64)
     factor = torch.linalg.cholesky((1 - shrinkage) * covariance + shrinkage * variance * identity)
-    whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T
-    spread = (covariance @ whitening * whitening).sum()
-    return whitening.float().contiguous(), float(spread)
+    matrix = torch.linalg.solve_triangular(factor, identity, upper=False).T
+    spread = (covariance @ matrix * matrix).sum()
+    return Whitening(matrix.float().contiguous(), float(spread), (1 - shrinkage) / max(1, freedom))
 
 
 def _spacing(means: Tensor) -> Tensor:

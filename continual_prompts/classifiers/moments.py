@@ -41,7 +41,7 @@ class Moments(NamedTuple):
         counts = counts[present]
         class_ids = torch.cat([ids for _, ids in terms])[present]
         means = torch.cat([moments.means for moments, _ in terms])[present]
-        classes = max(int(ids.max()) for _, ids in terms) + 1
+        classes = int(torch.cat([ids for _, ids in terms]).max()) + 1
         total_means = _weighted_means(means, counts, class_ids, classes)
 
         # Where a class has several means, their spread belongs to its scatter.
@@ -60,6 +60,39 @@ class Moments(NamedTuple):
 
     def tensors(self) -> Tensors:
         return self._asdict()
+
+    def plus(self, features: Tensor, labels: Tensor, whitening: Tensor) -> Self:
+        """With further images, whose `labels` may go on to further classes."""
+        classes = max(len(self.counts), int(labels.max()) + 1)
+        own = (self, torch.arange(len(self.counts)))
+        total = self.sum([own, (self.of(features, labels, classes), torch.arange(classes))])
+        scatter, freedom = pooled_scatter([total])
+        return total._replace(scatter=_packed(scatter, freedom)).reduced(whitening)
+
+    def less(self, features: Tensor, labels: Tensor, whitening: Tensor) -> Self:
+        """Without some of its images. All is exact but the directions, of which only the main ones were kept."""
+        gone = self.of(features, labels, len(self.counts))
+        counts = self.counts - gone.counts
+        sums = self.counts.unsqueeze(1) * self.means.double() - gone.counts.unsqueeze(1) * gone.means.double()
+        means = (sums / counts.clamp(min=1).unsqueeze(1)).float() * (counts > 0).unsqueeze(1)
+
+        # The scatter loses the images' own, and that between their mean and the mean of those that stay.
+        split = ((counts > 0) & (gone.counts > 0)).nonzero().flatten()
+        weights = (counts * gone.counts / self.counts)[split].sqrt()
+        lost_rows = torch.cat([gone.directions, weights.unsqueeze(1) * (means - gone.means)[split]])
+        lost_owners = torch.cat([gone.owners, split])
+        scatter, freedom = pooled_scatter([self])
+        freedom -= int(gone.freedom) + len(split)
+
+        is_untouched = gone.counts[self.owners] == 0
+        directions = [self.directions[is_untouched]]
+        owners = [self.owners[is_untouched]]
+        for label in split:
+            rows = _difference(self.directions[self.owners == label], lost_rows[lost_owners == label], whitening)
+            directions.append(rows[: counts[label] - 1])
+            owners.append(label.repeat(len(directions[-1])))
+        scatter = _packed(scatter - _outer_products(lost_rows), freedom)
+        return type(self)(counts, means, torch.cat(directions), torch.cat(owners), scatter, torch.tensor(freedom))
 
     def main_directions(self, whitening: Tensor) -> Tensor:
         """[classes, at most `DIRECTIONS`, size], padded with zeros. After `whitening` they are orthogonal."""
@@ -137,10 +170,22 @@ def _outer_products(rows: Tensor) -> Tensor:
     return total
 
 
+def _difference(rows: Tensor, lost_rows: Tensor, whitening: Tensor) -> Tensor:
+    """The main directions, largest first, of what is positive in the scatter of `rows` less that of `lost_rows`."""
+    all_rows = torch.cat([rows, lost_rows])
+    signs = torch.cat([torch.ones(len(rows)), -torch.ones(len(lost_rows))])
+    basis, coordinates = torch.linalg.qr((all_rows @ whitening).T)
+    values, vectors = torch.linalg.eigh(coordinates * signs @ coordinates.T)
+    whitened = (basis @ vectors * values.clamp(min=0).sqrt()).T.flip(0)[: len(rows)]
+    return torch.linalg.solve_triangular(whitening, whitened, upper=True, left=False)
+
+
 def _packed(scatter: Tensor, rank: int) -> Tensor:
     """In float32, as the smaller of a triangle and factors. The factors are eigenvectors, and no image's residual."""
     if 2 * rank > len(scatter):
         return to_triangle(scatter).float()
+    if rank == 0:
+        return torch.empty(0, len(scatter))
     values, vectors = torch.linalg.eigh(scatter)
     factors = (vectors * values.clamp(min=0).sqrt()).T
     return factors[len(factors) - rank :].float().contiguous()

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..utils.tensors import best_by_owner
 from .gaussian import Gaussians
 
 NAME_WEIGHT = 2.0  # against a class's images, if it has one image and the names always fit
@@ -40,14 +41,16 @@ class Names(NamedTuple):
         # Names count for more where they fit the images that were taught, and for less as the images grow.
         fit = (called * (owners == taught_ids.unsqueeze(1))).sum(dim=1).mean()
         weight = NAME_WEIGHT * fit**2 * gaussians.counts[taught_ids].rsqrt().mean()
-        return cls(gaussians, texts, owners, taught_ids, called @ texts, float(weight))
+        aliases = called @ texts
+        is_nameless = ~torch.isin(taught_ids, owners)  # a class of examples alone has no text, so its alias serves
+        texts = torch.cat([texts, aliases[is_nameless]])
+        owners = torch.cat([owners, taught_ids[is_nameless]])
+        return cls(gaussians, texts, owners, taught_ids, aliases, float(weight))
 
     def logits(self, features: Tensor, by_images: Tensor) -> Tensor:
         """[images, classes], from the Gaussian classifier's logits `by_images`."""
         features = F.normalize(features)
-        by_texts = features @ self.texts.T
-        lowest = torch.full_like(by_images, -torch.inf)
-        by_names = lowest.scatter_reduce(1, self.owners.expand_as(by_texts), by_texts, "amax")
+        by_names = best_by_owner(features @ self.texts.T, self.owners, by_images.shape[1])
         ids = self.taught_ids
         if len(ids) == 0:
             return by_names.log_softmax(dim=1)

@@ -66,6 +66,9 @@ class RidgeClassifier(Classifier):
     def scores(self, features: Tensor) -> Tensor:
         return self._widen(features) @ self.weights.T
 
+    def distances(self, features: Tensor) -> Tensor:
+        return 1 - self.scores(features).amax(dim=1)  # a class's own images are fitted to score 1
+
     def logits(self, scores: Tensor, scale: float) -> Tensor:
         return scale * scores
 

@@ -36,6 +36,14 @@ class TwoPassClassifier:
     scale: float = 1.0
     evidence: Lazy[Tensor] = field(default_factory=lambda: Lazy(calibration.no_evidence))
 
+    @property
+    def passes(self) -> list[Classifier]:
+        return [self.first, self.second] if self.second else [self.first]
+
+    def distances(self, queries: Tensor) -> Tensor:
+        with torch.autocast(queries.device.type, enabled=False):
+            return self.first.distances(queries)
+
     def logits(self, classifier: Classifier, features: Tensor) -> Tensor:
         """Of `first` or `second`, in float32 also under autocast."""
         with torch.autocast(features.device.type, enabled=False):
@@ -77,8 +85,12 @@ class TwoPassClassifier:
 
     def regrouped(self, destinations: Tensor) -> Self:
         """With class i moved to `destinations[i]`, or retired at -1."""
-        first = self.first.regrouped(destinations)
-        second = self.second and self.second.regrouped(destinations)
+        return self.with_passes([one.regrouped(destinations) for one in self.passes], destinations)
+
+    def with_passes(self, passes: Sequence[Classifier], destinations: Tensor) -> Self:
+        """With these in place of its `passes`. In them, class i has moved to `destinations[i]`, or gone at -1."""
+        first = passes[0]
+        second = passes[1] if self.second else None
         return self._calibrated(first, second, calibration.regrouped(self.evidence.get(), destinations, first))
 
     def ready(self, device: torch.device, tasks: int) -> Self:
@@ -88,16 +100,16 @@ class TwoPassClassifier:
         return replace(self, first=self.first.ready(device), second=self.second and self.second.ready(device))
 
     def tensors(self) -> ClassifierTensors:
-        parts = [self.first.tensors("first"), *([self.second.tensors("second")] if self.second else [])]
-        predicting = {"scale": torch.tensor(self.scale)}
+        parts = [one.tensors(name) for one, name in zip(self.passes, ("first", "second"), strict=False)]
+        # The evidence is small, and changes with every correction, which the large training file must not.
+        predicting = {"scale": torch.tensor(self.scale), "evidence": self.evidence.get()}
         if self.query_task is not None:
             predicting["query_is_prompted"] = torch.tensor(True)
         if self.query_task:
             predicting["query_task"] = torch.tensor(self.query_task)
         for part in parts:
             predicting |= part.predicting
-        evidence = self.evidence.map(lambda evidence: {"evidence": evidence})
-        learning = _joined([evidence, *(part.learning for part in parts)])
+        learning = _joined([part.learning for part in parts])
         by_task = [_joined(tensors) for tensors in zip(*(part.by_task for part in parts), strict=True)]
         return ClassifierTensors(predicting, learning, by_task)
 
@@ -105,12 +117,13 @@ class TwoPassClassifier:
         """A classifier with these settings and the `saved` state. `class_ids` has each task's classes."""
         first = self.first.restored(saved, "first", class_ids)
         is_prompted = "query_is_prompted" in saved.predicting
+        holds_evidence = Lazy.of(saved.predicting) if "evidence" in saved.predicting else saved.learning  # format 1
         return type(self)(
             first=first,
             second=self.second and self.second.restored(saved, "second", class_ids),
             query_task=int(saved.predicting.get("query_task", 0)) if is_prompted else None,
             scale=saved.predicting["scale"].item(),
-            evidence=saved.learning.map(lambda tensors: calibration.by_class(tensors["evidence"], first)),
+            evidence=holds_evidence.map(lambda tensors: calibration.by_class(tensors.get("evidence"), first)),
         )
 
     def _calibrated(self, first: Classifier, second: Classifier | None, evidence: Tensor) -> Self:

@@ -7,6 +7,7 @@ from .. import __version__
 
 _DATA = "a folder per class, a CSV or JSON Lines list of files and labels, a Parquet file, or a Hub data set"
 _FOLDER = "the model's folder"
+_MAX_DROP = "save nothing if an earlier class loses more percentage points than this on --validation"
 _PRECISION = "of the backbone; auto is the quickest that the device has (default: fp32)"
 _MODEL = "a saved model's folder, or its Hub repository"
 
@@ -41,7 +42,9 @@ def build_parser() -> ArgumentParser:
     learn.add_argument("--epochs", type=int, metavar="N", help="passes over the task (default: the method's)")
     learn.add_argument("--seed", type=int, metavar="N", help="default: 0")
     learn.add_argument("--config", metavar="FILE.toml", help="any other method and training settings")
-    learn.add_argument("--validation", metavar="DATA", help="show each class's accuracy on it before and after")
+    learn.add_argument("--validation", metavar="DATA", help="show the accuracy on it, and how each class changed")
+    learn.add_argument("--max-drop", type=float, metavar="POINTS", help=_MAX_DROP)
+    learn.add_argument("--dry-run", action="store_true", help="show how the data was understood, and stop")
     learn.add_argument("--tracker", metavar="NAME", help="log the losses to an Accelerate tracker, e.g. tensorboard")
     learn.add_argument("--log-dir", metavar="DIR", default="runs", help="the tracker's folder (default: runs)")
 
@@ -62,8 +65,16 @@ def build_parser() -> ArgumentParser:
     predict.add_argument("--precision", choices=["fp32", "bf16", "fp16", "auto"], default="fp32", help=_PRECISION)
     _add_hardware(predict)
 
-    _add_data(command("evaluate", ".reports:evaluate", "Measure accuracy on labelled images."), "test or validation")
-    command("info", ".reports:info", "Show a model's tasks, classes and files.")
+    evaluate = command("evaluate", ".evaluate:evaluate", "Measure accuracy on labelled images, and list the mistakes.")
+    _add_data(evaluate, "test or validation")
+    evaluate.add_argument("--by", metavar="COLUMN", help="also give the accuracy for each value of it, such as camera")
+    evaluate.add_argument("--report", metavar="FILE.html", help="write a page with pictures of the worst mistakes")
+
+    calibrate = command("calibrate", ".calibrate:calibrate", "Choose and save a threshold for an error rate.", _FOLDER)
+    _add_data(calibrate, "test or validation")
+    calibrate.add_argument("--max-error", type=float, metavar="SHARE", default=0.02, help="of labels (default: 0.02)")
+
+    command("info", ".info:info", "Show a model's tasks, classes and files.")
 
     push = command("push", ".push:push", "Upload a model to the Hugging Face Hub.")
     push.add_argument("repo", metavar="REPO", help="such as me/wildlife")
@@ -74,7 +85,16 @@ def build_parser() -> ArgumentParser:
     rename.add_argument("name", metavar="CLASS")
     rename.add_argument("new_name", metavar="NEW_NAME", help="if the model has this class, the two become one")
     command("retire", ".upkeep:retire", "Stop answering a class.", _FOLDER).add_argument("name", metavar="CLASS")
-    command("undo", ".upkeep:undo", "Take back the last task.", _FOLDER)
+    undo = command("undo", ".upkeep:undo", "Take back the last task, or take out any other.", _FOLDER)
+    undo.add_argument("--task", metavar="NAME", help="default: the last")
+
+    correct = command("correct", ".upkeep:correct", "Give images a label at once, with no training.", _FOLDER)
+    correct.add_argument("label", metavar="LABEL", help="their right class")
+    correct.add_argument("images", metavar="FILE", nargs="+", help="new or learned images, or folders of them")
+    _add_hardware(correct)
+    forget = command("forget", ".upkeep:forget", "Take learned images out of the classifier.", _FOLDER)
+    forget.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
+    _add_hardware(forget)
 
     explain = command("explain", ".explain:explain", "Draw where in an image a class is seen, by Grad-CAM.")
     explain.add_argument("image", metavar="IMAGE")
@@ -102,7 +122,7 @@ def build_parser() -> ArgumentParser:
 
 def _add_data(parser: ArgumentParser, split: str) -> None:
     parser.add_argument("data", metavar="DATA", help=_DATA)
-    parser.add_argument("--split", help=f"of a Hub data set (default: {split})")
+    parser.add_argument("--split", help=f"which split to read (default: {split})")
     parser.add_argument("--image-column", metavar="NAME", help="where its name is unusual")
     parser.add_argument("--label-column", metavar="NAME", help="where its name is unusual")
     parser.add_argument("--image-folder", metavar="DIR", help="where a list's paths start (default: beside the list)")

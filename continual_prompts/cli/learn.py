@@ -3,28 +3,28 @@
 import logging
 from argparse import Namespace
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from accelerate import Accelerator
 
-from ..adaptation import EXPLANATIONS
 from ..data.labelled import LabelledImages
 from ..data.listing import EVALUATION_SPLITS, TRAINING_SPLITS
 from ..data.names import refuse_lookalikes
+from ..data.preprocessing import Preprocessing
+from ..data.sources import check_images
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_named
-from ..model import ContinualModel
 from ..state.known_images import new_among
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
+from ..task_records import name_for_task
 from ..training.checkpoint import remove_checkpoints
 from ..training.config import TrainingConfig
-from ..training.trainer import ContinualTrainer, TaskReport, default_accelerator
-from ..utils.settings import checked, refuse_unknown
-from .inputs import read_data, read_settings
-from .models import new_model, saved_model
-from .output import show
+from ..training.evaluation_report import EvaluationReport
+from ..training.trainer import ContinualTrainer, TaskReport
+from ..utils.settings import Weight, checked, refuse_unknown
+from .inputs import list_data, read_data, read_settings
+from .learn_output import Validation, show_plan, show_result
+from .models import accelerator_for, new_model, saved_model
 
 logger = logging.getLogger(__name__)
 
@@ -34,79 +34,103 @@ CHECKPOINTS = ".checkpoints"
 def learn(options: Namespace) -> None:
     folder = Path(options.model).expanduser()
     settings = read_settings(options)
+    if checked("--max-drop", options.max_drop, Weight | None) is not None and not options.validation:
+        raise ValueError("--max-drop needs --validation, on which to measure the drop.")
     refuse_occupied(folder)
-    method = open_folder(folder).manifest.method if holds_model(folder) else settings.get("method", DEFAULT_METHOD)
+    saved = open_folder(folder).manifest if holds_model(folder) else None
+    method = saved.method if saved else settings.get("method", DEFAULT_METHOD)
     config_class = method_named(checked("method", settings.get("method", method), str)).config_class
     refuse_unknown("setting", settings, ["base", "method", *config_class.field_names(), *TrainingConfig.field_names()])
     training = {name: settings.pop(name) for name in TrainingConfig.field_names() if name in settings}
     config = TrainingConfig(**{"checkpoint_dir": folder / CHECKPOINTS, **training})
     accelerator = _accelerator(options)
-    images = read_data(options, options.data, options.split or TRAINING_SPLITS)
-    validation = read_data(options, options.validation, EVALUATION_SPLITS) if options.validation else None
-    created = None if holds_model(folder) else new_model(settings)  # a mistake here leaves no folder behind
+    listing = list_data(options, options.data, options.split or TRAINING_SPLITS)
+    created = None if saved else new_model(settings)  # a mistake up to here leaves no folder behind
+    so_far = saved or created
+    assert so_far is not None
+    images = check_images(listing, options.skip_unreadable, so_far.preprocessing)
+    refuse_lookalikes([*so_far.class_names, *images.class_names])
+    held_out = _read_validation(options, so_far.preprocessing, so_far.class_names, images)
 
     # The lock spans loading to saving, so that a second command builds on this one's task.
-    with locked(folder) if accelerator.is_main_process else nullcontext():
+    with locked(folder) if accelerator.is_main_process and not options.dry_run else nullcontext():
         accelerator.wait_for_everyone()
         model = created if created and not holds_model(folder) else saved_model(folder, settings)
-        trainer = ContinualTrainer(model, config, accelerator)
-        if validation:  # whatever would stop the second evaluation must stop us before training
-            names = [*model.class_names, *images.class_names]
-            refuse_lookalikes([*names, *validation.class_names])
-            if set(names).isdisjoint(validation.class_names):
-                raise ValueError(f"{options.validation} has none of the model's classes, nor of the new task's.")
         if any(new_among(images, model.state)):
-            before = _accuracies(trainer, validation, model.class_names)  # named, since the new ones are not known yet
-            report = trainer.train_task(images, options.name)
-            after = _accuracies(trainer, validation, None)
+            name_for_task(model.task_names, options.name)
+        if accelerator.is_main_process:
+            show_plan(options, listing, images, model.class_names, accelerator.device)
+        if options.dry_run:
+            return
+        report, validation = _train(ContinualTrainer(model, config, accelerator), images, held_out, options.name)
+        objection = _objection(validation, options.max_drop)
+        is_saved = bool(report.images) and not objection
+        if is_saved:
             model.save_pretrained(folder)
-        else:  # as when the command is run again after it has saved
-            before = after = _accuracies(trainer, validation, None)
-            report = TaskReport("", [], [], images=0, steps=0, seconds=0.0, losses={}, known_images=len(images))
         if accelerator.is_main_process:
             remove_checkpoints(folder / CHECKPOINTS)
-            _show_report(options, model, report, before, after)
+            show_result(options, model, report, validation, is_saved=is_saved)
     accelerator.end_training()
+    if objection:
+        raise ValueError(objection)
 
 
 def _accelerator(options: Namespace) -> Accelerator:
-    if not options.tracker:
-        return default_accelerator()
-    accelerator = default_accelerator(log_with=options.tracker, project_dir=options.log_dir)
+    if not options.tracker or options.dry_run:
+        return accelerator_for(options)
+    accelerator = accelerator_for(options, log_with=options.tracker, project_dir=options.log_dir)
     if not accelerator.log_with:
         raise ValueError(f"The tracker {options.tracker} is not installed.")
     accelerator.init_trackers(Path(options.model).resolve().name)
     return accelerator
 
 
-def _accuracies(
-    trainer: ContinualTrainer, validation: LabelledImages | None, classes: list[str] | None
-) -> dict[str, float]:
-    if validation is None or set(validation.class_names).isdisjoint(trainer.model.class_names):
-        return {}
-    return trainer.evaluate(validation, classes).per_class
+def _read_validation(
+    options: Namespace, preprocessing: Preprocessing, classes: list[str], images: LabelledImages
+) -> LabelledImages | None:
+    """Whatever would stop the evaluation after training must stop us before it."""
+    if not options.validation:
+        return None
+    held_out = read_data(options, options.validation, EVALUATION_SPLITS, preprocessing)
+    names = [*classes, *images.class_names]
+    refuse_lookalikes([*names, *held_out.class_names])
+    if set(names).isdisjoint(held_out.class_names):
+        raise ValueError(f"{options.validation} has none of the model's classes, nor of the new task's.")
+    unguarded = set(classes).difference(held_out.class_names)
+    if options.max_drop is not None and unguarded:
+        if unguarded == set(classes):
+            raise ValueError(f"--max-drop guards the earlier classes, and {options.validation} has none of them.")
+        logger.warning(
+            "--max-drop cannot guard %d class(es) with no images, such as %r.", len(unguarded), min(unguarded)
+        )
+    return held_out
 
 
-def _show_report(
-    options: Namespace, model: ContinualModel, report: TaskReport, before: dict[str, float], after: dict[str, float]
-) -> None:
-    status = dict.fromkeys(report.new_classes, "new") | dict.fromkeys(report.returning_classes, "returning")
-    rows: list[dict[str, Any]] = [{"class": name, "status": kind} for name, kind in status.items()]
-    document = asdict(report)
-    if options.validation:
-        rows = [
-            {"class": name, "status": status.get(name, "earlier"), "before": before.get(name), "after": after.get(name)}
-            for name in model.class_names
-        ]
-        document["validation"] = {"before": before, "after": after}
-    outcome = f"Learned {report.name} from {report.images} images in {report.seconds:.0f} s."
-    if not report.images:
-        outcome = f"Nothing is new: all {report.known_images} images are known under these labels, so nothing changed."
-    elif report.known_images:
-        outcome += f" {report.known_images} more were repeats of known images, and did not count again."
-    if report.adaptation:
-        outcome += f" {EXPLANATIONS[report.adaptation]}"
-    counts = f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."
-    if options.format == "csv" and not report.images:  # which has no place for a sentence
-        logger.warning("%s", outcome)
-    show(options.format, document, rows, f"{outcome} {counts}")
+def _train(
+    trainer: ContinualTrainer, images: LabelledImages, held_out: LabelledImages | None, name: str | None
+) -> tuple[TaskReport, Validation]:
+    model = trainer.model
+
+    def validate(classes: list[str] | None) -> EvaluationReport | None:
+        if held_out is None or set(held_out.class_names).isdisjoint(model.class_names):
+            return None
+        return trainer.evaluate(held_out, classes)
+
+    if not any(new_among(images, model.state)):  # as when the command is run again after it has saved
+        unchanged = validate(None)
+        report = TaskReport("", [], [], images=0, steps=0, seconds=0.0, losses={}, known_images=len(images))
+        return report, Validation(unchanged, unchanged)
+    before = validate(model.class_names)  # named, so that the new classes are left out without a warning
+    report = trainer.train_task(images, name)
+    return report, Validation(before, validate(None))
+
+
+def _objection(validation: Validation, max_drop: float | None) -> str | None:
+    drops = {name: -change for name, change in validation.changes().items()}
+    over = [name for name, drop in drops.items() if max_drop is not None and drop > max_drop]
+    if not over:
+        return None
+    return (
+        f"Nothing was saved: {len(over)} earlier class(es) would lose more than --max-drop {max_drop:g} points, "
+        f"and {over[0]!r} would lose {drops[over[0]]:.1f}."
+    )

@@ -1,21 +1,60 @@
 """The model that a command creates or adds to."""
 
+import os
+import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from accelerate import Accelerator
 
 from ..backbones.identity import load_base
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_for, method_named
 from ..model import AutoContinualModel, ContinualModel, get_continual_model
+from ..storage.folder import locked, open_folder
 from ..training.trainer import default_accelerator
+from ..utils.device_names import available_device, described
 from ..utils.settings import checked, refuse_unknown
+
+
+def accelerator_for(options: Namespace, **settings: Any) -> Accelerator:
+    """On the device that the command was given, or else the best one."""
+    if options.device is None:
+        return default_accelerator(**settings)
+    device = available_device(options.device)
+    if device.type == "cpu":
+        return Accelerator(cpu=True, **settings)
+    if "WORLD_SIZE" in os.environ:
+        raise ValueError("With several processes, each takes a device of its own. Leave out --device.")
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)  # Accelerate has no argument for it
+    return Accelerator(**settings)
 
 
 def opened_model(options: Namespace) -> ContinualModel:
     """The command's saved model, on the device that it should use."""
-    return AutoContinualModel.from_pretrained(options.model).to(default_accelerator().device)
+    return AutoContinualModel.from_pretrained(options.model, device=accelerator_for(options).device)
+
+
+def name_device(model: ContinualModel) -> None:
+    """Once the input has proved usable, so that a mistake still gets one line."""
+    print(f"device: {described(model.device)}", file=sys.stderr)
+
+
+@contextmanager
+def changed_model(options: Namespace) -> Iterator[ContinualModel]:
+    """The folder's model, which is saved if the block changes it. The folder is locked meanwhile."""
+    folder = Path(options.model).expanduser()
+    open_folder(folder)  # a mistyped name must not become a folder
+    with locked(folder):
+        model = opened_model(options) if "device" in options else AutoContinualModel.from_pretrained(folder)
+        history = model.state.history
+        yield model
+        if model.state.history != history:
+            model.save_pretrained(folder)
 
 
 def _method_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,18 +1,26 @@
-"""`continual-prompts rename`, `retire` and `undo`."""
+"""The commands that change a model with no training: `rename`, `retire`, `undo`, `correct` and `forget`."""
 
+import difflib
+import logging
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ..data.names import clean_name
-from ..model import AutoContinualModel, ContinualModel
-from ..storage.folder import locked, open_folder
+from ..data.references import sources_in
+from ..mending import MendingReport
+from ..model import ContinualModel
+from .models import changed_model, name_device
 from .output import show
+
+logger = logging.getLogger(__name__)
+
+_HUB = "Copies of the model and its earlier Hub commits still hold all of it."
 
 
 def rename(options: Namespace) -> None:
-    with _changing(options) as model:
+    with changed_model(options) as model:
         merges = clean_name(options.new_name) in {*model.class_names} - {clean_name(options.name)}
         model.rename_class(options.name, options.new_name)
     show_change(
@@ -23,30 +31,73 @@ def rename(options: Namespace) -> None:
 
 
 def retire(options: Namespace) -> None:
-    with _changing(options) as model:
+    with changed_model(options) as model:
         model.retire_class(options.name)
     show_change(options, model, f"Retired {options.name!r}.")
 
 
 def undo(options: Namespace) -> None:
-    with _changing(options) as model:
-        names = model.task_names
-        model.undo_task()
-    show_change(options, model, f"Undid {names[-1]}.")
+    with changed_model(options) as model:
+        tasks = model.task_names
+        if options.task is None:
+            model.undo_task()
+        else:
+            model.remove_task(options.task)
+    if options.task is None or clean_name(options.task) == tasks[-1]:
+        show_change(options, model, f"Undid {tasks[-1]}.", f"Its images, prompt and LoRA are gone. {_HUB}")
+    else:
+        stays = "Its prompt and LoRA stay, since later tasks were trained on top of them."
+        show_change(options, model, f"Removed {options.task} from the classifier.", f"{stays} {_HUB}")
 
 
-@contextmanager
-def _changing(options: Namespace) -> Iterator[ContinualModel]:
-    folder = Path(options.model).expanduser()
-    open_folder(folder)  # a mistyped name must not become a folder
-    with locked(folder):
-        model = AutoContinualModel.from_pretrained(folder)
-        yield model
-        model.save_pretrained(folder)
+def correct(options: Namespace) -> None:
+    label = clean_name(options.label)
+    files = sources_in([Path(name).expanduser() for name in options.images])
+    with changed_model(options) as model:
+        classes = model.class_names
+        report = model.add_examples([(file, label) for file in files])
+    if report.new_classes and (close := difflib.get_close_matches(label, classes, n=1)):
+        logger.warning("%r is a new class. If you meant %r, run correct again with that label.", label, close[0])
+    right = sum(best["label"] == label for (best,) in model.predict(files, threshold=0))
+    counts = f"{len(report.added)} added, {len(report.relabelled)} relabelled and {len(report.known)} known already"
+    effect = f"The model now gives {right} of these {len(files)} that label."
+    if right < len(files):
+        effect += " An example counts like any other image of its class, so it can take a few more."
+    _show_mending(options, model, report, f"Images of {label!r}: {counts}.", effect)
 
 
-def show_change(options: Namespace, model: ContinualModel, change: str) -> None:
-    document = {"class_names": model.class_names, "task_names": model.task_names}
+def forget(options: Namespace) -> int:
+    with changed_model(options) as model:
+        report = model.forget([Path(name).expanduser() for name in options.images])
+    change = f"Forgot {len(report.forgotten)} image(s)."
+    if report.unknown:
+        change += f" The model has not learned {len(report.unknown)}; a resized or edited copy is another image."
+    stays = f"What their task trained into its prompt and LoRA stays, until that task is undone. {_HUB}"
+    _show_mending(options, model, report, change, stays if report.forgotten else "")
+    return 0 if report.forgotten else 1
+
+
+def show_change(options: Namespace, model: ContinualModel, change: str, note: str = "") -> None:
     rows = [{"class": name} for name in model.class_names] if options.format == "csv" else []
+    _show(options, model, {}, rows, change, note)
+
+
+def _show_mending(options: Namespace, model: ContinualModel, report: MendingReport, change: str, note: str) -> None:
+    name_device(model)
+    details = asdict(report)
+    outcomes = ("added", "relabelled", "known", "forgotten", "unknown")
+    rows = [{"outcome": outcome, "file": file} for outcome in outcomes for file in details[outcome]]
+    for heading, names in {"New class": report.new_classes, "Left with no image": report.removed_classes}.items():
+        if names:
+            change += f" {heading}: {', '.join(names)}."
+    _show(options, model, details, rows, change, note)
+
+
+def _show(
+    options: Namespace, model: ContinualModel, details: dict[str, Any], rows: list[Any], change: str, note: str
+) -> None:
+    document = {"class_names": model.class_names, "task_names": model.task_names} | details
     counts = f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."
-    show(options.format, document, rows, f"{change} {counts}")
+    show(options.format, document, rows, f"{change} {counts}\n{note}".strip())
+    if note and options.format != "table":  # which has no place for a sentence
+        logger.warning("%s", note)

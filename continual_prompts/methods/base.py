@@ -18,8 +18,8 @@ from ..state.task import Task, classes_of
 from ..utils.devices import send
 from ..utils.lazy import Lazy
 from ..utils.modules import TensorGroup, shallow_copy
-from ..utils.tensors import Tensors
-from .cache import FeatureCache
+from ..utils.tensors import Tensors, best_by_owner
+from .cache import CachedBatch
 from .config import MethodConfig, Recipe
 
 Config = TypeVar("Config", bound=MethodConfig)
@@ -95,7 +95,7 @@ class Method(nn.Module, ABC, Generic[Config]):
         config.adapt_every_task = bool(config.adapt_every_task)
         if config.adapt_every_task and not (config.lora_rank or self.prompts_images):
             raise ValueError("adapt_every_task needs something that can change the features. Set lora_rank=8.")
-        self.cache: FeatureCache | None = None
+        self.cache: CachedBatch | None = None
         self._show(ModelState(), None)
 
     def with_state(self, state: ModelState, open_task: Task | None = None) -> Self:
@@ -191,14 +191,16 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     def features(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
         """`encode`, for classifiers: evaluation reuses these features from one task to the next."""
-        return self.cache.fetch(self.encode, pixel_values, tasks) if self.cache else self.encode(pixel_values, tasks)
+        if self.cache and self.cache.pixel_values is pixel_values:
+            return self.cache.fetch(self.encode, tasks)
+        return self.encode(pixel_values, tasks)
 
     def share(self, tensors: Mapping[str, Tensor]) -> None:
         self.shared = TensorGroup({**self.shared.as_dict(), **tensors}, self.backbone.device)
 
     @property
     def class_names(self) -> list[str]:
-        return classes_of(self.tasks) if self.open_task else list(self.state.class_names)
+        return classes_of([*self.state.entries, self.open_task]) if self.open_task else list(self.state.class_names)
 
     def stacked(self, name: str) -> Tensor:
         """The tensors called `name` of all finished tasks, joined along their first dimension."""
@@ -225,22 +227,22 @@ class Method(nn.Module, ABC, Generic[Config]):
     def earlier_entries(self, task: Task) -> list[int]:
         """For each class that the open `task` does not teach, its last place in `stacked_class_ids`."""
         own = set(task.class_ids.tolist())
-        return [entry for class_id, entry in enumerate(self.latest_entries().tolist()) if class_id not in own]
+        entries = enumerate(self.latest_entries().tolist())
+        return [entry for class_id, entry in entries if class_id not in own and entry >= 0]
 
     def latest_entries(self) -> Tensor:
-        """For each class, its last place in `stacked_class_ids`."""
+        """For each class, its last place in `stacked_class_ids`, or -1 if it has only examples."""
         names = (name for task in self.tasks for name in task.class_names)
-        return self._by_class({name: entry for entry, name in enumerate(names)})
+        return self._by_class({name: entry for entry, name in enumerate(names)}, otherwise=-1)
 
     def latest_tasks(self) -> Tensor:
-        """For each class, the last task that taught it."""
+        """For each class, the last task that taught it, or the first task if it has only examples."""
         latest = {name: task.index for task in self.tasks for name in task.class_names}
-        return self._by_class(latest)
+        return self._by_class(latest, otherwise=0)
 
     def best_by_class(self, scores: Tensor) -> Tensor:
         """[images, every task's classes in turn] -> [images, classes]: a class that returned scores by its best."""
-        lowest = scores.new_full((scores.shape[0], 1 + len(self.class_names)), -torch.inf)  # retired ones go first
-        return lowest.scatter_reduce(1, (1 + self.stacked_class_ids()).expand_as(scores), scores, "amax")[:, 1:]
+        return best_by_owner(scores, 1 + self.stacked_class_ids(), 1 + len(self.class_names))[:, 1:]  # less the retired
 
     def _show(self, state: ModelState, open_task: Task | None) -> None:
         device = self.backbone.device
@@ -251,5 +253,6 @@ class Method(nn.Module, ABC, Generic[Config]):
         self._stacks: dict[tuple[str, torch.device], Tensor] = {}
         vars(self).pop("memory", None)
 
-    def _by_class(self, numbers: Mapping[str, int]) -> Tensor:
-        return send(torch.tensor([numbers[name] for name in self.class_names], dtype=torch.long), self.backbone.device)
+    def _by_class(self, numbers: Mapping[str, int], otherwise: int) -> Tensor:
+        by_class = [numbers.get(name, otherwise) for name in self.class_names]
+        return send(torch.tensor(by_class, dtype=torch.long), self.backbone.device)

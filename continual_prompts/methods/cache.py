@@ -1,37 +1,50 @@
 """Features of images that are evaluated again and again."""
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 MAX_BYTES = 256 * 2**20
 
+Key = tuple[int, int]  # an image's hash, and the task of the prompt or -1
+
 
 class FeatureCache:
     """A finished task's prompt never changes, so neither does an image's feature under it."""
 
     def __init__(self) -> None:
-        self._rows: dict[tuple[bytes, int], int] = {}
+        self._rows: dict[Key, int] = {}
         self._table = torch.empty(0)
 
-    def fetch(
-        self, encode: Callable[[Tensor, Tensor | None], Tensor], pixel_values: Tensor, tasks: Tensor | None
-    ) -> Tensor:
-        digests = [hashlib.sha256(image.tobytes()).digest() for image in pixel_values.cpu().numpy()]
-        keys = list(zip(digests, [-1] * len(digests) if tasks is None else tasks.tolist(), strict=True))
-        found = {key: self._table[self._rows[key]] for key in keys if key in self._rows}
-        if missing := [index for index, key in enumerate(keys) if key not in found]:
-            fresh = encode(pixel_values[missing], None if tasks is None else tasks[missing]).cpu()
-            for index, feature in zip(missing, fresh, strict=True):
-                found[keys[index]] = feature
-                self._keep(keys[index], feature)
-        return torch.stack([found[key] for key in keys]).to(pixel_values.device)
+    def find(self, keys: Sequence[Key]) -> dict[Key, Tensor]:
+        return {key: self._table[self._rows[key]] for key in keys if key in self._rows}
 
-    def _keep(self, key: tuple[bytes, int], feature: Tensor) -> None:
+    def keep(self, key: Key, feature: Tensor) -> None:
         if not self._rows:  # memory is taken only as rows are written
             with torch.inference_mode(False):  # or it could not be written outside that mode
                 self._table = torch.empty(MAX_BYTES // max(feature.nbytes, 1024), len(feature))
         if len(self._rows) < len(self._table):
             self._table[self._rows.setdefault(key, len(self._rows))] = feature
+
+
+class CachedBatch(NamedTuple):
+    """A batch whose images are known by the hashes that were taken when they were checked."""
+
+    cache: FeatureCache
+    pixel_values: Tensor
+    hashes: Sequence[int]
+
+    def part(self, rows: Tensor, pixel_values: Tensor) -> Self:
+        return self._replace(pixel_values=pixel_values, hashes=[self.hashes[row] for row in rows.tolist()])
+
+    def fetch(self, encode: Callable[[Tensor, Tensor | None], Tensor], tasks: Tensor | None) -> Tensor:
+        keys = list(zip(self.hashes, [-1] * len(self.hashes) if tasks is None else tasks.tolist(), strict=True))
+        found = self.cache.find(keys)
+        if missing := [index for index, key in enumerate(keys) if key not in found]:
+            fresh = encode(self.pixel_values[missing], None if tasks is None else tasks[missing]).cpu()
+            for index, feature in zip(missing, fresh, strict=True):
+                found[keys[index]] = feature
+                self.cache.keep(keys[index], feature)
+        return torch.stack([found[key] for key in keys]).to(self.pixel_values.device)

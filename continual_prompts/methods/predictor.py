@@ -1,7 +1,7 @@
 """From pixel values to logits, in one state of a model."""
 
 import math
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +12,18 @@ from ..classifiers.gaussian import GaussianClassifier
 from ..classifiers.names import Names
 from ..classifiers.ridge import RidgeClassifier, random_signs
 from ..classifiers.two_pass import TwoPassClassifier
+from ..state.acceptance import Acceptance
 from ..state.model_state import ModelState
 from ..utils.modules import shallow_copy
 from ..utils.tensors import Tensors
 from .base import Method
-from .cache import FeatureCache
+from .cache import CachedBatch
+
+
+class Answers(NamedTuple):
+    logits: Tensor  # [images, classes]
+    distances: Tensor  # [images], from all the classes; 0 where the classifier cannot tell
+    partial: Tensors  # the logits of the method's partial classifiers
 
 
 class Predictor(nn.Module):
@@ -37,28 +44,34 @@ class Predictor(nn.Module):
     def state(self) -> ModelState:
         return self.method.state
 
-    def with_cache(self, cache: FeatureCache | None) -> Self:
-        """A predictor that looks features up in `cache`."""
+    @property
+    def acceptance(self) -> Acceptance | None:
+        """From the last calibration, while that still holds."""
+        acceptance = self.state.acceptance
+        return acceptance if acceptance and acceptance.holds_for(self.method.config.second_pass_threshold) else None
+
+    def with_cache(self, batch: CachedBatch | None) -> Self:
+        """A predictor that looks up the features of this one `batch`."""
         cached = shallow_copy(self)
         cached.method = shallow_copy(self.method)
-        cached.method.cache = cache
+        cached.method.cache = batch
         return cached
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         """The "logits", and those of the method's partial classifiers."""
-        if not self.state.class_names:
-            raise ValueError("This model knows no classes yet. Teach it a task first.")
-        if self.classifier is None:
-            return self.method.classify(pixel_values)
-        queries, logits = self.first_pass(pixel_values)
-        if self.names:  # in place of a second pass, for which a class without images has no prompt
-            with torch.autocast(queries.device.type, enabled=False):
-                return {"logits": self.names.logits(queries, logits)}
-        unsure = self.is_unsure(logits).nonzero().flatten()
-        if len(unsure):
-            second_opinions = self.second_pass(pixel_values[unsure], queries[unsure], logits[unsure])
-            logits = logits.index_copy(0, unsure, second_opinions)
-        return {"logits": logits}
+        return self._classified(pixel_values)[1]
+
+    def answer(self, pixel_values: Tensor) -> Answers:
+        queries, partial = self._classified(pixel_values)
+        logits = partial.pop("logits")
+        return Answers(logits, self.distances(queries, logits), partial)
+
+    def distances(self, queries: Tensor | None, logits: Tensor) -> Tensor:
+        """How far each image lies from all the classes. A class that has only a name has no place to be far from."""
+        if self.classifier is None or queries is None:
+            return logits.new_zeros(logits.shape[0], dtype=torch.float32)
+        distances = self.classifier.distances(queries)
+        return distances.where(self.names.gaussians.counts[logits.argmax(dim=1)] > 0, 0) if self.names else distances
 
     def queries(self, pixel_values: Tensor) -> Tensor:
         """The features that the first pass classifies."""
@@ -81,7 +94,28 @@ class Predictor(nn.Module):
             tasks = self.method.latest_tasks()[logits.argmax(dim=1)]
             features = self.method.features(pixel_values, tasks)
             logits = (logits + self.classifier.logits(self.classifier.second, features)) / 2
-        return self.method.reconsider(queries, logits)
+        if all(task.kind != "examples" for task in self.state.entries):
+            return self.method.reconsider(queries, logits)
+        is_taught = self.method.latest_entries() >= 0  # the method knows nothing of a class that has only examples
+        return self.method.reconsider(queries, logits.where(is_taught, -torch.inf)).where(is_taught, logits)
+
+    def _classified(self, pixel_values: Tensor) -> tuple[Tensor | None, Tensors]:
+        """The queries, where one of our classifiers reads them, and what `classify` returns."""
+        if not self.state.class_names:
+            raise ValueError("This model knows no classes yet. Teach it a task first.")
+        if self.classifier is None:
+            return None, dict(self.method.classify(pixel_values))
+        queries, logits = self.first_pass(pixel_values)
+        if self.names:  # in place of a second pass, for which a class without images has no prompt
+            with torch.autocast(queries.device.type, enabled=False):
+                return queries, {"logits": self.names.logits(queries, logits)}
+        unsure = self.is_unsure(logits).nonzero().flatten()
+        if len(unsure):
+            unsure_pixels = pixel_values[unsure]
+            batch = self.method.cache
+            predictor = self.with_cache(batch.part(unsure, unsure_pixels)) if batch else self
+            logits = logits.index_copy(0, unsure, predictor.second_pass(unsure_pixels, queries[unsure], logits[unsure]))
+        return queries, {"logits": logits}
 
     def _names(self) -> Names:
         method = self.method

@@ -1,4 +1,4 @@
-"""Renaming, merging and retiring classes, and undoing a task. Each edit returns a new state."""
+"""Renaming, merging and retiring classes. Each edit returns a new state."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from ..utils.lazy import Lazy
 from ..utils.settings import refuse_unknown
 from .known_images import without_retired
 from .model_state import FinishedTask, ModelState
-from .task import Task, ids_by_name
+from .task import Task, ids_of
 
 # Moves the rows that a method keeps for each class: class i goes to `destinations[i]`, or away at -1.
 Regroup = Callable[[ModelState, Tensor], ModelState]
@@ -31,26 +31,18 @@ def relabel(state: ModelState, name: str, new_name: str, regroup: Regroup) -> Mo
     if state.previous:  # so that undoing the last task keeps this edit
         previous = _relabelled(state.previous.get(), name, new_name, regroup)
         edited = replace(edited, previous=Lazy.of(previous))
-    return edited.recording("retire" if new_name == RETIRED else "rename", repr((name, new_name)).encode())
-
-
-def undo(state: ModelState, empty: ModelState) -> ModelState:
-    """As before the last task. `empty` is the model's state before its first."""
-    if not state.finished:
-        raise ValueError("This model has no task to undo.")
-    if state.previous is None and len(state.finished) > 1:
-        raise ValueError(f"{state.task_names[-1]} cannot be undone: a model keeps only one step back, now used.")
-    previous = state.previous.get() if state.previous else empty
-    return replace(previous, history=state.history, steps_taken=state.steps_taken).recording("undo", b"")
+    is_mere_renaming = len(edited.class_names) == len(state.class_names)
+    change = "retire" if new_name == RETIRED else "rename"
+    return edited.recording(change, repr((name, new_name)).encode(), keeps_scores=is_mere_renaming)
 
 
 @torch.inference_mode(False)  # a method may retrain its classifier
 @torch.autocast("cpu", enabled=False)  # what is stored must not depend on the caller's precision
 def _relabelled(state: ModelState, old: str, new: str, regroup: Regroup) -> ModelState:
-    def renamed(names: tuple[str, ...]) -> list[str]:
-        return [new if name == old else name for name in names]
+    def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(new if name == old else name for name in names)
 
-    tasks = Task.in_order((one.task.name, renamed(one.task.class_names), one.task.images) for one in state.finished)
+    tasks = Task.numbered(replace(task, class_names=renamed(task.class_names)) for task in state.entries)
     finished = []
     for earlier, task in zip(state.finished, tasks, strict=True):
         known_images = without_retired(earlier.known_images.get(), task.class_ids)
@@ -59,7 +51,6 @@ def _relabelled(state: ModelState, old: str, new: str, regroup: Regroup) -> Mode
     if len(edited.class_names) == len(state.class_names):
         return edited
 
-    ids = ids_by_name(edited.class_names)
-    destinations = torch.tensor([ids[name] for name in renamed(state.class_names)])
+    destinations = ids_of(renamed(state.class_names), edited.class_names)
     classifier = state.classifier and state.classifier.regrouped(destinations)
     return replace(regroup(edited, destinations), classifier=classifier)

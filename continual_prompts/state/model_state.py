@@ -9,9 +9,12 @@ from ..backbones.lora import has_lora
 from ..classifiers.two_pass import TwoPassClassifier
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
+from .acceptance import Acceptance
 from .task import Task, classes_of
 
 BY_NAME = "by_name"  # marks the tensors of a task that had names, and no images
+DATA_DIGEST = "data_digest"  # of a task's images and labels, among its tensors
+ADAPTED = "adapted"  # marks those of a task whose change to the features was kept
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,16 @@ class ModelState:
     """Neither it nor its tensors ever change, so a change is one assignment, and going back is keeping the old one.
 
     Attributes:
-        finished: The tasks, oldest first. All tensors are on the CPU.
+        finished: The tasks, and the examples that were added between them, oldest first. All tensors are on the CPU.
         shared: The method's tensors that predicting needs and later tasks replace.
         training: The method's tensors that only further learning needs.
         classifier: None if the method uses its own.
         previous: The state before the last task, while that is known. Only one step back is kept.
+            Once images have been added or taken out, only the method's part of it is kept, without a classifier.
         history: The kind and a digest of each change so far, by which a save knows what it may replace.
         steps_taken: By all tasks, so that a tracker's curve goes on where it stopped.
+        acceptance: From the last calibration.
+        is_inference_only: Whether it was saved without what changing it needs.
     """
 
     finished: tuple[FinishedTask, ...] = ()
@@ -42,15 +48,21 @@ class ModelState:
     previous: "Lazy[ModelState] | None" = None
     history: tuple[str, ...] = ()
     steps_taken: int = 0
+    acceptance: Acceptance | None = None
+    is_inference_only: bool = False
+
+    @cached_property
+    def entries(self) -> tuple[Task, ...]:
+        return tuple(entry.task for entry in self.finished)
 
     @cached_property
     def tasks(self) -> tuple[Task, ...]:
-        """Those that methods and classifiers see. A task of only known images has no classes, and is left out."""
-        return tuple(entry.task for entry in self.finished if entry.task.class_names)
+        """Those that methods see."""
+        return tuple(task for task in self.entries if task.reaches_methods)
 
     @cached_property
     def task_tensors(self) -> tuple[Tensors, ...]:
-        return tuple(entry.tensors for entry in self.finished if entry.task.class_names)
+        return tuple(entry.tensors for entry in self.finished if entry.task.reaches_methods)
 
     @cached_property
     def loras(self) -> tuple[Tensors, ...]:
@@ -66,29 +78,43 @@ class ModelState:
     @property
     def mixes_names(self) -> bool:
         """Whether names join the classifier, which they do from the first class that is added by name."""
-        return self.classifier is not None and any(BY_NAME in tensors for tensors in self.task_tensors)
+        kept = (entry for entry in self.finished if entry.task.kind == "task")
+        return self.classifier is not None and any(BY_NAME in entry.tensors for entry in kept)
 
     @property
     def task_names(self) -> list[str]:
-        return [entry.task.name for entry in self.finished]
+        return [task.name for task in self.entries if task.kind == "task"]
 
     @cached_property
     def class_names(self) -> tuple[str, ...]:
-        return tuple(classes_of(self.tasks))
+        return tuple(classes_of(self.entries))
 
     @property
     def undone_tasks(self) -> int:
         return sum(change.startswith("undo ") for change in self.history)
 
-    def recording(self, change: str, details: bytes) -> Self:
-        """With one more entry in `history`."""
+    def query_task_of(self, tasks: int) -> int | None:
+        """The task under whose prompt the classifier knows the images that came when the model had so many `tasks`."""
+        assert self.classifier is not None
+        adapted = [index for index, tensors in enumerate(self.task_tensors) if ADAPTED in tensors]
+        if not adapted:
+            return self.classifier.query_task
+        return max((index for index in adapted if index < tasks), default=None)
+
+    def recording(self, change: str, details: bytes, *, keeps_scores: bool = False) -> Self:
+        """With one more entry in `history`. A change of the scores makes the calibration stale."""
         digest = hashlib.sha256(details).hexdigest()[:16]
-        return replace(self, history=(*self.history, f"{change} {digest}"))
+        acceptance = self.acceptance if keeps_scores else self.acceptance and replace(self.acceptance, is_stale=True)
+        return replace(self, history=(*self.history, f"{change} {digest}"), acceptance=acceptance)
+
+    def continuing(self, other: "ModelState") -> Self:
+        """With what even undoing does not take back: `other`'s history, steps and calibration."""
+        return replace(self, history=other.history, steps_taken=other.steps_taken, acceptance=other.acceptance)
 
     def after(self, before: "ModelState", finished: FinishedTask) -> Self:
         """With `finished` as its last task, which undoing takes back to `before`."""
         # An empty state need not be kept, since it can be made again.
-        previous = Lazy.of(replace(before, previous=None)) if before.finished else None
+        previous = Lazy.of(replace(before, previous=None, acceptance=None)) if before.finished else None
         return replace(self, finished=(*before.finished, finished), previous=previous)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -12,6 +12,8 @@ from typing import Any, Self
 from ..backbones import BaseIdentity
 from ..data.names import distinct_classes
 from ..data.preprocessing import Preprocessing
+from ..state.acceptance import Acceptance
+from ..state.kinds import Kind
 from ..utils.settings import Count, Fraction, Index, Settings
 from .migrations import FORMAT_VERSION, migrate
 
@@ -39,6 +41,8 @@ class TaskRecord(Settings):
     classes: tuple[str, ...]  # one for each row of the task's tensors, so merged ones repeat and a retired one is ""
     images: Index
     file: FileRecord
+    kind: Kind = "task"
+    date: str | None = None
 
     @property
     def class_names(self) -> list[str]:
@@ -50,12 +54,12 @@ class StateFiles(Settings):
     """The files that a later task may replace."""
 
     shared: FileRecord
-    training: FileRecord
+    training: FileRecord | None
     statistics: tuple[FileRecord | None, ...]  # one for each task; None for a task of format 1
 
     @property
     def files(self) -> list[FileRecord]:
-        return [self.shared, self.training, *filter(None, self.statistics)]
+        return [self.shared, *filter(None, [self.training, *self.statistics])]
 
 
 @dataclass(kw_only=True)
@@ -78,13 +82,14 @@ class Manifest(Settings):
     base: BaseIdentity
     tasks: tuple[TaskRecord, ...]
     shared: FileRecord
-    training: FileRecord
+    training: FileRecord | None  # None if it was saved only to predict
     statistics: tuple[FileRecord | None, ...]
     undo: StateFiles | None  # as they were before the last task
     history: tuple[str, ...]  # each change's kind and digest, by which a save knows what it may replace
     steps_taken: Index  # by all tasks, so that a tracker's curve goes on where it stopped
     measurement: Measurement | None
     setting_checksums: dict[str, str]  # of the settings that must not be edited
+    acceptance: Acceptance | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -131,6 +136,15 @@ class Manifest(Settings):
         return [*(task.file for task in self.tasks), *self.current.files, *undo_files]
 
     @property
+    def is_inference_only(self) -> bool:
+        return self.training is None
+
+    @property
+    def learned_tasks(self) -> list[TaskRecord]:
+        """Without the removed ones, and the examples between them."""
+        return [task for task in self.tasks if task.kind == "task"]
+
+    @property
     def current(self) -> StateFiles:
         return StateFiles(shared=self.shared, training=self.training, statistics=self.statistics)
 
@@ -142,9 +156,11 @@ class Manifest(Settings):
         """Refuse, unless this model has gone through every change that the `stored` one has."""
         if (self.method, self.base.fingerprint.signs) != (stored.method, stored.base.fingerprint.signs):
             raise FileExistsError(f"{place} holds another model. Choose a new place.")
+        if self.is_inference_only and not stored.is_inference_only:
+            raise FileExistsError(f"{place} holds the whole model, which could then learn no more. Choose a new place.")
         if self.history[: len(stored.history)] != stored.history:
             own = [(task.name, task.file) for task in self.tasks]
-            lost = ", ".join(task.name for task in stored.tasks if (task.name, task.file) not in own)
+            lost = ", ".join(task.name for task in stored.learned_tasks if (task.name, task.file) not in own)
             tasks = f"tasks that this model has not learned, or has learned otherwise: {lost}"
             raise FileExistsError(
                 f"{place} holds {tasks if lost else 'changes to its classes or tasks that this model lacks'}. "

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 
 from ..classifiers.base import ClassifierTensors
-from ..state.model_state import FinishedTask, ModelState
+from ..state.model_state import DATA_DIGEST, FinishedTask, ModelState
 from ..state.task import Task
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors, from_group, into_group, outside_group
 from .files import Bundle, SavedModel, TensorFiles
-from .manifest import MANIFEST_NAME, Manifest, StateFiles, TaskRecord
+from .manifest import MANIFEST_NAME, FileRecord, Manifest, StateFiles, TaskRecord
 
 CLASSIFIER = "statistics"  # the group of the classifier's tensors, in the files that also hold the method's
 IMAGES = "images"  # the group of the hashes, in a task's statistics file
+_NO_CLASSIFIER = ClassifierTensors({}, Lazy(dict))
 _OTHER_CLASSIFIER = f"classifier was edited in {MANIFEST_NAME}: the model's files are another one's. Put it back."
 
 
@@ -26,19 +27,17 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
     constants = {"tokenizer": torch.frombuffer(bytearray(tokenizer.encode()), dtype=torch.uint8)} if tokenizer else {}
 
     def changing_files(state: ModelState) -> StateFiles:
-        shared = state.shared | constants
-        training = state.training.get()
+        classifier = state.classifier.tensors() if state.classifier and state.tasks else _NO_CLASSIFIER
+        shared_file = contents.add("shared", state.shared | constants | into_group(CLASSIFIER, classifier.predicting))
+        if state.is_inference_only:
+            return StateFiles(shared=shared_file, training=None, statistics=(None,) * len(state.finished))
         statistics = [into_group(IMAGES, one.known_images.get()) for one in state.finished]
-        if state.classifier and state.tasks:
-            classifier = state.classifier.tensors()
-            shared = shared | into_group(CLASSIFIER, classifier.predicting)
-            training = training | into_group(CLASSIFIER, classifier.learning.get())
-            taught = [own for own, one in zip(statistics, state.finished, strict=True) if one.task.class_names]
-            for own, tensors in zip(taught, classifier.by_task, strict=False):
-                own.update(tensors.get())
+        taught = [own for own, one in zip(statistics, state.finished, strict=True) if one.task.class_names]
+        for own, tensors in zip(taught, classifier.by_task, strict=False):
+            own.update(tensors.get())
         return StateFiles(
-            shared=contents.add("shared", shared),
-            training=contents.add("training", training),
+            shared=shared_file,
+            training=contents.add("training", state.training.get() | into_group(CLASSIFIER, classifier.learning.get())),
             statistics=tuple(
                 contents.add(f"statistics/{position:03d}", tensors) if tensors else None
                 for position, tensors in enumerate(statistics)
@@ -50,7 +49,9 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
             name=entry.task.name,
             classes=entry.task.class_names,
             images=entry.task.images,
-            file=contents.add(f"tasks/{position:03d}", entry.tensors),
+            file=_add_task(contents, position, entry.tensors, is_inference_only=state.is_inference_only),
+            kind=entry.task.kind,
+            date=entry.task.date,
         )
         for position, entry in enumerate(state.finished)
     ]
@@ -58,17 +59,34 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
         **description,
         **vars(changing_files(state)),
         tasks=tuple(tasks),
-        undo=changing_files(state.previous.get()) if state.previous else None,
+        undo=changing_files(state.previous.get()) if state.previous and not state.is_inference_only else None,
         history=state.history,
         steps_taken=state.steps_taken,
+        acceptance=state.acceptance,
     )
     return Bundle(manifest, contents)
+
+
+def for_inference(saved: SavedModel) -> Bundle:
+    """A saved model's files, less all that predicting does not need."""
+    manifest = saved.manifest
+    contents = TensorFiles()
+    tasks = tuple(
+        replace(task, file=_add_task(contents, position, saved.tensors(task.file), is_inference_only=True))
+        for position, task in enumerate(manifest.tasks)
+    )
+    shared = contents.add("shared", saved.tensors(manifest.shared))
+    files = StateFiles(shared=shared, training=None, statistics=(None,) * len(tasks))
+    return Bundle(replace(manifest, **vars(files), tasks=tasks, undo=None), contents)
 
 
 def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
     """The saved state. `empty` is the model's state before its first task. Only what predicts is read now."""
     manifest = saved.manifest
-    tasks = Task.in_order((record.name, record.classes, record.images) for record in manifest.tasks)
+    tasks = Task.numbered(
+        Task(name=record.name, class_names=record.classes, images=record.images, kind=record.kind, date=record.date)
+        for record in manifest.tasks
+    )
     task_tensors = [saved.tensors(record.file) for record in manifest.tasks]
     later = {record.path: saved.tensors_later(record) for record in manifest.files}
 
@@ -76,19 +94,30 @@ def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
         statistics: list[Lazy[Tensors]] = [later[record.path] if record else Lazy(dict) for record in files.statistics]
         known_images = (file.map(partial(from_group, IMAGES)) for file in statistics)
         state = replace(empty, finished=tuple(map(FinishedTask, tasks, task_tensors, known_images)))
-        return _filled(state, later[files.shared.path].get(), later[files.training.path], statistics)
+        shared = later[files.shared.path].get()
+        if files is manifest.undo and not from_group(CLASSIFIER, shared):  # only the method's part was kept
+            state = replace(state, classifier=None)
+        return _filled(state, shared, later[files.training.path] if files.training else Lazy(dict), statistics)
 
     return replace(
         state_of(manifest.current),
         previous=Lazy(partial(state_of, manifest.undo)) if manifest.undo else None,
         history=manifest.history,
         steps_taken=manifest.steps_taken,
+        acceptance=manifest.acceptance,
+        is_inference_only=manifest.is_inference_only,
     )
 
 
 def saved_tokenizer(saved: SavedModel) -> str:
     """The JSON of the model's tokenizer."""
     return saved.tensors(saved.manifest.shared)["tokenizer"].numpy().tobytes().decode()
+
+
+def _add_task(contents: TensorFiles, position: int, tensors: Tensors, *, is_inference_only: bool) -> FileRecord:
+    if is_inference_only:
+        tensors = {name: tensor for name, tensor in tensors.items() if name != DATA_DIGEST}
+    return contents.add(f"tasks/{position:03d}", tensors)
 
 
 def _filled(state: ModelState, shared: Tensors, training: Lazy[Tensors], statistics: list[Lazy[Tensors]]) -> ModelState:

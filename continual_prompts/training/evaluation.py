@@ -1,94 +1,118 @@
-"""Accuracy on labelled images."""
+"""Accuracy on labelled images, and what lies behind it."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..data.labelled import LabelledImages
-from ..data.names import clean_name, refuse_lookalikes
+from ..data.names import in_natural_order, refuse_lookalikes
 from ..data.passes import TaskImages
-from ..data.preprocessing import Preprocessing
+from ..data.references import file_of
+from ..methods.cache import FeatureCache
 from ..methods.predictor import Predictor
-from ..utils.processes import Processes
-from ..utils.settings import refuse_unknown
+from ..model.predicting import known_classes
+from ..state.acceptance import Acceptance
+from ..state.known_images import learned_among
+from ..state.task import ids_of
+from ..utils.metrics import risk_curve, wilson_interval
+from .evaluation_report import Confusion, Coverage, EvaluationReport, WrongAnswer
+from .verdicts import Verdicts, verdicts
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class EvaluationReport:
-    """Accuracies are from 0 to 1. Classes and tasks without images are absent."""
-
-    accuracy: float
-    images: int
-    per_class: dict[str, float]
-    per_task: dict[str, float]  # over the images of each task's classes, which still compete with all others
-    per_classifier: dict[str, float]  # of the method's partial classifiers, each alone
-    images_per_class: dict[str, int]
-    unknown_classes: list[str]  # in the data but not in the model; their images are left out
+CURVE_POINTS = 100
 
 
 def evaluate(
     predictor: Predictor,
-    preprocessing: Preprocessing,
-    images: LabelledImages,
+    cache: FeatureCache | None,
+    data: TaskImages,
     classes: Sequence[str] | None,
-    processes: Processes,
+    groups: Sequence[str] | None,
 ) -> EvaluationReport:
+    """`groups` has a value for each row of the data."""
     state = predictor.state
-    device = predictor.method.backbone.device
-    ids = {name: index for index, name in enumerate(state.class_names)}
-    refuse_lookalikes([*ids, *images.class_names])
-    unknown = [name for name in images.class_names if name not in ids]
-    if isinstance(classes, str):
-        raise TypeError("classes must be a list of class names.")
-    if classes is not None:
-        classes = [clean_name(str(name)) for name in classes]
-        refuse_unknown("class", classes, ids)
-        ids = {name: ids[name] for name in classes}
-    labels = torch.tensor([ids.get(label, -1) for label in images.labels])
-    if not (rows := (labels >= 0).nonzero().flatten().tolist()):
+    images = data.images
+    names = state.class_names
+    refuse_lookalikes([*names, *images.class_names])
+    known = set(names)
+    unknown = [name for name in images.class_names if name not in known]
+    chosen = ids_of(names if classes is None else known_classes(classes, names), names)
+    rows = torch.isin(data.labels, chosen).nonzero().flatten().tolist()
+    if not rows:
         raise ValueError(f"None of the data's classes is among the model's. The data has {images.class_names!r:.200}.")
     if unknown and classes is None:
         logger.warning("Leaving out %d class(es) that the model has not learned, such as %r.", len(unknown), unknown[0])
 
-    candidates = torch.tensor(sorted(ids.values()), device=device)
-    data = TaskImages(images, labels, preprocessing, device, processes)
-    labels = labels[rows]
-    answers = classify_rows(predictor, data, rows, lambda logits: candidates[logits[:, candidates].argmax(dim=1)])
-    by_classifier = {name: (answer == labels).double() for name, answer in answers.items()}
-    right = by_classifier.pop("logits")
-    counts = labels.bincount(minlength=len(state.class_names))
-    right_by_class = labels.bincount(right, minlength=len(counts))
+    found = verdicts(predictor, cache, data, rows, chosen.sort().values)
+    labels = data.labels[rows]
+    is_right = found.answers == labels
+    counts = labels.bincount(minlength=len(names))
+    right = labels[is_right].bincount(minlength=len(names))
+    by_class = {names[one]: (int(right[one]), int(counts[one])) for one in chosen.tolist()}
+    tasks = [task for task in state.tasks if task.kind == "task"]
+    by_task = {task.name: (int(right[task.live_ids].sum()), int(counts[task.live_ids].sum())) for task in tasks}
+    by_group = _tallies([groups[images.rows[row]] for row in rows], is_right) if groups else {}
+    errors = _errors(data, rows, found, names)
+    confusions = Counter((error.label, error.answer) for error in errors)
+    is_learned = learned_among(images, state)
     return EvaluationReport(
-        accuracy=float(right.mean()),
+        accuracy=int(is_right.sum()) / len(rows),
         images=len(rows),
-        per_class={name: float(right_by_class[i] / counts[i]) for name, i in ids.items() if counts[i]},
-        per_task={
-            task.name: float(right_by_class[task.live_ids].sum() / counts[task.live_ids].sum())
-            for task in state.tasks
-            if counts[task.live_ids].any()
-        },
-        per_classifier={name: float(column.mean()) for name, column in by_classifier.items()},
-        images_per_class={name: int(counts[i]) for name, i in ids.items() if counts[i]},
+        per_class=_accuracies(by_class),
+        per_task=_accuracies(by_task),
+        per_classifier={name: float((answers == labels).double().mean()) for name, answers in found.partial.items()},
+        images_per_class=_counts(by_class),
         unknown_classes=unknown,
+        right=int(is_right.sum()),
+        interval=wilson_interval(int(is_right.sum()), len(rows)),
+        images_per_task=_counts(by_task),
+        per_group=_accuracies(by_group),
+        images_per_group=_counts(by_group),
+        learned_images=sum(is_learned[row] for row in rows),
+        errors=errors,
+        confusions=[Confusion(*pair, count) for pair, count in confusions.most_common()],
+        coverage_curve=_coverage_curve(found.scores, is_right),
+        calibrated=_coverage_under(predictor.acceptance, found, is_right) if predictor.acceptance else None,
     )
 
 
-def classify_rows(
-    predictor: Predictor, data: TaskImages, rows: Sequence[int], keep: Callable[[Tensor], Tensor]
-) -> dict[str, Tensor]:
-    """What `keep` makes of the logits of the images in `rows`, for "logits" and each partial classifier."""
-    classifiers: list[str] = []
+Tallies = dict[str, tuple[int, int]]  # the right images and all images, by name
 
-    def classify(pixel_values: Tensor) -> Tensor:  # [images, classifiers, ...]
-        logits = predictor.classify(pixel_values)
-        classifiers[:] = logits
-        return torch.stack([keep(one) for one in logits.values()], dim=1)
 
-    kept = data.encode(classify, rows)
-    names = data.processes.gather(classifiers)[-1]  # the last process is the one that always gets an image
-    return dict(zip(names, kept.unbind(dim=1), strict=True))
+def _tallies(values: Sequence[str], is_right: Tensor) -> Tallies:
+    counts = Counter(values)
+    right = Counter(value for value, own in zip(values, is_right.tolist(), strict=True) if own)
+    return {value: (right[value], counts[value]) for value in in_natural_order(counts)}
+
+
+def _accuracies(tallies: Tallies) -> dict[str, float]:
+    return {name: right / images for name, (right, images) in tallies.items() if images}
+
+
+def _counts(tallies: Tallies) -> dict[str, int]:
+    return {name: images for name, (_, images) in tallies.items() if images}
+
+
+def _errors(data: TaskImages, rows: Sequence[int], found: Verdicts, names: Sequence[str]) -> list[WrongAnswer]:
+    images = data.images
+    errors = [
+        WrongAnswer(file_of(images, row), images.rows[row], images.labels[row], names[answer], score)
+        for row, answer, score in zip(rows, found.answers.tolist(), found.scores.tolist(), strict=True)
+        if names[answer] != images.labels[row]
+    ]
+    return sorted(errors, key=lambda error: error.score, reverse=True)
+
+
+def _coverage_curve(scores: Tensor, is_right: Tensor) -> list[Coverage]:
+    thresholds, accepted, wrong = risk_curve(scores, is_right)
+    places = torch.linspace(0, len(thresholds) - 1, min(CURVE_POINTS, len(thresholds))).round().long()
+    points = zip(thresholds[places].tolist(), accepted[places].tolist(), wrong[places].tolist(), strict=True)
+    return [Coverage(threshold, count / len(scores), errors / count) for threshold, count, errors in points]
+
+
+def _coverage_under(acceptance: Acceptance, found: Verdicts, is_right: Tensor) -> Coverage:
+    accepted = is_right[acceptance.accepts(found.scores, found.distances)]
+    return Coverage(acceptance.score, len(accepted) / len(is_right), int((~accepted).sum()) / max(1, len(accepted)))

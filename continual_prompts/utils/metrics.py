@@ -1,5 +1,6 @@
 """Plain functions over predictions."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -27,3 +28,26 @@ def auroc(known: Tensor, unknown: Tensor) -> float:
     ordered = unknown.sort().values
     beaten = torch.searchsorted(ordered, known) + torch.searchsorted(ordered, known, right=True)
     return float(beaten.double().mean() / (2 * len(unknown)))
+
+
+def wilson_interval(right: int, total: int) -> tuple[float, float]:
+    """The range that holds the true accuracy with 95% confidence."""
+    z = 1.96
+    centre = right + z**2 / 2
+    reach = z * math.sqrt(right * (total - right) / total + z**2 / 4)
+    return max(0.0, (centre - reach) / (total + z**2)), min(1.0, (centre + reach) / (total + z**2))
+
+
+def chance_of_at_most(errors: int, total: int, rate: float) -> float:
+    """The binomial distribution's sum from 0 to `errors`."""
+    counts = torch.arange(min(errors, total) + 1, dtype=torch.float64)
+    distribution = torch.distributions.Binomial(total, torch.tensor(rate, dtype=torch.float64))
+    return float(distribution.log_prob(counts).exp().sum())
+
+
+def risk_curve(scores: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each distinct score from the highest down, the answers that reach it, and the wrong ones among those."""
+    ordered, order = scores.sort(descending=True)
+    thresholds, ties = ordered.unique_consecutive(return_counts=True)
+    accepted = ties.cumsum(0)
+    return thresholds, accepted, (~right[order]).cumsum(0)[accepted - 1]

@@ -20,7 +20,6 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from transformers import AutoModel
 
 from continual_prompts import ContinualTrainer, SimpleCILConfig, TrainingConfig, get_continual_model
-from continual_prompts.methods.cache import FeatureCache
 from continual_prompts.methods.registry import method_named
 from continual_prompts.utils.metrics import auroc, calibration_error, forgetting
 
@@ -107,8 +106,8 @@ def over_batches(model, dataset, function):
     return [function(model.preprocess(batch["image"]).to(model.device)) for batch in dataset.iter(16)]
 
 
-def logits_of(model, dataset, cache):
-    batches = over_batches(model, dataset, model.predictor.with_cache(cache).classify)
+def logits_of(model, dataset):
+    batches = over_batches(model, dataset, model.classify)
     return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
 
 
@@ -118,7 +117,6 @@ def run_method(options, base, train, test, seed):
     config = method_named(options.method).config_class(image_size=options.image_size, **settings)
     model = get_continual_model(base, config)
     trainer = ContinualTrainer(model, TrainingConfig(seed=seed, **training))
-    cache = FeatureCache()
     result = {}
     if options.after:
         earlier_train, earlier_test = load_earlier_splits(options)
@@ -138,12 +136,12 @@ def run_method(options, base, train, test, seed):
         if options.final_only and task < count - 1:
             continue
         seen = tasks <= task
-        logits = logits_of(model, where(test, seen), cache)
+        logits = logits_of(model, where(test, seen))
         scores, answers = logits["logits"].softmax(dim=1).max(dim=1)
         right = answers == labels[seen]
         matrix.append([right[tasks[seen] == earlier].double().mean().item() for earlier in range(task + 1)])
         if task + 1 == count // 2:  # halfway, the classes still to come stand in for unknown ones
-            unknown = logits_of(model, where(test, ~seen), cache)["logits"].softmax(dim=1).amax(dim=1)
+            unknown = logits_of(model, where(test, ~seen))["logits"].softmax(dim=1).amax(dim=1)
             result["unknown_auroc"] = auroc(scores, unknown)
     result |= {"accuracy": right.double().mean().item(), "calibration_error": calibration_error(scores, right)}
     if not options.final_only:
@@ -157,7 +155,7 @@ def run_method(options, base, train, test, seed):
         result["query_task"] = model.state.classifier.query_task
         for threshold in (0.0, 1.0):  # never and always a second pass
             model.config.second_pass_threshold = threshold
-            logits[f"threshold_{threshold:.0f}"] = logits_of(model, test, cache)["logits"]
+            logits[f"threshold_{threshold:.0f}"] = logits_of(model, test)["logits"]
         first_scores = logits["threshold_0"].softmax(dim=1).amax(dim=1)
         result["second_pass_share"] = (first_scores < config.second_pass_threshold).double().mean().item()
     del logits["logits"]

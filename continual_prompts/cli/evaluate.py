@@ -1,0 +1,62 @@
+"""`continual-prompts evaluate`."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+from ..data.listing import EVALUATION_SPLITS, read_column
+from ..reports.evaluation_page import TASK_ROWS, evaluation_page, summary_of
+from ..storage.files import write_atomically
+from ..training.evaluation_report import EvaluationReport
+from ..training.trainer import ContinualTrainer
+from .inputs import read_data
+from .models import accelerator_for, name_device, opened_model
+from .output import Row, show
+
+SHOWN_CONFUSIONS = 10
+
+
+def evaluate(options: Namespace) -> None:
+    page = Path(options.report).expanduser() if options.report else None
+    if page and (page.suffix.lower() not in (".html", ".htm") or page.is_dir()):
+        raise ValueError(f"--report must be an .html file, and is {page}.")
+    split = options.split or EVALUATION_SPLITS
+    groups = (
+        read_column(options.data, options.by, split, options.image_column, options.image_folder) if options.by else None
+    )
+    trainer = ContinualTrainer(opened_model(options), accelerator=accelerator_for(options))
+    images = read_data(options, options.data, split, trainer.model.preprocessing)
+    report = trainer.evaluate(images, by=groups)
+    if trainer.accelerator.is_main_process:
+        name_device(trainer.model)
+        _show(options, report)
+        if page:
+            write_atomically(page, evaluation_page(report, images, Path(options.model).resolve().name, options.by))
+    trainer.accelerator.end_training()
+
+
+def _show(options: Namespace, report: EvaluationReport) -> None:
+    summary = [*summary_of(report), TASK_ROWS]
+    show(options.format, asdict(report), _accuracy_rows(report, options.by), "\n".join(summary))
+    if options.format == "table" and report.errors:
+        confusions = [asdict(confusion) for confusion in report.confusions[:SHOWN_CONFUSIONS]]
+        show("table", None, confusions, "\nThe most confused pairs:")
+        errors = [
+            {"label": one.label, "answer": one.answer, "score": one.score, "file": one.file} for one in report.errors
+        ]
+        show("table", None, errors, "\nEvery wrong image, the surest first:")
+
+
+def _accuracy_rows(report: EvaluationReport, column: str | None) -> list[Row]:
+    scopes = [
+        ("all", {"": report.accuracy}, {"": report.images}),
+        ("classifier", report.per_classifier, dict.fromkeys(report.per_classifier, report.images)),
+        (f"by {column}", report.per_group, report.images_per_group),
+        ("task", report.per_task, report.images_per_task),
+        ("class", report.per_class, report.images_per_class),
+    ]
+    return [
+        {"scope": scope, "name": name, "accuracy": share, "right": round(share * counts[name]), "images": counts[name]}
+        for scope, accuracies, counts in scopes
+        for name, share in accuracies.items()
+    ]

@@ -1,0 +1,51 @@
+"""Images that a user points to, and how we point back to one."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .folders import find_images
+from .frames import SUFFIXES
+from .images import EncodedImage, ImageSource
+from .labelled import LabelledImages
+from .listing import Listing
+from .preprocessing import Preprocessing
+from .sources import check_images, images_for
+
+
+def unlabelled_images(images: Any, preprocessing: Preprocessing) -> LabelledImages:
+    """From a folder, a list of images and folders, or labelled data. The labels of the result mean nothing."""
+    path = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
+    if path and (path.is_dir() or path.suffix.lower() in SUFFIXES):
+        images = [images]
+    if not isinstance(images, list | tuple | Iterator):
+        return images_for(preprocessing, images)
+    sources = sources_in(images)
+    if not sources:
+        raise ValueError("No image was given.")
+    return check_images(Listing(sources, ["unlabelled"] * len(sources)), preprocessing=preprocessing)
+
+
+def file_of(images: LabelledImages, index: int) -> str:
+    """The image's file, or its place in the data if it has none."""
+    source = images.image(index)
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    if isinstance(source, EncodedImage):
+        return source.name
+    return str(getattr(source, "filename", "") or f"image {images.rows[index]}")
+
+
+def sources_in(items: Iterable[Any]) -> list[ImageSource]:
+    """From images, folders of them, and pairs of an image and its label."""
+    sources: list[ImageSource] = []
+    for item in items:
+        image = item[0] if type(item) is tuple else item
+        if not (isinstance(image, str | os.PathLike) and (folder := Path(image).expanduser()).is_dir()):
+            sources.append(image)
+        elif files := find_images(folder):
+            sources += files
+        else:
+            raise ValueError(f"{folder} holds no images.")
+    return sources

@@ -1,0 +1,119 @@
+"""What an evaluation found."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class WrongAnswer:
+    """An image that the model got wrong.
+
+    Attributes:
+        file: Its path, or its place in the data if it has none.
+        row: Its place in the data, from 0.
+        label: Its class, by the data.
+        answer: The model's.
+        score: Of that answer.
+
+    Example:
+        ```python
+        for error in report.errors:
+            print(error.file, error.label, error.answer)
+        ```
+    """
+
+    file: str
+    row: int
+    label: str
+    answer: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """How often one class was taken for another.
+
+    Attributes:
+        label: The class of the images.
+        answer: The class that they were taken for.
+        images: How many.
+
+    Example:
+        ```python
+        worst = report.confusions[0]
+        print(f"{worst.images} of {worst.label} were taken for {worst.answer}")
+        ```
+    """
+
+    label: str
+    answer: str
+    images: int
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What a threshold leaves of the answers.
+
+    Attributes:
+        threshold: The least score that gets a label.
+        coverage: The share of the images that get one.
+        error: The share of those labels that are wrong.
+
+    Example:
+        ```python
+        print([point.coverage for point in report.coverage_curve if point.error <= 0.02])
+        ```
+    """
+
+    threshold: float
+    coverage: float
+    error: float
+
+
+@dataclass(frozen=True)
+class EvaluationReport:
+    """What `ContinualTrainer.evaluate` found. Accuracies are from 0 to 1, and no threshold applies to them.
+
+    Attributes:
+        accuracy: Over all `images`.
+        images: Those of the classes that the model knows.
+        per_class: Each class's accuracy. Classes without images are absent.
+        per_task: Over all images of each task's classes, wherever they came from. All classes still compete.
+        per_classifier: Of each of the method's partial classifiers alone, if it has any.
+        images_per_class: The counts behind `per_class`.
+        unknown_classes: In the data but not in the model. Their images are left out.
+        right: The images that got the right answer.
+        interval: The range that holds the true accuracy with 95% confidence.
+        images_per_task: The counts behind `per_task`.
+        per_group: The accuracy for each value of the column `by`.
+        images_per_group: The counts behind `per_group`.
+        learned_images: Of `images`, those that the model has learned. They flatter it.
+        errors: Every wrong image, the surest first.
+        confusions: Every pair of classes that was confused, the most frequent first.
+        coverage_curve: Coverage and error at up to 100 thresholds, from the highest down.
+        calibrated: The same under the model's own threshold, if it is calibrated.
+
+    Example:
+        ```python
+        report = trainer.evaluate("photos/held-out")
+        print(report.accuracy, report.interval, report.errors[:3])
+        ```
+    """
+
+    accuracy: float
+    images: int
+    per_class: dict[str, float]
+    per_task: dict[str, float]
+    per_classifier: dict[str, float]
+    images_per_class: dict[str, int]
+    unknown_classes: list[str]
+    # Reports are equal if their accuracies are, wherever the files lay and however the scores were rounded.
+    right: int = field(default=0, compare=False)
+    interval: tuple[float, float] = field(default=(0.0, 1.0), compare=False)
+    images_per_task: dict[str, int] = field(default_factory=dict, compare=False)
+    per_group: dict[str, float] = field(default_factory=dict, compare=False)
+    images_per_group: dict[str, int] = field(default_factory=dict, compare=False)
+    learned_images: int = field(default=0, compare=False)
+    errors: list[WrongAnswer] = field(default_factory=list, repr=False, compare=False)
+    confusions: list[Confusion] = field(default_factory=list, repr=False, compare=False)
+    coverage_curve: list[Coverage] = field(default_factory=list, repr=False, compare=False)
+    calibrated: Coverage | None = field(default=None, compare=False)
