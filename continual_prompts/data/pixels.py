@@ -41,7 +41,7 @@ def normalised(preprocessing: Preprocessing, squares: Sequence[np.ndarray], devi
         np.stack([np.broadcast_to(frames, shape[1:]) for frames in squares], out=stacked.numpy())
     statistics = torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32, device="cpu")
     mean, std = send(statistics, device)[..., None, None]
-    pixels = send(stacked, device).movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
+    pixels = send(stacked, device).movedim(-1, -3).contiguous().float()
     return pixels.sub_(mean).div_(std).squeeze(1)
 
 
