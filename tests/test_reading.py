@@ -104,6 +104,12 @@ def test_a_touched_file_is_hashed_once_more_and_a_changed_one_is_named(photograp
             images.squares(index, NEW)
 
 
+def test_a_listed_pipe_is_named_and_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "p.jpg")
+    with pytest.raises(UnreadableImageError, match=r"p\.jpg: it is a pipe"):
+        load_images([(tmp_path / "p.jpg", "ant")])
+
+
 def test_the_digest_of_format_1_is_of_full_size_pixels(photographs):
     images = load_images(photographs)
     checksums = [zlib.crc32(Image.open(images.image(index)).tobytes()) for index in range(len(images))]

@@ -34,9 +34,10 @@ class RowStream:
 
     def show(self, rows: Sequence[Row]) -> None:
         """A row may lack a column's cell."""
-        header = [] if self.has_begun else [self.names]
-        lines = [*header, *([row.get(name) for name in self.names] for row in rows)]
-        self.has_begun = True
+        lines = [[row.get(name) for name in self.names] for row in rows]
+        if not self.has_begun:
+            lines.insert(0, list(self.names))
+            self.has_begun = True
         if self.form == "csv":
             _write_csv(lines)
         else:

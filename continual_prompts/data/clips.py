@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm"),
     *(".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".flv", ".ogv"),
 )
+_CLIP_START = re.compile(rb"....ftyp(?!hei|hev|mif|msf|avi)|RIFF....AVI |\x1aE\xdf\xa3", re.DOTALL)  # MP4, AVI, MKV
 _OPENING_FRAMES = 8  # enough to see whether the times follow the order in which frames are shown
 _CONTAINERS = "mov,avi,matroska,mpeg,mpegvideo,mpegts,asf,flv,ogg"  # no playlists, which would open other files
 
@@ -35,6 +37,12 @@ class _Timeline(NamedTuple):
 
 def names_a_clip(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
+
+
+def is_clip(source: str | os.PathLike[str] | EncodedImage) -> bool:
+    if isinstance(source, EncodedImage):
+        return source.is_clip or names_a_clip(source.name) or _CLIP_START.match(source.content) is not None
+    return names_a_clip(os.fspath(source))
 
 
 def load_clip(source: str | os.PathLike[str] | EncodedImage, rng: random.Random | None = None) -> list[Image.Image]:

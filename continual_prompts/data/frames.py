@@ -36,12 +36,6 @@ def load_frames(source: ImageSource | Frames, rng: random.Random | None = None, 
     if isinstance(source, Frames):
         return source
     source = images.plain_source(source)
-    if isinstance(source, EncodedImage | str | os.PathLike) and _is_clip(source):
+    if isinstance(source, EncodedImage | str | os.PathLike) and clips.is_clip(source):
         return Frames(images.reduced(frame, decoding) for frame in clips.load_clip(source, rng))
     return Frames([images.load_image(source, decoding)])
-
-
-def _is_clip(source: EncodedImage | str | os.PathLike[str]) -> bool:
-    if isinstance(source, EncodedImage):
-        return source.is_clip or clips.names_a_clip(source.name)
-    return clips.names_a_clip(os.fspath(source))

@@ -20,7 +20,7 @@ def content_hash(source: ImageSource) -> int:
         digest = hashlib.sha256(source.content)
     elif isinstance(source, str | os.PathLike):
         with named_errors(os.fspath(source)), opened(source) as file:
-            digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
     else:
         digest = hashlib.sha256(_pixels(source))
     return int.from_bytes(digest.digest()[:8], signed=True)

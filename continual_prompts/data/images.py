@@ -29,7 +29,6 @@ FAINT = "faint"  # the key in a decoded image's `info` of its `depth.Faint`, if 
 _FORMATS = ["PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM"]
 _JPEG_START = b"\xff\xd8\xff"
 _HEIC_START = re.compile(rb"....ftyp(hei|hev|mif|msf)", re.DOTALL)
-_CLIP_START = re.compile(rb"....ftyp(?!hei|hev|mif|msf|avi)|RIFF....AVI |\x1aE\xdf\xa3", re.DOTALL)  # MP4, AVI, MKV
 _JPEG_BLOCK = 2**24  # bytes; between Pillow's usual small blocks, a thread would wait for the GIL
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -69,18 +68,15 @@ def plain_source(source: Any) -> PlainSource:
     if isinstance(source, str | os.PathLike | Image.Image | np.ndarray | EncodedImage):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
-        name = "the given bytes"
-        content = bytes(source)
-    elif isinstance(source, io.TextIOBase):
+        return EncodedImage("the given bytes", bytes(source))
+    if isinstance(source, io.TextIOBase):
         raise TypeError('An image file must be opened in binary mode, as by open(path, "rb").')
-    elif hasattr(source, "read"):
-        name = source.name if isinstance(getattr(source, "name", None), str) else "the given file"
-        with named_errors(name):
-            content = content_of(source)
-    else:
+    if not hasattr(source, "read"):
         kinds = "a path, bytes, a binary file, a PIL image or a uint8 array"
         raise TypeError(f"An image is {kinds}, not {type(source).__name__}.")
-    return EncodedImage(name, content, is_clip=_CLIP_START.match(content) is not None)
+    name = source.name if isinstance(getattr(source, "name", None), str) else "the given file"
+    with named_errors(name):
+        return EncodedImage(name, content_of(source))
 
 
 def load_image(source: ImageSource, decoding: Decoding = USUAL) -> Image.Image:

@@ -4,6 +4,7 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from .decoding import USUAL, Decoding
 from .depth import Faint
 from .frames import Frames, load_frames
 from .hashes import content_hash, pixel_checksum
-from .images import ImageSource, UnreadableImageError, plain_source
+from .images import ImageSource, UnreadableImageError, named_errors, plain_source
 from .preprocessing import Augmentation, Preprocessing, draws_mirror
 
 Stamp = tuple[int, ...]
@@ -47,8 +48,8 @@ class Reader:
         if row not in self._checked[decoding]:
             frames, file_hash = self._decode_and_watch(row, decoding)
             self._checked[decoding][row] = Checked(pixel_checksum(frames), file_hash, frames.take_faint())
-            if preprocessing:
-                self._keep_the_smaller(row, frames, preprocessing)
+            if preprocessing and not _is_small(frames, preprocessing):
+                self._cache.put(preprocessing.key, row, preprocessing.frames(frames).to_array())
             else:
                 self._keep_picture(row, frames, decoding)
         return self._checked[decoding][row]
@@ -65,13 +66,20 @@ class Reader:
             return preprocessing.frames(self._picture_to_crop(row, preprocessing, rng), augmentation, rng).to_array()
         squares = self._kept(preprocessing.key, row, rng)
         if squares is None:
-            decoding = preprocessing.decoding()
-            kept = self._kept_picture(row, decoding, rng)
-            frames = kept or self._decode(row, decoding, rng)
-            squares = preprocessing.frames(frames).to_array()
-            if not _is_random(frames, rng) and not (kept and _is_small(kept, preprocessing)):
-                self._keep_the_smaller(row, frames, preprocessing, squares)
+            squares = self._cut(row, preprocessing, rng)
         return squares[:, :, ::-1].copy() if draws_mirror(augmentation, rng) else squares
+
+    def _cut(self, row: int, preprocessing: Preprocessing, rng: random.Random | None) -> np.ndarray:
+        kept = self._kept_picture(row, preprocessing.decoding(), rng)
+        frames = kept or self._decode(row, preprocessing.decoding(), rng)
+        squares = preprocessing.frames(frames).to_array()
+        if _is_random(frames, rng):
+            return squares
+        if not _is_small(frames, preprocessing):
+            self._cache.put(preprocessing.key, row, squares)
+        elif not kept:
+            self._keep_picture(row, frames, preprocessing.decoding())
+        return squares
 
     def _picture_to_crop(self, row: int, preprocessing: Preprocessing, rng: random.Random) -> Frames:
         usual = preprocessing.decoding()
@@ -90,6 +98,9 @@ class Reader:
         source = plain_source(self.sources[row])
         if not isinstance(source, str | os.PathLike):
             return load_frames(source, decoding=decoding), content_hash(source)
+        with named_errors(os.fspath(source)):
+            if Path(source).is_fifo():
+                raise ValueError("it is a pipe, not a file")
         stamp = _stamp(source)
         frames = load_frames(source, decoding=decoding)
         file_hash = content_hash(source)
@@ -118,15 +129,6 @@ class Reader:
     def _keep_picture(self, row: int, frames: Frames, decoding: Decoding) -> None:
         if len({frame.size for frame in frames}) == 1:  # a clip may change its resolution midway
             self._cache.put(decoding, row, frames.to_array())
-
-    def _keep_the_smaller(
-        self, row: int, frames: Frames, preprocessing: Preprocessing, squares: np.ndarray | None = None
-    ) -> None:
-        if _is_small(frames, preprocessing):
-            self._keep_picture(row, frames, preprocessing.decoding())
-        else:
-            squares = preprocessing.frames(frames).to_array() if squares is None else squares
-            self._cache.put(preprocessing.key, row, squares)
 
     def _refuse_changed(self, row: int) -> None:
         if file := self._files.get(row):
