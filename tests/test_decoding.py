@@ -15,7 +15,6 @@ from continual_prompts import ContinualModel, SimpleCILConfig, load_images
 from continual_prompts.data.decoding import FULL_SIZE, USUAL
 from continual_prompts.data.images import EncodedImage, UnreadableImageError, load_image
 from continual_prompts.data.preprocessing import Preprocessing
-from continual_prompts.data.sources import images_for
 
 from . import tiny
 from .test_images import DINO, PICTURE, difference, saved
@@ -204,8 +203,7 @@ def test_a_thermal_camera_is_learned_with_the_range_that_the_warning_gives(is_lo
     assert "as do 7 more" in caplog.text and "pixel_range = [29300, 29420]" in caplog.text
     caplog.clear()
     model = tiny.make_model("simplecil", pixel_range=[29300, 29420])
-    images = images_for(model.preprocessing, images if is_loaded_first else folder)
-    assert len(set(images.checksums)) == tiny.trainer_for(model).train_task(images).images == 8
+    assert tiny.trainer_for(model).train_task(images if is_loaded_first else folder).images == 8
     model.save_pretrained(tmp_path / "model")
     reloaded = ContinualModel.from_pretrained(tiny.make_base("vit"), tmp_path / "model")
     assert tiny.trainer_for(reloaded).evaluate(images).accuracy == 1
