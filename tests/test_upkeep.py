@@ -208,10 +208,10 @@ def test_evaluation_forgets_the_features_of_an_undone_task(monkeypatch):
     model.undo_task()
     trainer.train_task(dataset(TASKS[0], seed=2))
     expected = model(model.preprocess(held_out[:]["image"])).logits
-    classify, seen = Predictor.classify, []
-    monkeypatch.setattr(Predictor, "classify", lambda *arguments: seen.append(classify(*arguments)) or seen[-1])
+    answer, seen = Predictor.answer, []
+    monkeypatch.setattr(Predictor, "answer", lambda *arguments: seen.append(answer(*arguments)) or seen[-1])
     trainer.evaluate(held_out)
-    assert_close(torch.cat([batch["logits"] for batch in seen]), expected, atol=1e-4, rtol=1e-4)
+    assert_close(torch.cat([batch.logits for batch in seen]), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_undoing_from_the_hub_fetches_only_the_earlier_files(hub):

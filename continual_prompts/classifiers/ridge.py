@@ -67,7 +67,9 @@ class RidgeClassifier(Classifier):
         return self._widen(features) @ self.weights.T
 
     def distances(self, features: Tensor) -> Tensor:
-        return 1 - self.scores(features).amax(dim=1)  # a class's own images are fitted to score 1
+        """Squared, from the nearest one-hot label, to which a class's own images are fitted."""
+        scores = self.scores(features)
+        return scores.square().sum(dim=1) - 2 * scores.amax(dim=1) + 1
 
     def logits(self, scores: Tensor, scale: float) -> Tensor:
         return scale * scores

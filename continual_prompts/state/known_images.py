@@ -89,4 +89,4 @@ def _repeats_unrecorded_task(images: LabelledImages, finished: FinishedTask) -> 
         return False
     if set(images.class_names) != set(finished.task.class_names):
         return False
-    return bytes(finished.tensors[DATA_DIGEST].tolist()).hex() == images.digest
+    return bytes(finished.tensors[DATA_DIGEST].tolist()).hex() == images.digest_of_format_1

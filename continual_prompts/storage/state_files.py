@@ -133,7 +133,7 @@ def _filled(state: ModelState, shared: Tensors, training: Lazy[Tensors], statist
         by_task=[file for file, one in zip(statistics, state.finished, strict=True) if one.task.class_names],
     )
     try:
-        classifier = state.classifier.restored(saved, [task.class_ids for task in state.tasks])
+        classifier = state.classifier.restored(saved, [task.class_ids for task in state.entries if task.class_names])
     except KeyError:
         raise ValueError(_OTHER_CLASSIFIER) from None
     training = training.map(partial(outside_group, CLASSIFIER))

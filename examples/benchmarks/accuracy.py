@@ -43,6 +43,7 @@ def parse_arguments():
     parser.add_argument("--shuffle", action="store_true", help="order the classes as a recipe's seed does")
     parser.add_argument("--validation", action="store_true", help="measure on a fifth of the training images")
     parser.add_argument("--final-only", action="store_true", help="skip the measurements between tasks")
+    parser.add_argument("--save", metavar="DIR", help="keep each seed's model in a folder under this one")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     return parser.parse_intermixed_args()
 
@@ -143,6 +144,8 @@ def run_method(options, base, train, test, seed):
         if task + 1 == count // 2:  # halfway, the classes still to come stand in for unknown ones
             unknown = logits_of(model, where(test, ~seen))["logits"].softmax(dim=1).amax(dim=1)
             result["unknown_auroc"] = auroc(scores, unknown)
+    if options.save:
+        model.save_pretrained(Path(options.save, f"seed-{seed}"))
     result |= {"accuracy": right.double().mean().item(), "calibration_error": calibration_error(scores, right)}
     if not options.final_only:
         result["forgetting"] = forgetting(matrix)
