@@ -1,1 +1,1 @@
-"""Using a trained model outside `predict`: ONNX files and Grad-CAM."""
+"""Using a trained model outside `predict`: the pipeline, ONNX files and Grad-CAM."""
