@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 import threading
@@ -39,6 +40,12 @@ def hub():
     threading.Thread(target=HUB.serve_forever, daemon=True).start()
     yield HUB
     HUB.shutdown()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_structured_traces():
+    """pytest would listen to this logger since it does not propagate, and torch would then trace every export."""
+    logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(scope="session")

@@ -5,89 +5,167 @@ import json
 import os
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..data.preprocessing import Preprocessing
+from ..methods.predictor import Predictor
 from ..methods.registry import METHODS, method_for
 from ..model import ContinualModel
 from ..storage.files import write_atomically
 from ..utils.extras import require_extra
+from .onnx_framing import Framing
 
 TOLERANCE = 0.01  # of a logit
 MAX_BYTES = 2**31  # of a protocol buffer
 
+_IMAGES = "RGB, uint8 [images, height, width, 3], of any size. The graph frames, resizes and normalises them."
+_PIXEL_VALUES = (
+    "RGB, float32 [images, 3, size, size], as (level - mean) / std. The levels, and the mean and std in the entry "
+    "preprocessing, are all on the scale 0 to 255: do not divide by 255."
+)
+
 
 class _Graph(nn.Module):
-    """The model without Python's branches, which a graph cannot hold."""
+    """The model without Python's branches, which tracing cannot follow.
 
-    def __init__(self, model: ContinualModel) -> None:
+    With two passes it returns whether any image is unsure, the outputs if none is, and the outputs otherwise.
+    """
+
+    def __init__(self, predictor: Predictor, framing: Framing | None) -> None:
         super().__init__()
-        self.predictor = model.predictor
+        self.predictor = predictor
+        self.framing = framing or nn.Identity()
+        self.input_name = "images" if framing else "pixel_values"
+        self.output_names = ["logits", "accepted"] if predictor.acceptance else ["logits"]
+        has_second = predictor.classifier is not None and predictor.classifier.second is not None
+        self.has_two_passes = has_second and predictor.method.config.second_pass_threshold > 0
 
-    def forward(self, pixel_values: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor) -> list[Tensor]:
         predictor = self.predictor
+        pixel_values = self.framing(inputs)
         if predictor.classifier is None:
-            return predictor.classify(pixel_values)["logits"]
+            return self._outputs(None, predictor.classify(pixel_values)["logits"])
         queries, logits = predictor.first_pass(pixel_values)
-        if predictor.classifier.second is None or predictor.method.config.second_pass_threshold == 0:
-            return logits
-        # No batch may be empty, so the least sure image always takes the second pass, and may then discard it.
-        unsure = predictor.is_unsure(logits)
-        scores = logits.softmax(dim=1).amax(dim=1)
-        rows = (unsure | (torch.arange(scores.shape[0]) == scores.argmin())).nonzero().flatten()
-        torch._check(rows.shape[0] > 0)
-        second = predictor.second_pass(pixel_values[rows], queries[rows], logits[rows])
-        return torch.where(unsure.unsqueeze(1), logits.index_copy(0, rows, second), logits)
+        if not self.has_two_passes:
+            return self._outputs(queries, logits)
+        is_unsure = predictor.is_unsure(logits)
+        rows = is_unsure.nonzero().flatten()
+        torch._check(rows.shape[0] > 0)  # as it will be, inside its branch
+        revised = logits.index_copy(0, rows, predictor.second_pass(pixel_values[rows], queries[rows], logits[rows]))
+        return [is_unsure.any(), *self._outputs(queries, logits), *self._outputs(queries, revised)]
+
+    def _outputs(self, queries: Tensor | None, logits: Tensor) -> list[Tensor]:
+        acceptance = self.predictor.acceptance
+        if acceptance is None:
+            return [logits]
+        top_scores = logits.softmax(dim=1).amax(dim=1)
+        return [logits, acceptance.accepts(top_scores, self.predictor.distances(queries, logits))]
 
 
-def export_onnx(model: ContinualModel, path: str | os.PathLike[str]) -> float:
-    """Write the graph from `pixel_values` of any batch size to `logits`, with the class names in its metadata.
+@torch.no_grad()
+def export_onnx(
+    model: ContinualModel, path: str | os.PathLike[str], *, preprocess: bool = False, int8: bool = False
+) -> float:
+    """Write the model and its base as one ONNX file, after checking it in onnxruntime.
 
-    It is first run in onnxruntime. The result is the largest difference from our logits that was seen there.
+    The file takes any number of images. Its output is `logits`, whose classes are in its metadata entry `class_names`.
+    A calibrated model's file has a second output, `accepted`: whether `predict` would give each image a label.
+
+    Args:
+        model: A RainbowPrompt, SimpleCIL or RanPAC model, on any device.
+        path: The file to write.
+        preprocess: Whether the input is `images`, uint8 [images, height, width, 3] of any size. Otherwise it is
+            `pixel_values`, as `model.preprocess` makes them.
+        int8: Whether the base's transformer layers compute in 8 bits. On a CPU that is about twice as fast, and a few
+            answers in a hundred change.
+
+    Returns:
+        The largest difference from our own logits that the file gave, on images of noise.
+
+    Raises:
+        ModuleNotFoundError: Without the `[onnx]` extra.
+        ValueError: If the method cannot be exported, or the model has no classes or over 2 GB of weights, or its
+            base does not allow `preprocess` or `int8`.
+        FloatingPointError: If the difference is over 0.01, before any rounding to int8. No file is written then.
+
+    Example:
+        ```python
+        export_onnx(model, "wildlife.onnx", preprocess=True)
+        ```
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra("onnx", module, "ONNX files")
     if not model.method.exports_to_onnx:
         able = ", ".join(name for name, one in METHODS.items() if one.method_class.exports_to_onnx)
         raise ValueError(f"{method_for(model.config).name} cannot be exported to ONNX. These methods can: {able}.")
-    model = model if model.device.type == "cpu" else copy.deepcopy(model).cpu()
-    size = model.preprocessing.size
-    pixel_values = torch.randn(3, 3, size, size, generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        expected = model(pixel_values).logits
-        content = _serialised(model, pixel_values[:2])
-    difference = max(float((_run(content, pixel_values[:rows]) - expected[:rows]).abs().max()) for rows in (1, 3))
+    if int8:
+        model.method.backbone.require_layers("int8", "Export it without int8.")
+    model = model if model.device == torch.device("cpu") else copy.deepcopy(model).cpu()
+    graph = _Graph(model.predictor, Framing(model.preprocessing) if preprocess else None)
+    inputs = _noise(model.preprocessing.size, as_images=preprocess)
+    expected = graph.predictor.classify(graph.framing(inputs))["logits"]
+    exported, layer_nodes = _exported(graph, model.preprocessing, inputs[:2])
+    content = _serialised(exported, graph)
+    difference = _largest_difference(content, graph.input_name, inputs, expected)
     if not difference <= TOLERANCE:
         raise FloatingPointError(f"In onnxruntime the logits differ by {difference:.3g}, so no file was written.")
+    if int8:
+        from .onnx_int8 import in_int8  # it imports onnx, which is optional
+
+        content = _serialised(in_int8(exported, layer_nodes), graph)
+        difference = _largest_difference(content, graph.input_name, inputs, expected)
     write_atomically(Path(path).expanduser(), content)
     return difference
 
 
-def _serialised(model: ContinualModel, example: Tensor) -> bytes:
+def _noise(size: int, *, as_images: bool) -> Tensor:
+    """Three inputs. As images, they need no resampling, where one level rounded otherwise would fail the check."""
+    generator = torch.Generator().manual_seed(0)
+    if as_images:
+        return torch.randint(256, (3, size, size, 3), generator=generator, dtype=torch.uint8)
+    return torch.randn(3, 3, size, size, generator=generator)
+
+
+def _exported(graph: _Graph, preprocessing: Preprocessing, example: Tensor) -> tuple[Any, list[str]]:
+    """The `ModelProto`, and the names of the nodes that belong to the base's transformer layers."""
+    takes_images = graph.input_name == "images"
     with warnings.catch_warnings(action="ignore"):  # the exporter's, about its own internals
-        program = torch.onnx.export(
-            _Graph(model),
+        program: Any = torch.onnx.export(
+            graph,
             (example,),
-            input_names=["pixel_values"],
-            output_names=["logits"],
-            dynamic_shapes=[{0: "images"}],
+            input_names=[graph.input_name],
+            output_names=None if graph.has_two_passes else graph.output_names,
+            dynamic_shapes=[{0: "images", 1: "height", 2: "width"} if takes_images else {0: "images"}],
             dynamo=True,
             verbose=False,
         )
-    assert program is not None
-    graph = program.model
-    if sum(value.const_value.nbytes for value in graph.graph.initializers.values() if value.const_value) >= MAX_BYTES:
+    exported = program.model
+    weights = (value.const_value for value in exported.graph.initializers.values() if value.const_value)
+    if sum(weight.nbytes for weight in weights) >= MAX_BYTES:
         raise ValueError("This model has more than the 2 GB of weights that one ONNX file can hold.")
-    for node in graph.graph:
+    layer_nodes = [node.name for node in exported.graph if ".layers." in node.metadata_props.get("namespace", "")]
+    for node in exported.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    graph.metadata_props["class_names"] = json.dumps(model.class_names)
-    graph.metadata_props["preprocessing"] = json.dumps(model.preprocessing.to_dict())
-    return program.model_proto.SerializeToString()
+    exported.metadata_props["class_names"] = json.dumps(graph.predictor.state.class_names)
+    exported.metadata_props["preprocessing"] = json.dumps(preprocessing.to_dict())
+    exported.metadata_props["input"] = _IMAGES if takes_images else _PIXEL_VALUES
+    return program.model_proto, layer_nodes
 
 
-def _run(content: bytes, pixel_values: Tensor) -> Tensor:
+def _serialised(exported: Any, graph: _Graph) -> bytes:
+    from .onnx_branch import with_branch  # it imports onnx, which is optional
+
+    return (with_branch(exported, graph.output_names) if graph.has_two_passes else exported).SerializeToString()
+
+
+def _largest_difference(content: bytes, input_name: str, inputs: Tensor, expected: Tensor) -> float:
+    """Of the logits, for one image and for all."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return torch.from_numpy(session.run(None, {"pixel_values": pixel_values.numpy()})[0])
+    logits = [session.run(["logits"], {input_name: batch.numpy()})[0] for batch in (inputs[:1], inputs)]
+    differences = [torch.from_numpy(batch) - expected[: len(batch)] for batch in logits]
+    return float(torch.cat(differences).abs().max())

@@ -1,0 +1,19 @@
+"""An exported graph whose transformer layers multiply in 8 bits."""
+
+import copy
+import tempfile
+from pathlib import Path
+
+import onnx
+from onnxruntime.quantization import quant_utils, quantize_dynamic
+
+
+def in_int8(original: onnx.ModelProto, node_names: list[str]) -> onnx.ModelProto:
+    """A copy in which those of these nodes that multiply by a weight do so in int8, with scales found at each run."""
+    model = copy.deepcopy(original)
+    model.graph.ClearField("value_info")  # the quantiser infers the shapes again, and trips over the exporter's
+    quant_utils.add_pre_process_metadata(model)  # the exporter has optimised it, so the advice to do that is needless
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], per_channel=True, nodes_to_quantize=node_names)
+        return onnx.load(path)
