@@ -23,6 +23,7 @@ from continual_prompts.backbones.architectures import role_paths
 from continual_prompts.backbones.attention import prefixed
 from continual_prompts.backbones.identity import load_base
 from continual_prompts.backbones.linear import speed_up_linears
+from continual_prompts.data.pixels import pixel_values
 from continual_prompts.data.preprocessing import Preprocessing
 from continual_prompts.methods.class_text import readable
 from continual_prompts.methods.registry import METHODS
@@ -242,7 +243,7 @@ def test_resnets_and_timms_processors_crop_as_they_do():
     processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 28}, crop_pct=0.875)
     ours = Preprocessing.from_processor(processor, None, center_crop=True)
     expected = processor(image, return_tensors="pt").pixel_values
-    assert (ours.pixel_values([ours.frames(image)]) - expected).abs().mean() < 0.02
+    assert (pixel_values(ours, [image]) - expected).abs().mean() < 0.02
     timm = {"input_size": (3, 28, 28), "interpolation": "bicubic", "mean": [0.5] * 3, "std": [0.5] * 3}
     assert Preprocessing.from_processor(SimpleNamespace(data_config=timm | {"crop_pct": 0.875}), None, True) == ours
 

@@ -42,9 +42,10 @@ class Backbone(nn.Module):
         ValueError: If `base` holds no image encoder, or lacks the text tower that is asked for.
 
     Example:
-        >>> backbone = Backbone(AutoModel.from_pretrained("facebook/dinov2-small"), reads_text=False)
-        >>> backbone.image(torch.zeros(2, 3, 224, 224)).shape
-        torch.Size([2, 384])
+        ```python
+        backbone = Backbone(AutoModel.from_pretrained("facebook/dinov2-small"), reads_text=False)
+        backbone.image(torch.zeros(2, 3, 224, 224)).shape  # [2, 384]
+        ```
     """
 
     plain_image: ImageEncoder

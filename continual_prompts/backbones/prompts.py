@@ -7,23 +7,60 @@ from torch import Tensor
 
 
 class Prefix(NamedTuple):
-    """Rows that join one layer's keys and values, after their projections."""
+    """A prompt whose rows join one layer's keys and values, after their projections. Later layers do not see them.
 
-    key: Tensor  # [batch, rows, width]
-    value: Tensor  # [batch, rows, width]
-    log_gate: Tensor | None = None  # [batch], added to the rows' attention logits; -inf removes them
+    A `batch` of 1 serves every image.
+
+    Attributes:
+        key: [batch, rows, width], with the heads side by side.
+        value: The same shape.
+        log_gate: [batch], added to the rows' attention logits. None or 0 counts them in full, and -inf removes them.
+
+    Example:
+        ```python
+        rows = torch.zeros(1, 5, backbone.image.width)
+        features = backbone.image(pixel_values, {0: Prefix(key=rows, value=rows)})
+        ```
+    """
+
+    key: Tensor
+    value: Tensor
+    log_gate: Tensor | None = None
 
     @classmethod
     def halves(cls, rows: Tensor, log_gate: Tensor | None = None) -> "Prefix":
-        """From [batch, rows, width], of which the first half are keys and the rest are values."""
+        """Split one tensor into keys and values.
+
+        Args:
+            rows: [batch, rows, width]. The first half are the keys.
+            log_gate: As for the class.
+
+        Returns:
+            A prefix of half as many rows.
+
+        Example:
+            ```python
+            Prefix.halves(torch.zeros(1, 20, 384)).key.shape  # [1, 10, 384]
+            ```
+        """
         key, value = rows.chunk(2, dim=1)
         return cls(key, value, log_gate)
 
 
 class PromptTokens(NamedTuple):
-    """Rows that join the sequence before one layer, after the class token if there is one, and stay in it."""
+    """Rows that join the sequence before one layer, after the class token if there is one, and stay in it.
 
-    rows: Tensor  # [batch, rows, width]
+    Attributes:
+        rows: [batch, rows, width]. A `batch` of 1 serves every image.
+
+    Example:
+        ```python
+        prompt = PromptTokens(torch.zeros(1, 5, backbone.image.width))
+        features = backbone.image(pixel_values, {0: prompt}, read=backbone.image.prompt_slice(prompt))
+        ```
+    """
+
+    rows: Tensor
 
 
 # A function is given the tokens that enter its layer, [batch, tokens, width].

@@ -28,14 +28,25 @@ USUAL_PROMPT = "a photo of a"
 class ProTPSConfig(TextMethodConfig):
     """ProTPS learns a prototype and a text prompt for each class. The paper publishes none of these values.
 
+    It needs a CLIP or a SigLIP. It also takes `class_texts`, and the settings of `MethodConfig`.
+
     Attributes:
+        classifier: By default "gaussian".
         prompt_length: The tokens of each class's prompt.
         sampled_names: The earlier class names that join each training step.
-        contrastive_weight: λ_pp (eq. 4).
+        contrastive_weight: λ_pp, the weight of the loss that aligns texts with prototypes (eq. 4).
         prototype_rate: The unit prototypes' learning rate, as a multiple of the prompts'.
         text_candidates: Unless classifier="paper", the best classes of an unsure image that the text judges.
             On SigLIP, also the most names that any image is compared with, in training and with classifier="paper".
         text_weight: Unless classifier="paper", the text's share in that judgement.
+
+    Raises:
+        ValueError: If a value is out of its range.
+
+    Example:
+        ```python
+        model = get_continual_model(siglip, ProTPSConfig(class_texts={"n01440764": "tench"}))
+        ```
     """
 
     classifier: Classifier = BEST_CLASSIFIER

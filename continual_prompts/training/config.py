@@ -15,7 +15,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 @dataclass(kw_only=True)
 class TrainingConfig(Settings):
-    """A setting that is left out comes from the method's recipe.
+    """How a `ContinualTrainer` trains. A setting that is left out comes from the method's own defaults, its recipe.
 
     Attributes:
         epochs: Exactly this many passes over each task. Otherwise the recipe's, within its least and most steps.
@@ -24,14 +24,22 @@ class TrainingConfig(Settings):
         learning_rate: The optimiser's highest rate. For most methods it falls to 0 along a cosine.
         lora_learning_rate: The same for a LoRA.
         augmentation: "none", "flip" (left to right) or "crop" (a random resized crop, and a flip).
-        seed: With the data and the settings, it decides the result.
-        precision: Of training steps. "auto" follows the `Accelerator`, and otherwise the hardware.
+        seed: With the data and the settings, it decides the result: exactly on a CPU, up to rounding on a GPU.
+        precision: Of training steps: "fp32", "bf16" or "fp16". "auto" follows the `Accelerator`, else the hardware.
         gradient_accumulation_steps: Forward passes in each optimiser step. By default, the `Accelerator`'s.
         gradient_checkpointing: Less memory, for about a third more time.
         compile: Whether training steps run the backbone's layers through `torch.compile`.
         max_grad_norm: The gradient's norm is clipped to this.
         checkpoint_dir: Where to keep checkpoints. A task that finds its own there resumes from it.
         checkpoint_steps: Optimiser steps between checkpoints.
+
+    Raises:
+        ValueError: If a value is out of its range, or both `epochs` and `steps` are set.
+
+    Example:
+        ```python
+        trainer = ContinualTrainer(model, TrainingConfig(epochs=2, augmentation="none"))
+        ```
     """
 
     epochs: Count | None = None

@@ -9,7 +9,10 @@ from ..config import BEST_CLASSIFIER, Classifier, MethodConfig
 class RainbowPromptConfig(MethodConfig):
     """RainbowPrompt evolves the base prompts of all tasks so far into one prompt for the new task.
 
+    This is the default method. It also takes the settings of `MethodConfig`. Symbols and equations are the paper's.
+
     Attributes:
+        classifier: By default "gaussian".
         lora_rank: By default 8, but 0 with classifier="paper" or a base model that has an adapter of its own.
         adapt_every_task: By default true with classifier="gaussian". One prompt then serves every image.
         prompt_length: L_p, the rows of a prompt. Half are keys and half are values.
@@ -23,12 +26,20 @@ class RainbowPromptConfig(MethodConfig):
         soft_gate_share: The share of a task's steps before the layers are drawn.
         gate_rate: The gates' learning rate, as a multiple of the prompts'.
         gate_temperature: τ of the Gumbel-softmax (eq. 6).
-        sparsity_weight: λ_s (eq. 7).
-        matching_weight: λ_m (eq. 7).
+        sparsity_weight: λ_s, the weight of the loss that closes gates (eq. 7).
+        matching_weight: λ_m, the weight of the loss that draws a task's embedding to its images (eq. 7).
         warm_start: Whether a task's base prompt starts as the previous task's, and not at random.
         sampled_tasks: The most earlier base prompts that a training step evolves. The stored prompt has them all.
         patch_dropout: The share of an image's patches that training steps leave out. By default half,
             but none with classifier="paper".
+
+    Raises:
+        ValueError: If a value is out of its range, `prompt_length` is odd, or `layers` is empty.
+
+    Example:
+        ```python
+        model = get_continual_model(base, RainbowPromptConfig(image_size=112))
+        ```
     """
 
     classifier: Classifier = BEST_CLASSIFIER
