@@ -13,7 +13,7 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModel
 
-from continual_prompts import AutoContinualModel, RainbowPromptConfig, get_continual_model
+from continual_prompts import AutoContinualModel, ContinualModel, RainbowPromptConfig, get_continual_model
 from continual_prompts.cli import main
 
 from . import tiny
@@ -149,6 +149,22 @@ def test_a_push_keeps_the_text_of_the_folder_and_of_the_repository(hub, repo, mo
     assert (card.data.license, card.data.language, card.data.library_name) == ("mit", "en", "continual-prompts")
     phrases = ("Written on the Hub.", "Taken in Wales.", "A first draft.", "# An image classifier")
     assert [card.text.count(phrase) for phrase in phrases] == [1, 1, 0, 1]
+
+
+def test_a_local_bases_path_is_not_published(hub, repo, base_folders, tmp_path, monkeypatch):
+    base = AutoModel.from_pretrained(base_folders["vit"])
+    model = teach(get_continual_model(base, RainbowPromptConfig()), TASKS[:1])
+    model.save_pretrained(tmp_path)
+    model.push_to_hub(repo)
+    assert main(["push", str(tmp_path), f"{repo}-copy"]) == 0
+    published = [*hub.head(repo)[1].values(), *hub.head(f"{repo}-copy")[1].values()]
+    folder = Path(base_folders["vit"]).parent.name.encode()
+    assert not any(folder in content for content in [*published, (tmp_path / "README.md").read_bytes()])
+    assert_close(probe(load(repo)), probe(model))  # this machine remembers the folder
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "another-machine"))
+    assert_close(probe(ContinualModel.from_pretrained(base, repo)), probe(model))
+    with pytest.raises(ValueError, match="a folder on its author's machine"):
+        load(repo)
 
 
 @pytest.mark.parametrize("way", ["revision", "cache_dir"])

@@ -10,6 +10,7 @@ from huggingface_hub.utils import validate_repo_id
 from .card import CARD_NAME, model_card
 from .files import Bundle, SavedModel
 from .folder import open_folder
+from .local_bases import with_base_folder, without_base_folder
 from .manifest import MANIFEST_NAME, TENSOR_FILE, Manifest
 
 Token = str | bool | None
@@ -24,7 +25,8 @@ def open_model(path_or_repo: str | Path, revision: str | None = None, token: Tok
     except FileNotFoundError as error:
         raise FileNotFoundError(f"There is no folder {repo_id}. {error}") from error
     commit = path.parent.name  # every other file comes from the same commit, however much later it is needed
-    return SavedModel(Manifest.read(path), partial(_download, repo_id, commit, token), is_local=False)
+    manifest = with_base_folder(Manifest.read(path))
+    return SavedModel(manifest, partial(_download, repo_id, commit, token), is_local=False)
 
 
 def push(
@@ -32,7 +34,7 @@ def push(
 ) -> str:
     """Make one commit, and return its URL. What people wrote in `folder_card` joins the repository's card."""
     api = HfApi(token=token)
-    manifest = bundle.manifest
+    manifest = without_base_folder(bundle.manifest)
     try:
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     except Exception as error:  # the kind depends on the HTTP client, which differs between versions
