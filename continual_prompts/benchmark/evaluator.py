@@ -14,7 +14,7 @@ from ..methods.visual_prompts import SelectingMethod
 from ..model import ContinualModel
 from ..reports.results import Evaluation
 from ..training.verdicts import Verdicts, through_cache, verdicts
-from ..utils.metrics import auroc, calibration_error
+from ..utils.metrics import auroc, calibration_error, sureness
 from ..utils.processes import Processes
 from .scenario import Scenario
 
@@ -69,7 +69,7 @@ class Evaluator:
         if not len(unknown):
             return None
         others = self._verdicts(unknown)
-        return auroc(_sureness(self.scores, self.distances), _sureness(others.scores, others.distances))
+        return auroc(sureness(self.scores, self.distances), sureness(others.scores, others.distances))
 
     def accuracy_with_batch_voting(self) -> float:
         """As in L2P's code: a batch of one task's images shares the prompt that suits it best, which leaks."""
@@ -118,11 +118,6 @@ def _affinity(method: SelectingMethod[Any], pixel_values: Tensor) -> Tensor:
 def _answers_by(vote: Tensor, method: SelectingMethod[Any], pixel_values: Tensor) -> Tensor:
     votes = vote.to(pixel_values.device).expand(len(pixel_values), -1)
     return method.classify_by(pixel_values, votes).argmax(dim=1)
-
-
-def _sureness(scores: Tensor, distances: Tensor) -> Tensor:
-    """One number for the two things that a calibrated model judges by."""
-    return scores - distances
 
 
 def _mean(values: Tensor) -> float:

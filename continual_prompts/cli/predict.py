@@ -16,7 +16,7 @@ from ..data.preprocessing import Preprocessing
 from ..model import ContinualModel
 from ..utils.devices import quickest_batch_size
 from ..utils.settings import Count, checked
-from .models import opened_model
+from .models import name_device, opened_model
 from .output import RowStream, complain, show, show_json_lines
 
 Result = dict[str, Any]  # a file and its predictions
@@ -30,6 +30,8 @@ def predict(options: Namespace) -> int:
     document: list[Result] = []
     answered = 0
     for results in _batches_of_results(model, files, options):
+        if not answered:
+            name_device(model)
         answered += len(results)
         if options.format == "json":
             document += results

@@ -28,10 +28,24 @@ LEAST_ADAPTING_IMAGES = 32  # with fewer, neither the drift nor the gain can be 
 
 
 class Batch(NamedTuple):
-    pixel_values: Tensor | None  # None if the learner needs only the queries
-    labels: Tensor | None  # indices into the task's own classes; None if only logits are wanted
-    queries: Tensor | None = None  # the images' cached queries, where the caller has them
-    draws: Tensor | None = None  # a number in [0, 1) for each image, which does not depend on how a step is split
+    """The images of one forward pass in training.
+
+    Attributes:
+        pixel_values: [images, 3, size, size], or None if the learner needs only the queries.
+        labels: Each image's place among the task's own classes, or None if only logits are wanted.
+        queries: The images' features from before the task, where they stand in for the pixels.
+        draws: A number in [0, 1) for each image, which does not depend on how a step is split.
+
+    Example:
+        ```python
+        loss = F.cross_entropy(head(backbone.image(batch.pixel_values)), batch.labels)
+        ```
+    """
+
+    pixel_values: Tensor | None
+    labels: Tensor | None
+    queries: Tensor | None = None
+    draws: Tensor | None = None
 
     def features(self, backbone: Backbone) -> Tensor:
         """The images' unprompted features, for a method that does not prompt images."""
@@ -39,19 +53,50 @@ class Batch(NamedTuple):
 
 
 class Learner(nn.Module, ABC):
-    """Holds everything that trains during one task, and exists only that long."""
+    """Holds everything that trains during one task, and exists only that long.
 
-    reads_pixels: ClassVar[bool] = True  # False: unaugmented queries will do in their place
+    Attributes:
+        reads_pixels: Set it to False if unaugmented queries will do in place of the pixels.
+
+    Example:
+        ```python
+        class HeadLearner(Learner):
+            def __init__(self, width, classes):
+                super().__init__()
+                self.head = nn.Linear(width, classes)
+
+            def forward(self, backbone, batch):
+                logits = self.head(backbone.image(batch.pixel_values))
+                return logits, {} if batch.labels is None else {"head": F.cross_entropy(logits, batch.labels)}
+        ```
+    """
+
+    reads_pixels: ClassVar[bool] = True
 
     @abstractmethod
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
-        """Logits over the task's classes, and named losses that are means over the batch, already weighted."""
+        """One pass over a batch.
+
+        Args:
+            backbone: The frozen encoders.
+            batch: The images, and their labels if losses are wanted.
+
+        Returns:
+            Logits over the task's classes, and named losses that are means over the batch, already weighted.
+        """
 
     def set_progress(self, share: float) -> None:
         """Called before each step, with the share of the task's steps that is done."""
 
     def schedule(self, share: float) -> float:
-        """The learning rate when `share` of the task's steps is done, as a multiple of the recipe's."""
+        """How the learning rate changes during a task. By default it falls along a cosine.
+
+        Args:
+            share: Of the task's steps that are done, from 0 to 1.
+
+        Returns:
+            The rate, as a multiple of the recipe's.
+        """
         return (1 + math.cos(math.pi * share)) / 2
 
     def relative_rate(self, parameter_name: str) -> float:
@@ -59,7 +104,11 @@ class Learner(nn.Module, ABC):
         return 1.0
 
     def tensors(self) -> Tensors:
-        """Every parameter, by its name with slashes for dots."""
+        """What `Method.end_task` can keep of the learner.
+
+        Returns:
+            Every parameter, by its name with slashes for dots.
+        """
         return {name.replace(".", "/"): parameter for name, parameter in self.named_parameters()}
 
 
@@ -72,6 +121,24 @@ class Method(nn.Module, ABC, Generic[Config]):
         task_tensors: For each finished task, what `end_task` returned.
         shared: What predicting needs and later tasks change. Set it through `share`.
         open_task: The task that is being learned, if any.
+        config: The method's settings.
+        backbone: The frozen encoders.
+
+    Example:
+        ```python
+        @register_method("heads", HeadsConfig)
+        class Heads(Method):
+            def begin_task(self, task, data):
+                return HeadLearner(self.backbone.image.feature_size, len(task.class_names))
+
+            def end_task(self, task, data, learner):
+                return learner.tensors()
+
+            def classify(self, pixel_values):
+                features = self.backbone.image(pixel_values)
+                scores = F.linear(features, self.stacked("head/weight"), self.stacked("head/bias"))
+                return {"logits": self.best_by_class(scores)}
+        ```
     """
 
     shared: TensorGroup
@@ -129,6 +196,7 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     @property
     def recipe(self) -> Recipe:
+        """How the method trains, where the user does not say."""
         return Recipe(max_steps=2000)
 
     def adapts_features(self, task: Task) -> bool:
@@ -146,18 +214,50 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     @abstractmethod
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
-        """The task's learner, or None if there is nothing to train. `task` is already the last of `self.tasks`."""
+        """Make what trains during a task.
+
+        Args:
+            task: It is already the last of `self.tasks`.
+            data: Its images, labels and queries.
+
+        Returns:
+            The task's learner, or None if there is nothing to train.
+        """
 
     @abstractmethod
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
-        """The tensors to keep for this task. This may also call `share`, and put new tensors into `memory`."""
+        """Keep a task's result. This may also call `share`, and put new tensors into `memory`.
+
+        Args:
+            task: The one that ends.
+            data: Its images, labels and queries.
+            learner: From `begin_task`, now trained.
+
+        Returns:
+            The tensors to keep in this task's file, by name.
+        """
 
     @abstractmethod
     def classify(self, pixel_values: Tensor) -> Tensors:
-        """The method's own classifier: "logits" [images, all classes], and any partial classifiers by name."""
+        """The method's own classifier, for `classifier="paper"`.
+
+        Args:
+            pixel_values: [images, 3, size, size], on the model's device.
+
+        Returns:
+            The "logits" [images, all classes], and those of any partial classifiers by name.
+        """
 
     def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
-        """Each image's feature under the prompt of its entry in `tasks`, or with no prompt."""
+        """The features that the Gaussian and ridge classifiers read. A method with image prompts overrides it.
+
+        Args:
+            pixel_values: [images, 3, size, size], on the model's device.
+            tasks: For each image, the index of the task whose prompt it gets. None for no prompt.
+
+        Returns:
+            [images, feature size].
+        """
         return self.backbone.image(pixel_values)
 
     def name_classes(self, task: Task) -> Tensors:
@@ -168,7 +268,15 @@ class Method(nn.Module, ABC, Generic[Config]):
         )
 
     def damped(self, tensors: Tensors, share: float) -> Tensors:
-        """With `adapt_every_task`: a task's `tensors`, changed so that they move the features only `share` as far."""
+        """With `adapt_every_task`, keep only a part of what a task changed. By default all of it is kept.
+
+        Args:
+            tensors: From `end_task`.
+            share: From 0 to 1.
+
+        Returns:
+            Tensors that move the features only that share of the way.
+        """
         return tensors
 
     def reconsider(self, queries: Tensor, logits: Tensor) -> Tensor:
@@ -176,9 +284,12 @@ class Method(nn.Module, ABC, Generic[Config]):
         return logits
 
     def regroup(self, destinations: Tensor) -> None:
-        """Classes were merged or retired: class i is now `destinations[i]`, or gone at -1.
+        """Follow classes that were merged or taken out.
 
         Only a method with a row for each class in `shared` or `memory` has anything to do.
+
+        Args:
+            destinations: Class i is now `destinations[i]`, or gone at -1.
         """
 
     def describe_task(self, task: Task) -> dict[str, Any]:
@@ -196,6 +307,11 @@ class Method(nn.Module, ABC, Generic[Config]):
         return self.encode(pixel_values, tasks)
 
     def share(self, tensors: Mapping[str, Tensor]) -> None:
+        """Put into `shared` what predicting needs and later tasks may replace.
+
+        Args:
+            tensors: By name. They replace those of the same names.
+        """
         self.shared = TensorGroup({**self.shared.as_dict(), **tensors}, self.backbone.device)
 
     @property
@@ -203,7 +319,14 @@ class Method(nn.Module, ABC, Generic[Config]):
         return classes_of([*self.state.entries, self.open_task]) if self.open_task else list(self.state.class_names)
 
     def stacked(self, name: str) -> Tensor:
-        """The tensors called `name` of all finished tasks, joined along their first dimension."""
+        """One tensor of every finished task.
+
+        Args:
+            name: As `end_task` returned it.
+
+        Returns:
+            The tasks' tensors, joined along their first dimension.
+        """
         if torch.compiler.is_exporting():  # a tracer's tensors must not be kept
             return torch.cat([tensors.get_buffer(name) for tensors in self.task_tensors])
         if (key := (name, self.backbone.device)) not in self._stacks:
@@ -241,7 +364,14 @@ class Method(nn.Module, ABC, Generic[Config]):
         return self._by_class(latest, otherwise=0)
 
     def best_by_class(self, scores: Tensor) -> Tensor:
-        """[images, every task's classes in turn] -> [images, classes]: a class that returned scores by its best."""
+        """Give each class one score, though several tasks may have taught it.
+
+        Args:
+            scores: [images, every task's classes in turn].
+
+        Returns:
+            [images, classes], with each class's highest.
+        """
         return best_by_owner(scores, 1 + self.stacked_class_ids(), 1 + len(self.class_names))[:, 1:]  # less the retired
 
     def _show(self, state: ModelState, open_task: Task | None) -> None:

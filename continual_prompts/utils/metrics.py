@@ -30,6 +30,11 @@ def auroc(known: Tensor, unknown: Tensor) -> float:
     return float(beaten.double().mean() / (2 * len(unknown)))
 
 
+def sureness(scores: Tensor, distances: Tensor) -> Tensor:
+    """One number for the two things that a calibrated model judges an answer by."""
+    return scores - distances
+
+
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
     """The range that holds the true accuracy with 95% confidence."""
     z = 1.96
