@@ -60,7 +60,16 @@ ImageSource = PlainSource | bytes | bytearray | memoryview | IO[bytes]
 
 
 class UnreadableImageError(ValueError):
-    """An image or a clip is missing, damaged, too large or of an unknown kind."""
+    """An image or a clip is missing, damaged, too large or of an unknown kind. The message names it.
+
+    Example:
+        ```python
+        try:
+            model.predict([upload])
+        except UnreadableImageError as error:
+            print(error)
+        ```
+    """
 
 
 def plain_source(source: Any) -> PlainSource:

@@ -37,7 +37,15 @@ class TaskImages:
         return self._stream(lambda pixel_values, _: encode(pixel_values), rows, description)
 
     def encode(self, encode: Callable[[Tensor], Tensor], rows: Sequence[int] | None = None) -> Tensor:
-        """The whole of `stream`, as one tensor."""
+        """Pass the unaugmented images through a function, a batch at a time and without gradients.
+
+        Args:
+            encode: From pixel values on the model's device to a tensor with a row for each image.
+            rows: Only these images. By default, all.
+
+        Returns:
+            The results, as one tensor on the CPU.
+        """
         return self.encode_by_hash(lambda pixel_values, _: encode(pixel_values), rows)
 
     def encode_by_hash(self, encode: HashedEncode, rows: Sequence[int] | None = None) -> Tensor:
@@ -75,10 +83,22 @@ class TaskImages:
 
 @dataclass
 class TaskData(TaskImages):
-    """What a method sees of a task's images."""
+    """What a method sees of a task's images. Its tensors are on the CPU, and whole in every process.
 
-    queries: Tensor  # [images, feature size]: the one feature that is kept of each, for one task
-    is_new: Tensor  # [images]: False for one that was learned under its label before, and must not count again
+    Attributes:
+        labels: [images], each one's place among all the model's classes.
+        queries: [images, feature size], each one's feature from before the task.
+        is_new: [images], False for one that was learned under its label before, and must not count again.
+
+    Example:
+        ```python
+        features = data.encode(backbone.image)
+        mean = features[data.is_new & (data.labels == 0)].mean(dim=0)
+        ```
+    """
+
+    queries: Tensor
+    is_new: Tensor
 
     def where(self, keep: Tensor) -> Self:
         """The images in the mask `keep`."""

@@ -39,6 +39,14 @@ class MethodConfig(Settings):
         projection_size: The number of random features of "statistics", which setting it selects where "gaussian" is
             only the default. By default 8 times the feature size, and at most 4,096.
         second_pass_threshold: An image whose top score is lower gets a second look: 0 is never and 1 is always.
+
+    Raises:
+        ValueError: If a setting has the wrong type or is out of its range.
+
+    Example:
+        ```python
+        config = RainbowPromptConfig(image_size=112, priors="empirical")
+        ```
     """
 
     adjustable: ClassVar[tuple[str, ...]] = ("second_pass_threshold",)  # what may change after the first task
@@ -71,16 +79,37 @@ class MethodConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How a method trains, where the user does not say. The epochs are stretched or cut to fit the steps."""
+    """How a method trains, where the user's `TrainingConfig` does not say.
+
+    Attributes:
+        epochs: Passes over a task. A small task gets more, to reach `min_steps`, and a large one stops at `max_steps`.
+        min_steps: The fewest optimiser steps for a task.
+        max_steps: The most, if there is a limit.
+        wanted_steps: A task with fewer steps gets up to twice the epochs, to reach these.
+        batch_size: Images in each forward pass of each process.
+        optimizer: "adam", or "sgd" with a momentum of 0.9.
+        learning_rate: The highest rate.
+        rate_batch_size: If set, the rate is meant for a step of so many images, and scales with the step's size.
+        weight_decay: The optimiser's.
+        max_grad_norm: The gradient's norm is clipped to this, if it is set.
+        augmentation: "none", "flip" (left to right) or "crop" (a random resized crop, and a flip).
+
+    Example:
+        ```python
+        @property
+        def recipe(self):
+            return Recipe(epochs=10, learning_rate=0.01)
+        ```
+    """
 
     epochs: int = 4
     min_steps: int = 30
     max_steps: int | None = None
-    wanted_steps: int = 0  # a task with fewer gets up to twice the epochs, to reach them
+    wanted_steps: int = 0
     batch_size: int = 16
-    optimizer: Literal["adam", "sgd"] = "adam"  # SGD has a momentum of 0.9
+    optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: float = 0.002
-    rate_batch_size: int | None = None  # if set, the rate is for a step of so many images, and scales with the step
+    rate_batch_size: int | None = None
     weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
     augmentation: Augmentation = "flip"

@@ -75,7 +75,7 @@ def two_class_models(options, test):
         is_accepted = trainer.model.predictor.acceptance.accepts(scores, distances)
         print(
             f"{pair}: keeping 90% of its own images by distance, it accepts "
-            f"{(distances[~is_taught] <= limit).float().mean():.1%} of the others. Calibrated on its own alone, it keeps "
+            f"{(distances[~is_taught] <= limit).float().mean():.1%} of the others. Calibrated on its own, it keeps "
             f"{report.coverage:.1%} and accepts {is_accepted[~is_taught].float().mean():.1%}.",
             flush=True,
         )
