@@ -27,6 +27,7 @@ from .methods.rainbow import RainbowPromptConfig
 from .methods.registry import register_method
 from .model import AutoContinualModel, ContinualModel, get_continual_model
 from .serving.onnx_export import export_onnx
+from .serving.pipeline import pipeline
 from .state.task import Task
 from .training.config import TrainingConfig
 from .training.evaluation_report import EvaluationReport
@@ -70,5 +71,6 @@ __all__ = [
     "export_onnx",
     "get_continual_model",
     "load_images",
+    "pipeline",
     "register_method",
 ]

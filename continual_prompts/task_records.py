@@ -15,7 +15,7 @@ from .state import known_images
 from .state.kinds import today
 from .state.model_state import BY_NAME, DATA_DIGEST, FinishedTask, ModelState
 from .state.task import Task
-from .storage.files import serialise
+from .storage.tensor_files import serialise
 from .utils.lazy import Lazy
 from .utils.tensors import Tensors
 

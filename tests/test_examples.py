@@ -23,9 +23,20 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.fixture
 def photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for folder, names in zip(("spring", "autumn", "held-out"), [*tiny.TASKS[:2], tiny.TASKS[0]], strict=True):
-        tiny.write_folder(tmp_path / "photos" / folder, names)
+    tiny.write_folder(tmp_path / "photos/spring", tiny.TASKS[0])
+    tiny.write_folder(tmp_path / "photos/autumn", tiny.TASKS[1])
+    tiny.write_folder(tmp_path / "photos/held-out", tiny.TASKS[0], seed=1)
     tiny.pictures("heron", 1)[0].save("heron.jpg")
+
+
+def write_groceries(products):
+    """Made-up pictures in the folders of the tutorial's data set."""
+    for seed, split in enumerate(("train", "test")):
+        for product in set(products):
+            folder = Path("GroceryStoreDataset/dataset", split, "Fruit", product)
+            folder.mkdir(parents=True)
+            for index, picture in enumerate(tiny.pictures(product, 8, seed)):
+                picture.save(folder / f"{product}_{index:03d}.jpg", quality=95)
 
 
 def test_the_example_scripts(photos, base_folders, capsys):
@@ -58,9 +69,11 @@ def test_the_docs_python(page, photos, base_folders, monkeypatch):
     monkeypatch.setattr(registry, "METHODS", dict(registry.METHODS))  # a page registers one
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     code = code.replace("facebook/dinov2-small", base_folders["vit"]).replace("me/wildlife", f"me/{page.stem}")
-    code = code.replace(SIGLIP, base_folders["siglip"])
+    code = code.replace(SIGLIP, base_folders["siglip"]).replace("image_size=112", "image_size=16")
+    if "GroceryStoreDataset" in code:
+        write_groceries(re.findall(r'"([A-Z][\w-]+)"', code))
     exec(code.replace("openai/clip-vit-base-patch32", base_folders["clip"]), names := {})
-    assert names["model"].predict(["heron.jpg"])[0][0]["label"] in names["model"].class_names
+    assert names["model"].predict(["heron.jpg"], threshold=0)[0][0]["label"] in names["model"].class_names
 
 
 def test_the_docs_commands(photos, base_folders, monkeypatch):

@@ -99,7 +99,10 @@ def test_int8_rounds_the_layers_and_keeps_the_answers(tmp_path):
     model, path = tiny.teach(tiny.make_model("simplecil", shallow_base("vit"))), tmp_path / "model.onnx"
     assert export_onnx(model, path, int8=True) > 0
     session = onnxruntime.InferenceSession(path)
-    (logits,) = session.run(None, {"pixel_values": model.preprocess(tiny.probe_images()).numpy()})
+    pixel_values = model.preprocess(tiny.probe_images()).numpy()
+    logits = np.concatenate([session.run(None, {"pixel_values": image[None]})[0] for image in pixel_values])
+    with pytest.raises(Exception, match="Expected: 1"):  # or an answer would depend on its batch
+        session.run(None, {"pixel_values": pixel_values})
     assert_close(torch.from_numpy(logits).softmax(dim=1), tiny.probe(model).softmax(dim=1), atol=0.05, rtol=0)
     assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == model.class_names
     kinds = Counter(node.op_type for node in onnx.load(path).graph.node)

@@ -15,7 +15,7 @@ from .output import show
 def export(options: Namespace) -> None:
     path = Path(options.file).expanduser()
     is_onnx = path.suffix.lower() == ".onnx"
-    if options.inference_only and (is_onnx or options.preprocess):
+    if options.inference_only and (is_onnx or options.preprocess or options.int8):
         raise ValueError("--inference-only writes a folder, not an ONNX file. An ONNX file only predicts in any case.")
     if options.inference_only:
         _export_folder(options, path)
@@ -35,7 +35,8 @@ def _export_folder(options: Namespace, folder: Path) -> None:
 
 def _export_onnx(options: Namespace, path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    difference = export_onnx(AutoContinualModel.from_pretrained(options.model), path, preprocess=options.preprocess)
+    model = AutoContinualModel.from_pretrained(options.model)
+    difference = export_onnx(model, path, preprocess=options.preprocess, int8=options.int8)
     result = {"file": str(path), "bytes": path.stat().st_size, "largest_difference": difference}
     summary = f"Wrote {path}. In onnxruntime its logits are within {difference:.1g} of ours."
     show(options.format, result, [result] if options.format == "csv" else [], summary)

@@ -96,12 +96,6 @@ class Preprocessing(Settings):
         cut = [frame.resize((self.size, self.size), self.resample, box) for frame in resized]
         return Frames(map(ImageOps.mirror, cut) if draws_mirror(augmentation, rng) else cut)
 
-    def pixel_values(self, items: Sequence[Frames]) -> Any:
-        """The former name of `pixels.pixel_values`."""
-        from .pixels import pixel_values
-
-        return pixel_values(self, items)
-
     def _centre(self, width: int, height: int) -> Box:
         """What resizing and then cropping would keep. Resampling just this box is safe for any aspect ratio."""
         # The margin is cut only from pixels to spare: enlarging a small image just to crop it costs accuracy.

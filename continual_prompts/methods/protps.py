@@ -178,6 +178,8 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         """Figure 1: the class's name behind its own learned prompt, and behind CLIP's usual one."""
         encoder = self.backbone.text
         entry = int(self.latest_entries()[class_id])
+        if entry < 0:  # a class of examples alone has neither a text nor a prompt
+            return {}
         features = self.backbone.image(pixel_values)
         name = [self.stored_names()[entry]]
         strength = F.cosine_similarity(features.detach(), self.stacked("prototypes")[entry, None])

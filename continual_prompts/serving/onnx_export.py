@@ -80,7 +80,7 @@ def export_onnx(
         preprocess: Whether the input is `images`, uint8 [images, height, width, 3] of any size. Otherwise it is
             `pixel_values`, as `model.preprocess` makes them.
         int8: Whether the base's transformer layers compute in 8 bits. On a CPU that is about twice as fast, and a few
-            answers in a hundred change.
+            answers in a hundred change. The file then takes one image at a time.
 
     Returns:
         The largest difference from our own logits that the file gave, on images of noise.
@@ -116,7 +116,7 @@ def export_onnx(
         from .onnx_int8 import in_int8  # it imports onnx, which is optional
 
         content = _serialised(in_int8(exported, layer_nodes), graph)
-        difference = _largest_difference(content, graph.input_name, inputs, expected)
+        difference = _largest_difference(content, graph.input_name, inputs[:1], expected)
     write_atomically(Path(path).expanduser(), content)
     return difference
 

@@ -108,6 +108,7 @@ def _body(manifest: Manifest, location: str) -> str:
     rows = "".join(
         f"| {_as_text(task.name)} | {task.images} | {', '.join(map(_as_text, task.class_names))} |\n"
         for task in manifest.tasks
+        if task.kind != "removed"
     )
     where = repr(location).replace("<", r"\x3c")  # so that it cannot spell the end of our part
     loader, arguments = ("AutoContinualModel", where) if base.name else ("ContinualModel", f"base, {where}")

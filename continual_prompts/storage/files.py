@@ -4,9 +4,8 @@ import errno
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..utils.lazy import Lazy
 from .card import CARD_NAME
@@ -108,10 +107,3 @@ def _sync_folder(folder: Path) -> None:
     except OSError as error:
         if error.errno not in _CANNOT_SYNC:
             raise OSError(error.errno, f"Cannot write {folder}: {error.strerror}") from error
-
-
-def __getattr__(name: str) -> Any:
-    """These two have moved to `tensor_files`."""
-    if name in ("TensorFiles", "serialise"):
-        return getattr(import_module(".tensor_files", __package__), name)
-    raise AttributeError(name)

@@ -11,8 +11,9 @@ from ..state.model_state import DATA_DIGEST, FinishedTask, ModelState
 from ..state.task import Task
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors, from_group, into_group, outside_group
-from .files import Bundle, SavedModel, TensorFiles
+from .files import Bundle, SavedModel
 from .manifest import MANIFEST_NAME, FileRecord, Manifest, StateFiles, TaskRecord
+from .tensor_files import TensorFiles
 
 CLASSIFIER = "statistics"  # the group of the classifier's tensors, in the files that also hold the method's
 IMAGES = "images"  # the group of the hashes, in a task's statistics file

@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Literal
 
 import torch
 
 from ..data.preprocessing import Augmentation
 from ..methods.config import Recipe
+from ..utils.precision import DTYPES, Precision, quickest_dtype
 from ..utils.settings import Count, Index, Positive, Settings
-
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 @dataclass(kw_only=True)
@@ -76,10 +74,4 @@ class TrainingConfig(Settings):
 
 
 def training_dtype(precision: Precision, launched_with: str, device: torch.device) -> torch.dtype:
-    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-    if chosen := dtypes.get(precision) or dtypes.get(launched_with):
-        return chosen
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    # Without instructions of its own, bfloat16 is several times slower than float32.
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return DTYPES.get(precision) or DTYPES.get(launched_with) or quickest_dtype(device)
