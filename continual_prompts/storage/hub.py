@@ -55,6 +55,7 @@ def push(
     new = {path: bundle.contents[path] for path in bundle.contents if path not in present}
     new |= {MANIFEST_NAME: manifest.to_bytes(), CARD_NAME: card}
     stale = sorted(path for path in present.difference(bundle.contents) if TENSOR_FILE.fullmatch(path))
+    counts = f"{len(manifest.learned_tasks)} task(s) and {len(manifest.class_names)} class(es)"
     try:
         commit = api.create_commit(
             repo_id,
