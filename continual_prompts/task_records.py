@@ -15,7 +15,7 @@ from .state import known_images
 from .state.kinds import today
 from .state.model_state import BY_NAME, DATA_DIGEST, FinishedTask, ModelState
 from .state.task import Task
-from .storage.tensor_files import serialise
+from .storage.tensor_files import FixedTensors, serialise
 from .utils.lazy import Lazy
 from .utils.tensors import Tensors
 
@@ -38,7 +38,7 @@ def finished_task(task: Task, tensors: Tensors, images: LabelledImages, is_new: 
     tensors[DATA_DIGEST] = torch.tensor(list(bytes.fromhex(images.digest)), dtype=torch.uint8)
     new_images = images.where(is_new.tolist())
     known = known_images.record(new_images, task.class_names)
-    return FinishedTask(replace(task, images=len(new_images), date=today()), tensors, Lazy.of(known))
+    return FinishedTask(replace(task, images=len(new_images), date=today()), FixedTensors(tensors), Lazy.of(known))
 
 
 def recorded(state: ModelState) -> ModelState:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -64,15 +65,20 @@ class ClassSums:
 
 def to_triangle(symmetric: Tensor) -> Tensor:
     """The upper half of a symmetric matrix, row after row."""
-    return torch.cat([values[row:] for row, values in enumerate(symmetric)])
+    return torch.from_numpy(symmetric.numpy()[_upper_half(len(symmetric))])
 
 
 def from_triangle(triangle: Tensor, size: int) -> Tensor:
     symmetric = triangle.new_empty(size, size)
-    for row, values in enumerate(triangle.split(list(range(size, 0, -1)))):
-        symmetric[row, row:] = values
-        symmetric[row:, row] = values
+    upper = _upper_half(size)
+    symmetric.numpy()[upper] = triangle.numpy()
+    symmetric.numpy().T[upper] = triangle.numpy()
     return symmetric
+
+
+def _upper_half(size: int) -> np.ndarray:
+    """A mask for NumPy, since torch would first turn it into indices that are larger than the matrix."""
+    return ~np.tri(size, k=-1, dtype=bool)
 
 
 def sum_by_class(rows: Tensor, class_ids: Tensor, classes: int) -> Tensor:

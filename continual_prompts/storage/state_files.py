@@ -13,7 +13,7 @@ from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors, from_group, into_group, outside_group
 from .files import Bundle, SavedModel
 from .manifest import MANIFEST_NAME, FileRecord, Manifest, StateFiles, TaskRecord
-from .tensor_files import TensorFiles
+from .tensor_files import FixedTensors, TensorFiles
 
 CLASSIFIER = "statistics"  # the group of the classifier's tensors, in the files that also hold the method's
 IMAGES = "images"  # the group of the hashes, in a task's statistics file
@@ -88,7 +88,7 @@ def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
         Task(name=record.name, class_names=record.classes, images=record.images, kind=record.kind, date=record.date)
         for record in manifest.tasks
     )
-    task_tensors = [saved.tensors(record.file) for record in manifest.tasks]
+    task_tensors = [FixedTensors(saved.tensors(record.file)) for record in manifest.tasks]
     later = {record.path: saved.tensors_later(record) for record in manifest.files}
 
     def state_of(files: StateFiles) -> ModelState:

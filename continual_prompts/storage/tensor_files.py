@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 
 import safetensors.torch
@@ -13,6 +14,16 @@ from torch import Tensor
 from .manifest import FileRecord
 
 
+class FixedTensors(dict[str, Tensor]):
+    """Tensors that never change, so that only the first save has to hash them."""
+
+    @cached_property
+    def checksum(self) -> tuple[str, int]:
+        """Of their file: its SHA-256, and its size."""
+        content = serialise(self)
+        return hashlib.sha256(content).hexdigest(), len(content)
+
+
 class TensorFiles(Mapping[str, bytes]):
     """Files' contents by path. Each is made when it is asked for, so that a save never holds them all at once."""
 
@@ -20,7 +31,8 @@ class TensorFiles(Mapping[str, bytes]):
         self._tensors: dict[str, Mapping[str, Tensor]] = {}
 
     def add(self, stem: str, tensors: Mapping[str, Tensor]) -> FileRecord:
-        record = describe(stem, serialise(tensors))
+        digest, size = (tensors if isinstance(tensors, FixedTensors) else FixedTensors(tensors)).checksum
+        record = FileRecord(path=f"{stem}-{digest[:16]}.safetensors", sha256=digest, size=size)
         self._tensors[record.path] = tensors
         return record
 
@@ -43,11 +55,6 @@ def serialise(tensors: Mapping[str, Tensor]) -> bytes:
         distinct[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
         storages.add(storage)
     return safetensors.torch.save(distinct)
-
-
-def describe(stem: str, content: bytes) -> FileRecord:
-    digest = hashlib.sha256(content).hexdigest()
-    return FileRecord(path=f"{stem}-{digest[:16]}.safetensors", sha256=digest, size=len(content))
 
 
 def parse(content: bytes, record: FileRecord) -> dict[str, Tensor]:

@@ -31,8 +31,8 @@ def auroc(known: Tensor, unknown: Tensor) -> float:
 
 
 def sureness(scores: Tensor, distances: Tensor) -> Tensor:
-    """One number for the two things that a calibrated model judges an answer by."""
-    return scores - distances
+    """One number for the two things that a calibrated model judges an answer by. Without distances, the score."""
+    return scores - distances.where(distances > 0, 1).log()
 
 
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
