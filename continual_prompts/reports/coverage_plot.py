@@ -37,10 +37,10 @@ def coverage_plot(curve: Sequence[Coverage], calibrated: Coverage | None) -> str
     ]
     if calibrated:
         across = x(calibrated.coverage)
-        anchor, offset = ("end", -9) if calibrated.coverage > 0.5 else ("start", 9)
+        anchor, offset = ("end", -9) if calibrated.coverage > 0.25 else ("start", 9)
         parts += [
             f'<circle cx="{across}" cy="{y(calibrated.error)}" r="5" fill="#ea7317"/>',
-            f'<text x="{across}" y="{y(calibrated.error)}" dx="{offset}" dy="-4" text-anchor="{anchor}" '
+            f'<text x="{across}" y="{y(calibrated.error)}" dx="{offset}" dy="-8" text-anchor="{anchor}" '
             'fill="#b4530a">saved threshold</text>',
         ]
     frame = f'viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="Coverage against error"'

@@ -28,7 +28,7 @@ img { width: 100%; height: 130px; object-fit: contain; background: #eef1f5; bord
 figcaption > * { display: -webkit-box; -webkit-box-orient: vertical; -webkit-line-clamp: 2; overflow: hidden }
 figcaption b { color: #b42346; font-weight: 600 }
 small { color: #6b7686 }
-table { border-collapse: collapse; table-layout: fixed; width: 100%; font-size: 13px }
+table { border-collapse: collapse; table-layout: fixed; width: 100%; max-width: 820px; font-size: 13px }
 th, td { font-variant-numeric: tabular-nums; padding: .35em .6em; border-bottom: 1px solid #d5dae1; text-align: left }
 th { border-color: #1c2430 }
 .number { text-align: right; width: 6em }
