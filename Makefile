@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo docs test test-gpu
+# Setup compiles nothing, since most installed modules are never imported. Python must then keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo docs lint pytest test test-gpu
 
 setup: .venv/.installed
 
+# The pip that comes with Python 3.11 takes twice as long over these packages.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmark,demo,docs,heic,onnx,video,dev]'
+	$(BIN)/pip install --quiet --no-compile --upgrade pip
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt \
+		--editable '.[benchmark,demo,docs,heic,onnx,video,dev]'
 	touch $@
 
 demo: setup
@@ -16,11 +22,17 @@ demo: setup
 docs: setup
 	$(BIN)/mkdocs build --strict
 
-test: setup docs
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+# Files go out in their own order. Otherwise those with few tests go last, and some of them are the slowest.
+pytest: setup
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test: setup
+	$(MAKE) --no-print-directory --jobs 2 --keep-going pytest lint docs
 
 test-gpu: setup
 	$(BIN)/pytest -q -m gpu
