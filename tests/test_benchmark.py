@@ -42,7 +42,7 @@ from continual_prompts.training.trainer import default_accelerator
 from continual_prompts.utils.metrics import auroc, calibration_error, forgetting
 
 from . import tiny
-from .test_distributed import launch
+from .test_distributed import fork_ranks
 
 MARKUP = "<img src=x onerror=alert(1)> & $x^$"  # which must stay text
 NAMES = [MARKUP, "ant", "bee", "cat", "dog", "eel"]
@@ -430,7 +430,7 @@ def test_a_picked_task_does_not_follow_the_true_one_where_classes_return(root, t
 
 def test_two_processes_agree_with_one(root, results, tmp_path):
     arguments = command(root, tmp_path / "out", RAINBOW, top="batch_voting = true", settings="batch_size = 2")
-    two = json.loads(launch(1, "continual_prompts", *arguments, "--format", "json"))  # so it is printed once
+    two = json.loads(fork_ranks(1, "continual_prompts", *arguments, "--format", "json"))  # so it is printed once
     assert two == results_in(tmp_path / "out") and two["environment"]["processes"] == 2
     for own, alone in zip(two["methods"], results["methods"][::3], strict=True):
         assert own["runs"][0]["measures"] == approx(alone["runs"][0]["measures"], abs=0.01)

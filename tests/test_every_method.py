@@ -1,7 +1,9 @@
 """The behaviour that every registered method must have."""
 
 import copy
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
 from pathlib import Path
 
 import pytest
@@ -19,21 +21,42 @@ VARIANTS = tiny.variants()
 
 
 class Case:
-    def __init__(self, name):
+    """One variant. It is trained once, and tests that change a model or a folder get a copy."""
+
+    def __init__(self, name, saved):
         self.method, self.settings = VARIANTS[name]
         self.kind = tiny.kind_for(self.method)
-        self.taught = teach(self.new_model())
+        self.base = tiny.make_base(self.kind)
+        self.taught = self.new_model(self.base)
+        self.earlier = []  # the model after no task, and after one
+        for names in TASKS[:2]:
+            self.earlier.append(copy.deepcopy(self.taught))
+            teach(self.taught, [names])
+        self.logits = probe(self.taught)
+        self.manifest = self.taught.bundle().manifest
+        self.saved = saved
+        self.taught.save_pretrained(saved)
+
+    @cached_property
+    def taught_further(self):
+        return teach(copy.deepcopy(self.taught), TASKS[2:])
 
     def new_model(self, base=None):
         return tiny.make_model(self.method, base, **self.settings)
 
     def load(self, folder):
-        return ContinualModel.from_pretrained(tiny.make_base(self.kind), folder)
+        return ContinualModel.from_pretrained(base_of(self.kind), folder)
+
+
+@cache
+def base_of(kind):
+    """To load onto. It has the weights of a case's own base, and is another object."""
+    return tiny.make_base(kind)
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
-def case(request):
-    return Case(request.param)
+def case(request, tmp_path_factory):
+    return Case(request.param, tmp_path_factory.mktemp("saved") / "model")
 
 
 @pytest.fixture
@@ -42,9 +65,8 @@ def model(case):
 
 
 @pytest.fixture
-def folder(model, tmp_path):
-    model.save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
+def folder(case, tmp_path):
+    return shutil.copytree(case.saved, tmp_path / "model")
 
 
 def test_it_learns(case):
@@ -63,10 +85,10 @@ def test_logits_are_the_same_alone_and_in_any_batch(model):
 
 
 def test_two_threads_get_the_answers_of_one(model):
-    images = list(model.preprocess(tiny.probe_images()).split(1)) * 4
+    images = list(model.preprocess(tiny.probe_images()).split(1))
     with ThreadPoolExecutor(2) as pool:
-        threaded = list(pool.map(lambda image: model(image).logits, images))
-    assert_close(threaded, [model(image).logits for image in images])
+        threaded = list(pool.map(lambda image: model(image).logits, images * 4))
+    assert_close(threaded, [model(image).logits for image in images] * 4)
 
 
 def test_predictions_logits_and_evaluation_agree(model):
@@ -80,17 +102,16 @@ def test_predictions_logits_and_evaluation_agree(model):
     assert trainer_for(model).evaluate(dataset(model.class_names, seed=1)).accuracy == right / len(predictions)
 
 
-def test_reloading_is_exact(case, model, folder, tmp_path):
+def test_reloading_is_exact(case, folder, tmp_path):
     loaded = case.load(folder)
-    assert torch.equal(probe(loaded), probe(model))
+    assert torch.equal(probe(loaded), case.logits)
     assert (loaded.class_names, loaded.task_names) == ([*TASKS[0], *TASKS[1]], ["task-1", "task-2"])
     loaded.save_pretrained(tmp_path / "elsewhere" / "model")
     assert files_in(tmp_path / "elsewhere" / "model") == files_in(folder)
 
 
 def test_the_base_model_never_changes(case):
-    base, fresh = tiny.make_base(case.kind), tiny.make_base(case.kind)
-    teach(case.new_model(base))
+    base, fresh = case.base, tiny.make_base(case.kind)
     assert_close(base.state_dict(), fresh.state_dict(), atol=0, rtol=0)
     assert all(parameter.requires_grad and parameter.grad is None for parameter in base.parameters())
     inputs = {"pixel_values": torch.randn(2, 3, tiny.SIZE, tiny.SIZE)}
@@ -100,9 +121,9 @@ def test_the_base_model_never_changes(case):
     assert torch.equal(base(**inputs)[output], fresh(**inputs)[output])
 
 
-def test_earlier_task_files_never_change(model, folder):
+def test_earlier_task_files_never_change(case, folder):
     before = files_in(folder / "tasks")
-    teach(model, TASKS[2:]).save_pretrained(folder)
+    case.taught_further.save_pretrained(folder)
     after = files_in(folder / "tasks")
     assert len(after) == 3 and before.items() <= after.items()
     assert (
@@ -110,8 +131,8 @@ def test_earlier_task_files_never_change(model, folder):
     )  # with statistics, the config, the card, and two shared and training files each
 
 
-def test_learning_after_a_reload_equals_learning_without_one(case, model, folder):
-    assert torch.equal(probe(teach(case.load(folder), TASKS[2:])), probe(teach(model, TASKS[2:])))
+def test_learning_after_a_reload_equals_learning_without_one(case, folder):
+    assert torch.equal(probe(teach(case.load(folder), TASKS[2:])), probe(case.taught_further))
 
 
 class NoRacingSums(TorchDispatchMode):
@@ -132,8 +153,8 @@ def test_no_gradient_depends_on_the_order_of_threads(model):
 
 
 @pytest.mark.parametrize("role", ["task", "shared", "training", "statistics", "config"])
-def test_a_damaged_or_missing_file_is_refused_by_name(case, model, folder, role):
-    manifest = model.bundle().manifest
+def test_a_damaged_or_missing_file_is_refused_by_name(case, folder, role):
+    manifest = case.manifest
     files = {"task": manifest.tasks[1].file, "shared": manifest.shared, "training": manifest.training}
     files["statistics"] = manifest.statistics[0]
     path = folder / (files[role].path if role in files else "continual_config.json")
@@ -147,12 +168,12 @@ def test_a_damaged_or_missing_file_is_refused_by_name(case, model, folder, role)
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"?")], ids=["deleted", "damaged"])
-def test_predicting_needs_only_the_task_files_and_the_shared_one(case, model, folder, harm):
-    manifest = model.bundle().manifest
+def test_predicting_needs_only_the_task_files_and_the_shared_one(case, folder, harm):
+    manifest = case.manifest
     needed = {manifest.shared.path, *(task.file.path for task in manifest.tasks)}
     for path in {file.path for file in manifest.files} - needed:
         harm(folder / path)
-    assert torch.equal(probe(case.load(folder)), probe(model))
+    assert torch.equal(probe(case.load(folder)), case.logits)
 
 
 def test_a_base_with_other_weights_is_refused(case, folder):
@@ -162,7 +183,7 @@ def test_a_base_with_other_weights_is_refused(case, folder):
 
 @pytest.mark.parametrize("tasks_before", [0, 1])
 def test_an_interrupted_task_leaves_the_model_as_it_was(case, tasks_before, monkeypatch):
-    model = teach(case.new_model(), TASKS[:tasks_before])
+    model = copy.deepcopy(case.earlier[tasks_before])
     before = model.bundle()
 
     def interrupt_once(*arguments):  # as late as can be: the new state is complete
@@ -174,7 +195,7 @@ def test_an_interrupted_task_leaves_the_model_as_it_was(case, tasks_before, monk
         teach(model, [["yak", "zebu"]])
     assert model.bundle() == before
     assert not any(parameter.requires_grad for parameter in model.parameters())
-    assert torch.equal(probe(teach(model, TASKS[tasks_before:2])), probe(case.taught))
+    assert torch.equal(probe(teach(model, TASKS[tasks_before:2])), case.logits)
 
 
 def test_a_returning_class_keeps_one_output(model):
