@@ -131,6 +131,7 @@ class Run:
 
     def _record(self, stages: list[Stage]) -> RunRecord:
         manifest = open_folder(self.model_folder).manifest
+        assert manifest.training is not None  # a run saves all of its model
         return RunRecord(
             folder=f"runs/{self.folder.name}",
             base_name=manifest.base.name,
