@@ -13,7 +13,7 @@ from ..data.references import file_of
 from ..state.known_images import matches
 from ..state.model_state import ModelState
 
-DEVIATIONS = 2.0  # by which a suspect's margin stands out from the task's usual ones
+DEVIATIONS = 1.75  # by which a suspect's margin stands out from the task's usual ones
 
 
 @dataclass(frozen=True)
