@@ -267,6 +267,14 @@ def test_a_task_that_costs_too_much_is_not_saved(run):
     assert document["saved"] and next(iter(document["validation"]["changes"])) == "bee"
 
 
+def test_a_validation_list_has_an_image_folder_of_its_own(run):
+    Path("list.csv").write_text("file,label\ndog/0.png,dog\neel/0.png,eel")
+    line = "learn model list.csv --image-folder autumn --validation list.csv"
+    run(line, status=1)
+    output = run(f"{line} --validation-image-folder held-out").out
+    assert "overall, on 2 images" in output and "flatters" not in output
+
+
 def test_a_dry_run_shows_what_was_understood_and_writes_nothing(run):
     Path("autumn/dog/notes.doc").write_text("")
     output = run("learn new autumn --config frozen.toml --dry-run").out

@@ -19,8 +19,6 @@ BLOCKS = re.findall(r"(?m)^::: continual_prompts\.api\.(\w+)\n((?: .*\n)*)", (RO
 OPTIONS = {name: yaml.safe_load(block)["options"] if block else {} for name, block in BLOCKS}
 MEMBERS = [f"{name}.{member}" for name, options in OPTIONS.items() for member in options.get("members", [])]
 
-UNFINISHED = {"ProTPSConfig"}  # these still lack part of their docstring
-
 
 @pytest.fixture(scope="module")
 def api():
@@ -49,8 +47,7 @@ def test_the_reference_shows_every_public_name_once():
 
 
 @pytest.mark.parametrize("name", [*OPTIONS, *MEMBERS])
-def test_a_docstring_covers_the_arguments_and_the_result(name, api, request):
-    request.applymarker(pytest.mark.xfail(name in UNFINISHED, reason="its docstring is unfinished"))
+def test_a_docstring_covers_the_arguments_and_the_result(name, api):
     item = api[name]
     sections = sections_of(item)
     assert "text" in sections

@@ -43,6 +43,7 @@ def build_parser() -> ArgumentParser:
     learn.add_argument("--seed", type=int, metavar="N", help="default: 0")
     learn.add_argument("--config", metavar="FILE.toml", help="any other method and training settings")
     learn.add_argument("--validation", metavar="DATA", help="show the accuracy on it, and how each class changed")
+    learn.add_argument("--validation-image-folder", metavar="DIR", help="as --image-folder, for the validation list")
     learn.add_argument("--max-drop", type=float, metavar="POINTS", help=_MAX_DROP)
     learn.add_argument("--dry-run", action="store_true", help="show how the data was understood, and stop")
     learn.add_argument("--tracker", metavar="NAME", help="log the losses to an Accelerate tracker, e.g. tensorboard")

@@ -91,7 +91,9 @@ def _read_validation(
     """Whatever would stop the evaluation after training must stop us before it."""
     if not options.validation:
         return None
-    held_out = read_data(options, options.validation, EVALUATION_SPLITS, preprocessing)
+    # Contests number their training and test images alike, so the training images' folder must not serve here.
+    own_options = Namespace(**vars(options) | {"image_folder": options.validation_image_folder})
+    held_out = read_data(own_options, options.validation, EVALUATION_SPLITS, preprocessing)
     names = [*classes, *images.class_names]
     refuse_lookalikes([*names, *held_out.class_names])
     if set(names).isdisjoint(held_out.class_names):

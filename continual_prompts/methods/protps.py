@@ -28,10 +28,11 @@ USUAL_PROMPT = "a photo of a"
 class ProTPSConfig(TextMethodConfig):
     """ProTPS learns a prototype and a text prompt for each class. The paper publishes none of these values.
 
-    It needs a CLIP or a SigLIP. It also takes `class_texts`, and the settings of `MethodConfig`.
+    It needs a CLIP or a SigLIP. It also takes the settings of `MethodConfig`.
 
     Attributes:
         classifier: By default "gaussian".
+        class_texts: Words for classes whose names say nothing, such as {"n01440764": "tench"}.
         prompt_length: The tokens of each class's prompt.
         sampled_names: The earlier class names that join each training step.
         contrastive_weight: λ_pp, the weight of the loss that aligns texts with prototypes (eq. 4).

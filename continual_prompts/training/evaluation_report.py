@@ -87,10 +87,11 @@ class EvaluationReport:
         per_group: The accuracy for each value of the column `by`.
         images_per_group: The counts behind `per_group`.
         learned_images: Of `images`, those that the model has learned. They flatter it.
-        errors: Every wrong image, the surest first.
-        confusions: Every pair of classes that was confused, the most frequent first.
-        coverage_curve: Coverage and error at up to 100 thresholds, from the highest down.
-        calibrated: The same under the model's own threshold, if it is calibrated.
+        errors: Every wrong image, the surest first. Each has a `file`, `row`, `label`, `answer` and `score`.
+        confusions: Every pair of classes that was confused, the most frequent first. Each has a `label`, an
+            `answer` and a number of `images`.
+        coverage_curve: Up to 100 points, each with a `threshold`, its `coverage` and its `error`, highest first.
+        calibrated: Such a point for the model's own threshold, if it is calibrated.
 
     Example:
         ```python

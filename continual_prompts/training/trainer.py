@@ -50,7 +50,8 @@ class TaskReport:
         losses: Each part's mean over the last steps.
         known_images: Those that had been learned under the same label, and did not count again.
         adaptation: What became of the features, in a model that adapts to every task.
-        suspect_labels: The images whose labels look wrong, likeliest first.
+        suspect_labels: The images whose labels look wrong, likeliest first. Each has a `file`, `row` and `label`, a
+            `suggestion` and a `reason`.
 
     Example:
         ```python
