@@ -3,11 +3,14 @@
 import os
 import re
 
+import numpy as np
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict
+from PIL import Image
 
 from continual_prompts.data.folders import find_images
 from continual_prompts.data.listing import EVALUATION_SPLITS, list_images, read_column
+from continual_prompts.data.sources import load_images
 
 from .listed import listed, write
 
@@ -49,7 +52,9 @@ def test_class_folders_stay_classes_beside_a_list(classes, tmp_path, caplog):
 def test_a_folder_of_splits_needs_the_split(wrapper, train, test, tmp_path):
     write(tmp_path / wrapper, *(f"{split}/{name}/a.png" for split in (train, test) for name in ("heron", "owl")))
     for splits, folder in [(("train",), train), (EVALUATION_SPLITS, test)]:
-        with pytest.raises(ValueError, match=rf"holds splits.*such as {re.escape(str(tmp_path / wrapper / folder))},"):
+        ending = r"\.$" if splits == EVALUATION_SPLITS else ", or name it"
+        advice = f"holds splits.*such as {re.escape(str(tmp_path / wrapper / folder))}{ending}"
+        with pytest.raises(ValueError, match=advice):
             list_images(tmp_path, splits)
     assert listed(tmp_path, ".", "train") == [(f"{wrapper}{train}/{name}/a.png", name) for name in ("heron", "owl")]
     assert "in the split" in list_images(tmp_path, "train").layout
@@ -82,6 +87,62 @@ def test_roboflows_splits(tmp_path):
 def test_a_contests_lists_are_its_splits(tmp_path):
     write(tmp_path, "train/a.jpg", "test/b.jpg", train_csv="id,label\na,owl\n", test_csv="id\nb\n")
     assert listed(tmp_path, ".", "train", image_folder=tmp_path / "train") == [("train/a.jpg", "owl")]
+
+
+def test_a_sample_submission_has_no_labels(tmp_path, caplog):
+    write(tmp_path, "train/a.jpg", "test/b.jpg", test_sample_submission_csv="file,label\ntest/b.jpg,0\n")
+    with pytest.raises(ValueError, match="Pass one of them"):
+        list_images(tmp_path)
+    write(tmp_path, train_csv="file,label\ntrain/a.jpg,owl\n")
+    for splits in ("test", EVALUATION_SPLITS):
+        with pytest.raises(ValueError, match=r"no list of labels for the split 'test', only train\.csv"):
+            list_images(tmp_path, splits)
+    list_images(tmp_path / "test_sample_submission.csv")
+    assert "placeholders" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("folders", "named"),
+    [
+        ("train/a train/b predict", "predict/, train/"),
+        ("train/a train/b new", "train/"),
+        ("images masks", "images/, masks/"),
+        ("owl Unlabeled", "Unlabeled/"),
+        ("owl/images owl/masks wren/images", "masks as images"),
+        ("mask no_mask train", None),
+        ("train/2024 car/2024", None),
+    ],
+)
+def test_folders_that_are_seldom_classes(folders, named, tmp_path, caplog):
+    list_images(write(tmp_path, *(f"{folder}/a.png" for folder in folders.split())))
+    assert named in caplog.text if named else not caplog.text
+
+
+def test_metadata_with_other_labels_than_the_folders(tmp_path):
+    text = "file_name,label\nowl/a.png,{}\nwren/a.png,{}\n"
+    for labels in (["0", "1"], ["Owl", "Wren"]):
+        write(tmp_path, "owl/a.png", "wren/a.png", metadata_csv=text.format(*labels))
+        assert list_images(tmp_path).labels == ["owl", "wren"]
+    with pytest.raises(ValueError, match=r"metadata\.csv has labels such as 'day'.*Pass that list"):
+        list_images(write(tmp_path, metadata_csv=text.format("night", "day")))
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+@pytest.mark.parametrize(("column", "label"), [("category", "heron"), ("label", "adult")])
+def test_a_lone_class_with_metadata(form, column, label, tmp_path, caplog):
+    metadata = write(tmp_path / "heron", "a.png") / f"metadata.{form}"
+    frame = Dataset.from_dict({"file_name": ["a.png"], column: ["adult"]}).to_pandas()
+    getattr(frame, f"to_{form}")(metadata, index=False)
+    assert list_images(tmp_path).labels == [label]
+    assert str(metadata) in caplog.text and "'heron'" in caplog.text
+
+
+def test_a_sparse_deep_picture_gets_a_warning(tmp_path, caplog):
+    levels = np.zeros((256, 256), np.uint16)
+    levels[:5, :5] = 3000
+    Image.fromarray(levels).save(tmp_path / "a.tif")
+    load_images([(tmp_path / "a.tif", "cell")])
+    assert "pixel_range = [0, 3000]" in caplog.text
 
 
 def test_a_lone_folder_gets_a_warning(tmp_path, caplog):
@@ -156,6 +217,15 @@ def test_parquet_shards(pattern, tmp_path):
     assert listing.labels == ["wren", "owl"]
     assert listing.layout.startswith("2 Parquet file(s)") and listing.layout.endswith("of the split 'train'")
     assert list_images(root, EVALUATION_SPLITS).labels == ["heron"]
+
+
+def test_a_lone_split_that_was_not_meant(tmp_path, caplog):
+    rows("owl").to_parquet(tmp_path / "train-00000-of-00001.parquet")
+    for data in (tmp_path, rows("owl").add_column("split", ["train"])):
+        caplog.clear()
+        assert list_images(data).labels == ["owl"] and not caplog.text
+        assert list_images(data, EVALUATION_SPLITS).layout.endswith("of the split 'train'")
+        assert "in place of a split 'test'" in caplog.text
 
 
 def test_a_saved_data_set(tmp_path):

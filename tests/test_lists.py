@@ -30,12 +30,12 @@ def task(image, *answers):
 UPLOAD = "/data/upload/3/1a2b3c4d-a%20b.jpg"
 LOCAL = "/data/local-files/?d=7.png"
 EXPORTS = {
-    "ids.csv": "id,breed\na b,owl\n7,grey heron\n",
+    "ids.csv": "id,label\na b,owl\n7,grey heron\n",
     "ids.jsonl": '{"image_id": "a b", "label": "owl"}\n{"image_id": 7, "label": "grey heron"}',
-    "pandas.csv": ",filepaths,species\n0,a b.jpg,owl\n1,7.png,grey heron\n",
+    "pandas.csv": ",filepaths,class\n0,a b.jpg,owl\n1,7.png,grey heron\n",
     "one-hot.csv": "filename, grey heron, owl, Unlabeled\na b.jpg, 0, 1, 0\n7.png, 1, 0, 0\n",
     "one-hot-ids.csv": "image,owl,grey heron,other\na b,1.0,0.0,0.0\n7,,TRUE,0.0\n",
-    "headerless.txt": "./a b.jpg owl\r\n\r\n7.png   grey heron\r\n",
+    "headerless.txt": './a b.jpg owl\r\n\r\n7.png   "grey heron"\r\n',
     "headerless.csv": "a b.jpg;owl;\n7.png;grey heron;\n",
     "headerless.tsv": "a b.jpg\towl\n7.png\tgrey heron",
     "two-names.jsonl": '{"file": "a b.jpg", "label": "owl"}\n{"path": "7.png", "class": "grey heron"}',
@@ -62,7 +62,43 @@ def test_an_export_is_read(name, root, caplog):
     with pytest.raises(UnreadableImageError, match=f"None of the images.*give {root} as image_folder"):
         list_images(apart)
     assert listed(root, apart, image_folder=root) == EXPECTED
-    assert bool(caplog.text) == (name in ("ids.csv", "pandas.csv"))  # which name no label column
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("imported", ["label", "category", "site"])
+@pytest.mark.parametrize("question", ["choice", "species"])
+def test_an_annotation_beats_what_was_imported(imported, question, root):
+    tasks = [task("a b.jpg", ["owl"]), task("7.png", ["grey heron"])]
+    for one in tasks:
+        one["data"][imported] = "wren"
+    file = write_list(root, "a.json", json.dumps(tasks).replace('"choice"', f'"{question}"'))
+    assert listed(root, file) == EXPECTED
+    assert list_images(file, label_column=imported).labels == ["wren"] * 2
+    file = write_list(root, "a.csv", f"annotation_id,annotator,{imported},{question},image\n1,1,wren,owl,a b.jpg\n")
+    with pytest.raises(ValueError, match=r"Label Studio's annotations.*--label-column"):
+        list_images(file)
+    assert listed(root, file, label_column=question) == EXPECTED[:1]
+
+
+@pytest.mark.parametrize("name", ["target", "ID", "clip", "set"])
+def test_roboflows_classes_may_have_any_name(name, root):
+    file = write_list(root, "_classes.csv", f"filename, owl, {name}\na b.jpg, 1, 0\n7.png, 0, 1\n")
+    assert listed(root, file) == [("a b.jpg", "owl"), ("7.png", name)]
+
+
+def test_roboflows_only_class(root):
+    assert list_images(write_list(root, "_classes.csv", "filename, owl\n7.png, 1\n")).labels == ["owl"]
+    assert list_images(write_list(root, "_classes.csv", "filename,label\n7.png,1\n")).labels == ["1"]
+
+
+def test_files_in_several_subfolders(tmp_path):
+    files = ["photos/part 1/a.jpg", "photos/part 2/b.jpg"]
+    write(tmp_path, *files, "small/b.jpg", list_csv="id,label\na,owl\nb.jpg,owl\n")
+    with pytest.raises(UnreadableImageError, match=f"give {tmp_path / 'photos'} as image_folder"):
+        list_images(tmp_path / "list.csv")
+    assert listed(tmp_path, "list.csv", image_folder=tmp_path / "photos") == [(file, "owl") for file in files]
+    with pytest.raises(ValueError, match=r"b\.jpg may be .*part 2.* or .*small"):
+        list_images(tmp_path / "list.csv", image_folder=tmp_path)
 
 
 @pytest.mark.parametrize("folder", ["", "upload", "upload/3"])
@@ -94,15 +130,25 @@ def test_a_cell_on_the_hub_is_fetched_once(root, hub):
             sources[row]
 
 
-def labelled(root, *labels):
+def labelled(root, *labels, **options):
     text = "file,label\n" + "".join(f'{number}.png,"{label}"\n' for number, label in enumerate(labels, start=7))
-    return list_images(write_list(root, "a.csv", text)).labels
+    return list_images(write_list(root, "a.csv", text), **options).labels
 
 
-@pytest.mark.parametrize("cell", ["", "NA", "N/A", "nan", "NaN", "<NA>", "null", "-1", "-1.0", "#N/A"])
+@pytest.mark.parametrize("cell", ["", "[]", "NA", "N/A", "nan", "NaN", "<NA>", "null", "-1", "-1.0", "#N/A"])
 def test_a_cell_that_is_no_label(cell, root):
     with pytest.raises(ValueError, match=r"line 4 needs one label.*1 of 3 rows"):
         labelled(root, "0", "1", cell)
+
+
+@pytest.mark.parametrize("labels", [["-1", "0", "1"], ["NA", "EU"]])
+def test_a_chosen_column_may_have_such_classes(labels, root, caplog):
+    with pytest.raises(ValueError, match=r"If that is a class, name the column 'label' with label_column"):
+        labelled(root, *labels)
+    assert labelled(root, *labels, label_column="label") == labels
+    assert "not as a missing label" in caplog.text
+    with pytest.raises(ValueError, match="needs one label"):
+        labelled(root, *labels, "", label_column="label")
 
 
 @pytest.mark.parametrize("cell", ["owl|wren", "owl; wren", "wren,owl", "['a', 'b']", '{""choices"": [""a"", ""b""]}'])
@@ -120,6 +166,11 @@ def test_a_cell_with_several_labels(cell, root):
         (["None", "crack"], "not as a missing label"),
         (["orange", "juice", "orange juice"], "not as several labels"),
         (["Mass|Nodule", "Edema"], "not as several labels"),
+        (["16 0", "5"], "not as several labels"),
+        (["cat,dog", "cat,bird"], "not as several labels"),
+        (["['cat']", "['dog']"], "not as several labels"),
+        (["0.53", "1"], "not as a score"),
+        (["2.0", "3.0"], None),
     ],
 )
 def test_classes_that_resemble_those(labels, warning, root, caplog):
@@ -141,7 +192,13 @@ def test_a_column_of_one_class_beside_one_of_many(root, caplog):
         ("a.csv", "file,owl,wren\n7.png,1,1\n", "line 2 has several labels"),
         ("a.csv", "file,owl,wren,Unlabeled\n7.png,0,0,1\n", "line 2 has no label"),
         ("a.csv", "file,owl,wren\n7.png,0,1\n8.png,0,1\n9.png,l,0\n", "line 4 needs 0 or 1 for 'owl'"),
-        ("a.csv", "file,species,blurred,dark\n7.png,owl,0,1\n", "which column.*--label-column"),
+        ("a.csv", "file,species,blurred,dark\n7.png,owl,0,1\n", r"one of \['species'\], name it with label_column"),
+        ("a.csv", "file,width\n7.png,640\n", "which column.*--label-column"),
+        ("a.txt", "7.png owl train\n", "line 1 has 'owl train' after the file"),
+        ("a.txt", "7.png\t0\towl\n", "line 1 has .* after the file"),
+        ("a.txt", "7.png a.png\n", "second column .* holds files"),
+        ("a.csv", "7.png,train\n8.png,test\n", "second column .* holds splits"),
+        ("a.json", json.dumps([task(LOCAL, ["owl"])]).replace("choices", "taxonomy"), "only of the type taxonomy"),
         ("a.csv", "file_name,text\n7.png,An owl at night\n", "which column.*--label-column"),
         ("a.csv", 'file,label,note\n7.png,owl,"dark\na b.jpg,wren,\n', "line 2 opens a quote"),
         ("a.csv", "file,label\nA B.JPG,owl\n", r"There is .*a b\.jpg\. Write the paths"),
@@ -177,6 +234,21 @@ def test_a_split_column(column, root, caplog):
         list_images(file, EVALUATION_SPLITS)
     with pytest.raises(ValueError, match="There is no split 'extra'"):
         list_images(file, "extra")
+
+
+def test_a_vague_split_column_may_hold_other_values(root, caplog):
+    text = "file,label,Usage\na b.jpg,owl,Training\n7.png,grey heron,PublicTest\n8.png,owl,holdout\n"
+    file = write_list(root, "a.csv", text)
+    assert listed(root, file) == EXPECTED[:1]
+    assert listed(root, file, "PublicTest") == EXPECTED[1:]
+    assert "'holdout'" in caplog.text and "--split" not in caplog.text
+
+
+def test_the_label_column_divides_nothing(root):
+    file = write_list(root, "a.csv", "file,set,site\na b.jpg,train,wood\n7.png,test,pond\n")
+    assert list_images(file, label_column="set").labels == ["train", "test"]
+    assert read_column(file, "site", TRAINING_SPLITS, None, label_column="set") == ["wood", "pond"]
+    assert read_column(file, "set", TRAINING_SPLITS, None) == ["train"]
 
 
 def test_a_mistyped_split_gets_a_warning(root, caplog):

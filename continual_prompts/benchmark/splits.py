@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..data.columns import Columns
 from ..data.labelled import LabelledImages
+from ..data.list_files import PLAIN_SUFFIXES
 from ..data.listing import read_column, splits_within
 from ..data.names import refuse_lookalikes
 from ..data.sources import load_images
@@ -17,7 +18,7 @@ from .recipe import DataConfig
 
 logger = logging.getLogger(__name__)
 
-_LAYOUTS = ("{}/", "{}.parquet", "{}.csv", "{}.tsv", "{}.jsonl")
+_LAYOUTS = ("{}/", *("{}" + suffix for suffix in PLAIN_SUFFIXES))
 
 
 class Split(NamedTuple):
@@ -78,7 +79,7 @@ def _find(root: Path, names: Sequence[str]) -> Path | None:
 def _load(data: DataConfig, source: str, names: Sequence[str]) -> Split:
     values = []
     if data.task_column:
-        values = read_column(source, data.task_column, names, data.image_column, data.image_folder)
+        values = read_column(source, data.task_column, names, data.image_column, data.image_folder, data.label_column)
     if "" in values:
         raise ValueError(f"{values.count('')} image(s) of {source} have no {data.task_column!r}, and so no task.")
     images = load_images(

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -33,10 +34,11 @@ def is_file(path: str | Path) -> bool:
 
 
 class Locator:
-    """Finds the files that cells name, starting at `folder`."""
+    """Finds the files that cells name, starting at `folder`. With `looks_below`, a bare name may lie at any depth."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, looks_below: bool = False) -> None:
         self.folder = folder
+        self.looks_below = looks_below
         self._images_by_stem: dict[Path, dict[str, list[Path]]] = {}
         self._uploads: dict[Path, str] = {}
 
@@ -51,7 +53,29 @@ class Locator:
             return cell
         else:
             path = self._in_any_form(cell)
-        return str(path if is_image(path) or is_file(path) else self._with_extension(path))
+        if not is_image(path) and not is_file(path):
+            path = self._with_extension(path)
+        if self.looks_below and "/" not in cell and not is_file(path):
+            path = self._below(path)
+        return str(path)
+
+    def _below(self, path: Path) -> Path:
+        found = self._images_below.get(path.name, [path])
+        if len(found) > 1:
+            raise ValueError(
+                f"{path.name} may be {found[0]} or {found[1]}. Give an image_folder (--image-folder) that holds only "
+                "one of them, or write the paths into the list."
+            )
+        return found[0]
+
+    @cached_property
+    def _images_below(self) -> dict[str, list[Path]]:
+        """By their names, with and without the extension."""
+        by_name = defaultdict(list)
+        for image in filter(is_image, Walk().files(self.folder)):
+            by_name[image.name].append(image)
+            by_name[image.stem].append(image)
+        return by_name
 
     def _in_any_form(self, cell: str) -> Path:
         """macOS writes an accent apart from its letter, so a list and the files may differ in that."""
@@ -123,19 +147,20 @@ class ImageCells(Sequence[ImageSource]):
 
     def refuse_if_none_is_there(self, name: str) -> None:
         """One missing file is an unreadable image. All of them missing have a common cause."""
-        first = None
+        missing = []
         for row in self.rows:
             file = _file_in(self.cells[row])
             path = self.locator.locate(file) if file else None
             if path is None or path.startswith(self.schemes) or is_file(path):
                 return
-            first = first or path
+            missing.append(path)
+        first = next(iter(missing), None)
         if first and ADDRESS.match(first):
             raise UnreadableImageError(f"{name} gives no image that is on this computer. {_about_address(first)}")
         if first:
             raise UnreadableImageError(
                 f"None of the images of {name} was found. Cannot read {first:.300}: No such file. "
-                f"{_advice(Path(first), self.locator.folder)}"
+                f"{_advice([*map(Path, missing)], self.locator.folder)}"
             )
 
     def fetch(self, path: str) -> str | EncodedImage:
@@ -173,22 +198,36 @@ def _about_address(address: str) -> str:
     )
 
 
-def _advice(missing: Path, folder: Path) -> str:
-    """Where a file of that name lies, if one does."""
-    name = _loosely(missing.stem if is_image(missing) else missing.name)
+def _advice(missing: Sequence[Path], folder: Path) -> str:
+    """Where files of those names lie, if the first does."""
+    first = missing[0]
+    names = [_loosely(path.stem if is_image(path) else path.name) for path in missing]
+    wanted = set(names)
     images = filter(is_image, islice(Walk().files(folder), _SEARCH_LIMIT))
-    found = next((image for image in images if _loosely(image.stem) == name), None)
+    namesakes = [image for image in images if _loosely(image.stem) in wanted]
+    found = next((image for image in namesakes if _loosely(image.stem) == names[0]), None)
     if found is None:
         return (
             f"Paths start at {folder.resolve()}. Give another folder as image_folder (--image-folder), or another "
             "column as image_column (--image-column). Unpack any archive first."
         )
-    if missing.is_relative_to(folder) and missing.name in (found.name, found.stem):
-        listed_folders = missing.relative_to(folder).parent.parts
+    if first.is_relative_to(folder) and first.name in (found.name, found.stem):
+        listed_folders = first.relative_to(folder).parent.parts
         start = found.parents[min(len(listed_folders), len(found.parents) - 1)]
-        if start.joinpath(*listed_folders) == found.parent:
-            return f"There is {found}, so give {start} as image_folder (--image-folder)."
+        home = _nearest_with_all(namesakes, start)
+        if start.joinpath(*listed_folders) == found.parent and (home == start or not listed_folders):
+            return f"There is {found}, so give {home} as image_folder (--image-folder)."
     return f"There is {found}. Write the paths as they are spelled on this computer, starting at {folder.resolve()}."
+
+
+def _nearest_with_all(images: Sequence[Path], start: Path) -> Path:
+    """The nearest folder, from `start` upwards, below which each of the images' names occurs."""
+
+    def names_below(folder: Path) -> set[str]:
+        return {image.stem for image in images if image.is_relative_to(folder)}
+
+    names = {image.stem for image in images}
+    return next(folder for folder in (start, *start.parents) if names_below(folder) == names)
 
 
 def _loosely(stem: str) -> str:

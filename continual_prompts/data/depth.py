@@ -107,12 +107,15 @@ def _is_faint(darkest: float, brightest: float) -> bool:
 
 
 def _extent(levels: np.ndarray) -> tuple[float, float]:
-    """The lowest and the highest level of a sample, outliers aside."""
+    """The lowest and the highest level of a sample, outliers aside unless they are all that the picture shows."""
     stride = 1 + math.isqrt(levels.size) // 512
     sample = levels[::stride, ::stride]
     ordered = np.sort(sample[np.isfinite(sample)])
     outliers = int(_OUTLIERS * len(ordered))
-    return (float(ordered[outliers]), float(ordered[-1 - outliers])) if len(ordered) else (0, 0)
+    if len(ordered) and ordered[outliers] < ordered[-1 - outliers]:
+        return float(ordered[outliers]), float(ordered[-1 - outliers])
+    finite = levels[np.isfinite(levels)]
+    return (float(finite.min()), float(finite.max())) if len(finite) else (0, 0)
 
 
 def _low_bytes(file: IO[bytes]) -> np.ndarray:

@@ -20,20 +20,31 @@ def open_json(path: Path, columns: Columns) -> ListTable:
     places = []
     records = []
     spellings: dict[str, str] = {}
+    questions: dict[str, str] = {}  # of Label Studio's tasks, with the type of each
+    has_tasks = False
     for where, item in _array(path) if is_array else _lines(path):
         if not isinstance(item, dict):
             raise ValueError(f"{where} must be an object, such as {_EXAMPLE}.")
-        record = _flat_task(item, where) if _is_label_studio_task(item, columns) else item
-        for role in ("image", "label"):  # lists that were joined may call one column by two names
+        is_task = _is_label_studio_task(item, columns)
+        has_tasks |= is_task
+        record = _flat_task(item, where, columns, questions) if is_task else item
+        for role in ("image",) if is_task else ("image", "label"):  # joined lists may call one column by two names
             if len(names := columns.matches(role, list(record))) == 1:
                 record[spellings.setdefault(role, names[0])] = record.pop(names[0])
         places.append(where)
         records.append(record)
     if not records:
         raise ValueError(f"{path} holds no labelled images.")
+    choices = [name for name, kind in questions.items() if kind == "choices"]
+    if has_tasks and not choices and columns.label is None:
+        others = f", only of the type {' and '.join(sorted(set(questions.values()))):.200}" if questions else ""
+        raise ValueError(
+            f"{path} has no annotations of the type choices{others}. Label the images with Label Studio's Choices, "
+            "or name a field of the tasks' data with label_column (--label-column)."
+        )
     header = list(dict.fromkeys(name for record in records for name in record))
     rows = [[record.get(name) for name in header] for record in records]
-    return ListTable(str(path), f"the list {path.name}", header, path.parent, rows, places)
+    return ListTable(str(path), f"the list {path.name}", header, path.parent, rows, places, {"label": choices})
 
 
 def _lines(path: Path) -> Items:
@@ -70,15 +81,19 @@ def _is_label_studio_task(item: dict[str, Any], columns: Columns) -> bool:
     return has_its_parts and not columns.matches("image", list(item))
 
 
-def _flat_task(task: dict[str, Any], where: str) -> dict[str, Any]:
-    """The task's data, and a column for each of its questions. Annotators who agree give one label."""
+def _flat_task(task: dict[str, Any], where: str, columns: Columns, questions: dict[str, str]) -> dict[str, Any]:
+    """The task's data, and a column for each question, which joins `questions`. Annotators who agree give one label."""
     answers: dict[str, list[str]] = {}
     try:
         for annotation in task["annotations"]:
             for result in () if annotation.get("was_cancelled") else annotation["result"]:
+                if "from_name" in result:  # a relation between regions has none
+                    questions[str(result["from_name"])] = str(result["type"])
                 if result["type"] == "choices":
                     answers.setdefault(str(result["from_name"]), []).extend(result["value"]["choices"])
         distinct = {question: list(dict.fromkeys(choices)) for question, choices in answers.items()}
     except (KeyError, TypeError, AttributeError):
         raise ValueError(f"{where} is not a task as Label Studio exports it. Export it again, as CSV.") from None
-    return task["data"] | {name: choices[0] if len(choices) == 1 else choices for name, choices in distinct.items()}
+    imported_labels = columns.matches("label", list(task["data"])) if columns.label is None else []
+    data = {name: value for name, value in task["data"].items() if name not in imported_labels}
+    return data | {name: choices[0] if len(choices) == 1 else choices for name, choices in distinct.items()}

@@ -3,24 +3,28 @@
 import logging
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .cells import cell_text
 from .columns import Columns, plain
-from .one_hot import are_one_hot, one_hot_labels
+from .one_hot import are_one_hot, is_roboflows, one_hot_labels
 from .rows import Selection
 
 logger = logging.getLogger(__name__)
 
 _SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
-_MISSING = ("NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NAN", "NULL", "null", "\\N", *_SPREADSHEET_ERRORS)
+_MISSING = ("", "[]", *_SPREADSHEET_ERRORS)
 _MINUS_ONE = ("-1", "-1.0")
-_DOUBTFUL = ("None", "?", "-", *_MINUS_ONE)  # which are classes as often as not
+_MOSTLY_MISSING = ("NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NAN", "NULL", "null", "\\N")
+_DOUBTFUL = ("None", "?", "-", *_MINUS_ONE, *_MOSTLY_MISSING)  # which get a warning where they are classes
 _ROW_NUMBERS = ("", "id", "index", "unnamed:0")
-_PROSE = ("text", "caption", "description", "prompt")
+_LABEL_STUDIO_MARKS = {"annotationid", "annotator"}
+_LABEL_STUDIO_COLUMNS = {*_LABEL_STUDIO_MARKS, "createdat", "updatedat", "leadtime", "agreement"}
 _WRITTEN_LIST = re.compile(r"""\[?\{\s*".*|[\[(]\s*["'].*["']\s*,\s*["'].*""", re.DOTALL)  # by JSON or Python
-_LIKE_A_LIST = re.compile(r"\w\s*[|;]\s*\w|^\[.*,.*\]$")  # such as a|b and [1, 2]
+_LIKE_A_LIST = re.compile(r"""\w\s*[|;]\s*\w|^\[(.*[,"'].*|\d+)\]$|^\d+([\s,]+\d+)+$""")  # a|b, ['a'], 16 0
+_FRACTION = re.compile(r"[-+]?\d*\.0*[1-9]\d*")
 
 
 class Labels(NamedTuple):
@@ -33,38 +37,54 @@ def read_labels(selection: Selection, columns: Columns) -> Labels:
     table = selection.table
     rows = sorted([*selection.rows, *selection.repeats])
     others = _other_columns(selection)
+    if columns.label is None:
+        _refuse_label_studios_mixture(table.name, others)
     is_unnamed = columns.label is None and not columns.candidates("label", table.header, table.typed("label"))
-    if is_unnamed and are_one_hot(table, others, rows):
-        names = one_hot_labels(table, others, rows)
-        return Labels(_of_first_rows(selection, names), others, "a column of 0 and 1 for each class")
-    if is_unnamed and table.is_list and len(others) == 1 and plain(others[0]) not in _PROSE:
-        column = others[0]
-        logger.warning("Taking the labels of %s from %r, since no other column can hold them.", table.name, column)
-    else:
-        column = columns.pick("label", table.header, table.name, table.typed("label"))
+    is_by_roboflow = columns.label is None and is_roboflows(table, rows)
+    if is_by_roboflow or (is_unnamed and are_one_hot(table, others, rows)):
+        classes = table.header[1:] if is_by_roboflow else others
+        names = one_hot_labels(table, classes, rows)
+        return Labels(_of_first_rows(selection, names), classes, "a column of 0 and 1 for each class")
+    column = columns.pick("label", table.header, table.name, table.typed("label"))
     cells = table.cells(column)
     declared = [name.strip() for name in table.class_names(column)]
     part = f" The split {selection.split!r} has no labels at all: name another with split (--split)."
-    names = label_texts({row: cells[row] for row in rows}, table.place, bool(declared), part if selection.split else "")
+    names = label_texts(
+        {row: cells[row] for row in rows},
+        table.place,
+        are_names=bool(declared),
+        is_chosen=columns.label is not None,
+        if_a_class=f"name the column {column!r} with label_column (--label-column)",
+        if_all_missing=part if selection.split else "",
+    )
     if columns.label is None and len(set(names.values())) == 1:
         _warn_of_better_columns(selection, column, others)
     return Labels(_of_first_rows(selection, names), declared, f"the column {column!r}")
 
 
 def label_texts(
-    cells: Mapping[int, Any], place: Callable[[int], str], are_names: bool = False, if_all_missing: str = ""
+    cells: Mapping[int, Any],
+    place: Callable[[int], str],
+    *,
+    are_names: bool,
+    if_a_class: str,
+    is_chosen: bool = False,
+    if_all_missing: str = "",
 ) -> dict[int, str]:
-    """Each row's class. With `are_names` any text is one, even "NA", and no number is."""
+    """Each row's class.
+
+    With `are_names` any text is one, and no number is. In a column that `is_chosen` by the user, "NA" and -1 are.
+    """
     texts = {row: _text(cell) if isinstance(cell, str) or not are_names else "" for row, cell in cells.items()}
-    distinct = dict.fromkeys(texts.values())
-    missing = {""} if are_names else {"", *_MISSING, *(() if _are_signed(distinct) else _MINUS_ONE)}
+    markers = {*_MOSTLY_MISSING, *(() if _are_signed(dict.fromkeys(texts.values())) else _MINUS_ONE)}
+    missing = {""} if are_names else {*_MISSING, *(() if is_chosen else markers)}
     if unlabelled := [row for row, text in texts.items() if text in missing]:
         first = unlabelled[0]
         advice = f" {len(unlabelled)} of {len(texts)} rows lack one: label them, or take them out."
         if len(unlabelled) == len(texts) and if_all_missing:
             advice = if_all_missing
-        elif texts[first]:
-            advice += " If that is a class, give it another name."
+        if texts[first] in markers:
+            advice += f" If that is a class, {if_a_class}."
         raise ValueError(
             f"{place(first)} needs one label, as text or a whole number, and has {cells[first]!r:.60}.{advice}"
         )
@@ -88,9 +108,11 @@ def _check_each_is_one_class(texts: Mapping[int, str], place: Callable[[int], st
     first_rows: dict[str, int] = {}
     for row, text in texts.items():
         first_rows.setdefault(text, row)
+    parts = {text: [part.strip() for part in re.split(r"[|;,]", text)] for text in first_rows}
+    uses = Counter(part for listed in parts.values() for part in set(listed))  # by how many different labels
     doubts = []
     for text, row in first_rows.items():
-        listed = [part.strip() in first_rows for part in re.split(r"[|;,]", text)]
+        listed = [part.strip() in first_rows for part in parts[text]]
         if _WRITTEN_LIST.fullmatch(text) or (len(listed) > 1 and all(listed)):
             raise ValueError(
                 f"{place(row)} has several labels, {text!r:.80}, and an image has one class. "
@@ -98,13 +120,25 @@ def _check_each_is_one_class(texts: Mapping[int, str], place: Callable[[int], st
             )
         words = re.split(r"[\s/+&]+", text)
         joins_classes = len(words) > 1 and all(word in first_rows for word in words)
-        lists_a_class = len(listed) > 1 and any(listed)
-        if joins_classes or lists_a_class or _LIKE_A_LIST.search(text):
+        shares_a_part = len(listed) > 1 and any(uses[part] > 1 for part in parts[text])
+        if joins_classes or shares_a_part or _LIKE_A_LIST.search(text):
             doubts.append(f"{place(row)} has {text!r:.80}, which is read as one class, not as several labels.")
         elif text in _DOUBTFUL:
             doubts.append(f"{place(row)} has {text!r}, which is read as a class, not as a missing label.")
+        elif _FRACTION.fullmatch(text):
+            doubts.append(f"{place(row)} has {text!r:.80}, which is read as a class, not as a score or a measurement.")
     if doubts:
         logger.warning("%s%s", doubts[0], f" So are {len(doubts) - 1} more like it." if doubts[1:] else "")
+
+
+def _refuse_label_studios_mixture(name: str, others: Sequence[str]) -> None:
+    """Its CSV and JSON-MIN exports do not tell the annotations from the columns that were imported."""
+    fields = [column for column in others if plain(column) not in _LABEL_STUDIO_COLUMNS]
+    if _LABEL_STUDIO_MARKS.issubset(map(plain, others)) and len(fields) > 1:
+        raise ValueError(
+            f"Cannot tell which of {fields!r:.300} in {name} holds Label Studio's annotations, and which were "
+            "imported. Name one with label_column (--label-column)."
+        )
 
 
 def _other_columns(selection: Selection) -> list[str]:

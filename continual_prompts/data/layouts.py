@@ -7,22 +7,32 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from .cells import cell_text
+from .columns import Columns, columns_called, plain
 from .folders import NOT_AN_IMAGE, Walk, is_image
-from .splits import Splits, choose_split, matching_splits, other_words, split_kind
+from .list_files import ARCHIVE_SUFFIXES, is_list, open_list
+from .lists import ROBOFLOW_LIST
+from .splits import (
+    EVALUATION_SPLITS,
+    Splits,
+    choose_split,
+    is_split_name,
+    matching_splits,
+    other_words,
+    preferences,
+    split_kind,
+)
 
 logger = logging.getLogger(__name__)
 
-ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
-_LIST_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
-_LIST_WORDS = re.compile(r"label|annotation|list|project-\d", re.IGNORECASE)  # by which a .txt or .json file is one
-_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "_classes.csv")  # Hugging Face's and Roboflow's
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", ROBOFLOW_LIST)
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*\.parquet")
-_SPLIT = re.compile(
-    r"(train(ing)?|test(ing)?|val(id(ation)?)?|eval|dev)([ _-]?(set|data|images)|\d{4})?", re.IGNORECASE
-)
 _NO_CLASS = re.compile(
     r"(all|raw|jpeg)?[ _-]?(image|img|photo|picture|pic|file|frame|video|clip|data|dataset|archive|upload|jpe?g|png)s?",
     re.IGNORECASE,
+)
+_SELDOM_A_CLASS = re.compile(
+    r"images|imgs|masks|labels|annotations|unlabell?ed|unsorted|pred(ict(ions?)?)?|inference", re.IGNORECASE
 )
 
 
@@ -45,7 +55,7 @@ class Contents(NamedTuple):
 
     @property
     def lists(self) -> list[Path]:
-        return list(filter(_is_list, self.files))
+        return list(filter(is_list, self.files))
 
     @property
     def metadata(self) -> list[Path]:
@@ -71,8 +81,8 @@ def find_data(root: Path, splits: Splits) -> Place:
     """What to read, for a user who gave the folder `root`."""
     top = Contents.of(root)
     # A lone folder may be a class, such as heron/, unless it is called images/ or the like.
-    lone_name = top.folders[0].name if top.is_wrapper else None
-    may_be_a_class = lone_name is not None and not (_NO_CLASS.fullmatch(lone_name) or _SPLIT.fullmatch(lone_name))
+    lone_name = top.folders[0].name if top.is_wrapper else ""
+    may_be_a_class = top.is_wrapper and not (_NO_CLASS.fullmatch(lone_name) or is_split_name(lone_name))
     for contents in _through_wrappers(top):
         if found := _split_folders(contents, is_top=contents is top):
             return _enter_split(contents, found, splits)
@@ -80,7 +90,7 @@ def find_data(root: Path, splits: Splits) -> Place:
             break
         if is_saved_dataset(contents.path) or parquet_shards(contents):
             return Place(contents.path)
-        if len(contents.metadata) == 1 and (not may_be_a_class or _mentions_labels(contents.metadata[0])):
+        if len(contents.metadata) == 1 and (not may_be_a_class or _overrules_folder(contents.metadata[0], lone_name)):
             return Place(contents.metadata[0])
         if contents.lists and not may_be_a_class:
             return _list_of_split(contents, splits)
@@ -95,6 +105,7 @@ def read_class_folders(root: Path) -> ClassFolders:
             f"{contents.images[0]} has no class: {root} must hold a folder per class, with the images inside. "
             "Or pass a list of files and labels."
         )
+    _refuse_rival_labels(contents)
     walk = Walk()
     images = []
     labels = []
@@ -109,6 +120,8 @@ def read_class_folders(root: Path) -> ClassFolders:
     walk.warn()
     if contents.is_wrapper:
         _warn_of_one_class(contents)
+    else:
+        _warn_of_doubtful_folders(contents, images)
     left_out = dict.fromkeys(contents.files, NOT_AN_IMAGE) | walk.left_out
     return ClassFolders(images, labels, [f"{path}: {reason}" for path, reason in left_out.items()])
 
@@ -123,7 +136,7 @@ def parquet_shards(contents: Contents) -> dict[str, list[Path]]:
     """The folder's Parquet files by split, if they are its data. Those of no split come under "other"."""
     if len(contents.folders) > 1:
         return {}
-    files = [file for file in Walk().files(contents.path) if file.suffix.lower() == ".parquet"]
+    files = [file for file in Walk().files(contents.path) if file.suffix.lower() == ".parquet" and is_list(file)]
     if contents.folders or contents.images:  # beside images, a lone Parquet file is a list of them
         files = [file for file in files if _SHARD.fullmatch(file.name)]
     shards: dict[str, list[Path]] = {}
@@ -150,7 +163,7 @@ def _through_wrappers(contents: Contents) -> Iterator[Contents]:
 def _split_folders(contents: Contents, *, is_top: bool) -> list[Path]:
     """The folders that are splits. One called "train" among others is a class, whatever it holds."""
     folders = contents.folders
-    named = [folder for folder in folders if _SPLIT.fullmatch(folder.name)]
+    named = [folder for folder in folders if is_split_name(folder.name)]
     nested = any(path.is_dir() or path.name in _METADATA for split in named for path in Walk().entries(split))
     if (nested and (len(named) > 1 or named == folders)) or (is_top and len(named) > 1 and named == folders):
         return named
@@ -183,9 +196,10 @@ def _enter_split(contents: Contents, folders: list[Path], splits: Splits) -> Pla
         name = choose_split(splits, by_name, contents.path)
         return Place(find_data(by_name[name], [name]).path, name)
     names = " and ".join(f"{name}/" for name in by_name)
-    advice = f"Pass one of them, such as {likeliest.path}, or name it with split (--split)."
+    by_option = "" if splits == EVALUATION_SPLITS else ", or name it with split (--split)"  # --validation has none
+    advice = f"Pass one of them, such as {likeliest.path}{by_option}."
     if needs_list:
-        advice = f"Pass the list of their labels, such as {_likeliest(contents.lists, splits)}."
+        advice = _about_lists(contents.lists, splits)
     raise ValueError(f"{contents.path} holds splits ({names}), not classes. {advice}")
 
 
@@ -193,28 +207,62 @@ def _list_of_split(contents: Contents, splits: Splits) -> Place:
     by_name = {file.name: file for file in contents.lists}
     if isinstance(splits, str) and len(names := matching_splits(splits, by_name)) == 1:
         return Place(by_name[names[0]], splits)
-    raise ValueError(
-        f"{contents.path} is not a folder per class, but it holds a list. "
-        f"Pass that, such as {_likeliest(contents.lists, splits)}."
-    )
+    raise ValueError(f"{contents.path} is not a folder per class. {_about_lists(contents.lists, splits)}")
 
 
-def _likeliest(lists: Sequence[Path], splits: Splits) -> Path:
-    return min(lists, key=lambda file: (not matching_splits(splits, [file.name]), "submission" in file.name))
+def _about_lists(lists: Sequence[Path], splits: Splits) -> str:
+    """Which to pass. It is never the list of another split."""
+    names = [file.name for file in lists]
+    fitting = matching_splits(splits, names) or [name for name in names if not split_kind(name)]
+    if fitting:
+        return f"Pass the list of the labels, such as {lists[0].with_name(fitting[0])}."
+    return f"It has no list of labels for the split {preferences(splits)[0]!r}, only {', '.join(names):.200}."
 
 
-def _is_list(file: Path) -> bool:
-    suffix = file.suffix.lower()
-    is_named_like_one = bool(split_kind(file.stem) or _LIST_WORDS.search(file.stem))
-    return suffix in _LIST_SUFFIXES or (suffix in (".txt", ".json") and is_named_like_one)
+def _labels_in(metadata: Path) -> set[str]:
+    """Those of Hugging Face's column "label". Class folders may have metadata too, such as captions or categories."""
+    try:
+        table = open_list(metadata, Columns())
+    except ValueError:  # the folders are read instead, with a warning that names the file
+        return set()
+    return {cell_text(cell) for name in columns_called("label", table.header) for cell in table.cells(name)} - {""}
 
 
-def _mentions_labels(metadata: Path) -> bool:
-    """A class's own folder may have metadata too, such as captions."""
-    if metadata.suffix == ".parquet" or metadata.name == "_classes.csv":
+def _overrules_folder(metadata: Path, name: str) -> bool:
+    """Whether the labels are those of `metadata`, although the lone folder `name` may be a class."""
+    if metadata.name == ROBOFLOW_LIST:
         return True
-    with metadata.open("rb") as file:
-        return re.search(rb"\b(labels?|class|category|target)\b", file.readline(10_000), re.IGNORECASE) is not None
+    labels = _labels_in(metadata)
+    if labels - {name}:
+        logger.warning("Taking the labels from %s. If %r is the class instead, move that file away.", metadata, name)
+    return bool(labels)
+
+
+def _refuse_rival_labels(contents: Contents) -> None:
+    """Metadata that numbers the classes, or that names any of the folders, may well agree with them."""
+    folders = {plain(folder.name) for folder in contents.folders}
+    for metadata in contents.metadata:
+        names = {label for label in _labels_in(metadata) if not label.isdecimal()}
+        if names and folders.isdisjoint(map(plain, names)):
+            raise ValueError(
+                f"{metadata} has labels such as {min(names)!r:.60}, and the folders beside it have other names. "
+                "Pass that list to use its labels, or move it away if the folders are the classes."
+            )
+
+
+def _warn_of_doubtful_folders(contents: Contents, images: Sequence[str]) -> None:
+    inner = {Path(image).parent.relative_to(contents.path) for image in images}
+    nested = {folder.parts[0] for folder in inner if len(folder.parts) > 1}
+    names = [folder.name for folder in contents.folders]
+    lone_split = {name for name in nested if is_split_name(name)} if len(nested) == 1 else set()
+    if doubtful := [name for name in names if name in lone_split or _SELDOM_A_CLASS.fullmatch(name)]:
+        logger.warning(
+            "Reading %s in %s as classes. Move away any folder that is none, or pass the one that holds the classes.",
+            ", ".join(f"{name}/" for name in doubtful),
+            contents.path,
+        )
+    elif masks := [folder for folder in inner if folder.name.casefold() == "masks"]:
+        logger.warning("Reading %s as images of its class. Move masks away.", contents.path / min(masks))
 
 
 def _warn_of_one_class(top: Contents) -> None:
@@ -231,6 +279,6 @@ def _about_other_files(root: Path) -> str:
     files = list(Walk().files(root))
     if archives := [file for file in files if file.suffix.lower() in ARCHIVE_SUFFIXES]:
         return f" {archives[0]} is an archive: unpack it first."
-    if lists := list(filter(_is_list, files)):
+    if lists := list(filter(is_list, files)):
         return f" If {lists[0]} lists them, pass that."
     return f" Its files, such as {files[0]}, have {NOT_AN_IMAGE}: convert them to PNG or TIFF." if files else ""

@@ -9,23 +9,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..utils.settings import refuse_unknown
-from . import frames, json_lists, lists
+from . import frames, list_files
 from .cells import ADDRESS, cell_text
 from .columns import Columns, columns_called
 from .images import ImageSource
 from .labels import read_labels
-from .layouts import ARCHIVE_SUFFIXES, Contents, Place, find_data, is_saved_dataset, parquet_shards, read_class_folders
+from .layouts import Contents, Place, find_data, is_saved_dataset, parquet_shards, read_class_folders
+from .list_files import ARCHIVE_SUFFIXES, is_sample_submission, open_list
 from .names import tidy
 from .pairs import read_pairs
 from .rows import Selection, Table, find_split_column, select
-from .splits import ALL_ROWS, Splits, split_kind
+from .splits import ALL_ROWS, Splits, matching_splits, split_kind
 from .splits import EVALUATION_SPLITS as EVALUATION_SPLITS
 from .splits import TRAINING_SPLITS as TRAINING_SPLITS
 
 logger = logging.getLogger(__name__)
-
-_TABLE_SUFFIXES = (*lists.SUFFIXES, *json_lists.SUFFIXES, ".parquet")
-_SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 class Listing(NamedTuple):
@@ -68,27 +66,28 @@ def read_column(
     split: str | Sequence[str],
     image_column: str | None,
     image_folder: str | os.PathLike[str] | None = None,
+    label_column: str | None = None,
 ) -> list[str]:
     """A further column of a list or a data set, such as a year: its value for each of the `sources`.
 
     An empty cell gives "". Of the rows that name one file, the first counts.
     """
-    columns = Columns(image_column, column)
-    table = _open(data, columns, split)
+    table = _open(data, Columns(image_column, column), split)
     if not isinstance(table, Table):
         kind = f"{data} is a folder per class, which has" if isinstance(table, Place) else "Pairs have"
         raise ValueError(f"{kind} no column {column!r}. Use a list or a data set.")
     name = next(iter(columns_called(column, table.header)), column)
     refuse_unknown("column", [name], table.header)
     cells = table.cells(name)
-    return [tidy(cell_text(cells[row])) for row in select(table, columns, split, _existing(image_folder)).rows]
+    selection = select(table, Columns(image_column, label_column), split, _existing(image_folder))
+    return [tidy(cell_text(cells[row])) for row in selection.rows]
 
 
 def splits_within(path: Path, columns: Columns) -> list[str]:
     """The splits that a list's column or a folder's Parquet files name."""
     if path.is_dir():
         return list(parquet_shards(Contents.of(path)))
-    column = find_split_column(_open_file(path, columns))
+    column = find_split_column(open_list(path, columns), label_column=columns.label)
     return column.splits if column else []
 
 
@@ -122,7 +121,7 @@ def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -
         raise FileNotFoundError(f"There is no file or folder {path}.")
     place = find_data(path, splits) if path.is_dir() else Place(path)
     if not place.path.is_dir():
-        table = _open_file(place.path, columns)
+        table = open_list(place.path, columns)
     elif is_saved_dataset(place.path):
         from .tables import open_saved
 
@@ -136,24 +135,6 @@ def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -
     if place.split and not table.split and find_split_column(table) is None:
         table.split = place.split
     return table
-
-
-def _open_file(path: Path, columns: Columns) -> Table:
-    suffix = path.suffix.lower()
-    if suffix in lists.SUFFIXES:
-        return lists.open_csv(path, columns)
-    if suffix in json_lists.SUFFIXES:
-        return json_lists.open_json(path, columns)
-    if suffix == ".parquet":
-        from .tables import open_parquet
-
-        return open_parquet(path)
-    if suffix in ARCHIVE_SUFFIXES:
-        raise ValueError(f"{path} is an archive. Unpack it, and pass the folder or the list that it holds.")
-    advice = " Save the sheet as CSV, with the encoding UTF-8." if suffix in _SPREADSHEET_SUFFIXES else ""
-    raise ValueError(
-        f"{path} is not a folder per class, nor a .csv, .tsv, .txt, .json, .jsonl or .parquet file.{advice}"
-    )
 
 
 def _list_class_folders(place: Place, splits: Splits) -> Listing:
@@ -172,8 +153,11 @@ def _list_table(selection: Selection, columns: Columns, splits: Splits) -> Listi
     left_out = [f"{table.place(row)}: it repeats an earlier row's file" for row in selection.repeats]
     if selection.split:
         layout += f", of the split {selection.split!r}"
+        _warn_of_another_split(table.name, selection.split, splits)
     else:
         _warn_of_unused_split(table.name, splits)
+    if is_sample_submission(Path(table.name)):
+        logger.warning("%s is named like a contest's sample submission, whose labels are placeholders.", table.name)
     left_out += _other_splits(selection, splits)
     return Listing(selection.images, labels.names, labels.class_order, layout=layout, left_out=left_out)
 
@@ -186,8 +170,14 @@ def _other_splits(selection: Selection, splits: Splits) -> list[str]:
     lines = [f"{count} row(s) of {selection.table.name}: in the split {value!r}" for value, count in counts.items()]
     may_be_mistyped = any(split_kind(value) in (None, split_kind(selection.split)) for value in counts)
     if may_be_mistyped or (lines and not isinstance(splits, str)):
-        logger.warning("Ignoring %s. To read every row, give %r as split (--split).", "; ".join(lines[:5]), ALL_ROWS)
+        logger.warning("Reading only the split %r. Ignoring %s.", selection.split, "; ".join(lines[:5]))
     return lines
+
+
+def _warn_of_another_split(name: str, split: str, splits: Splits) -> None:
+    """Data of a single split is read unless the user names another."""
+    if not isinstance(splits, str) and not matching_splits(splits, [split]):
+        logger.warning("Reading %s in place of a split %r, since the data has only %r.", name, splits[0], split)
 
 
 def _warn_of_unused_split(data: str | Path, splits: Splits) -> None:
@@ -211,5 +201,5 @@ def _is_hub_name(data: str | os.PathLike[str]) -> bool:
         isinstance(data, str)
         and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) is not None
         and not Path(data).parent.exists()
-        and not data.lower().endswith((*_TABLE_SUFFIXES, *frames.SUFFIXES, *ARCHIVE_SUFFIXES))
+        and not data.lower().endswith((*list_files.SUFFIXES, *frames.SUFFIXES, *ARCHIVE_SUFFIXES))
     )

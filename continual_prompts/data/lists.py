@@ -10,8 +10,10 @@ from pathlib import Path
 from .columns import Columns
 from .frames import SUFFIXES as IMAGE_SUFFIXES
 from .rows import ListTable
+from .splits import is_split_name
 
 SUFFIXES = (".csv", ".tsv", ".txt")
+ROBOFLOW_LIST = "_classes.csv"
 _SEPARATORS = ",;\t|"
 _HEADER_ROWS = 20  # a title or Excel's "sep=" line may stand above the header
 _FILE = rf".+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
@@ -38,9 +40,10 @@ def open_csv(path: Path, columns: Columns) -> ListTable:
     if found := _below_header(path, text, names_both):
         return _table(path, f"the list {path.name}", columns, *found)
     if lines := _without_header(path, text):
-        return _table(
-            path, f"the list {path.name}, read as if its header were file,label", columns, ["file", "label"], lines
-        )
+        kind = f"the list {path.name}, read as if its header were file,label"
+        table = _table(path, kind, columns, ["file", "label"], lines)
+        _refuse_what_are_no_labels(path, table.cells("label"))
+        return table
     if found := _below_header(path, text, names_images):
         return _table(path, f"the list {path.name}", columns, *found)
     first_line = text.strip().partition("\n")[0]
@@ -65,7 +68,8 @@ def _table(path: Path, kind: str, columns: Columns, header: list[str], lines: Li
                 raise ValueError(f"{where} has a line break inside a cell. Is a closing quote missing?")
             rows.append(cells)
             places.append(where)
-    return ListTable(str(path), kind, header, path.parent, rows, places)
+    roles = {"image": header[:1]} if path.name == ROBOFLOW_LIST and header[0] == "filename" else {}
+    return ListTable(str(path), kind, header, path.parent, rows, places, roles)
 
 
 def _below_header(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> tuple[list[str], Lines] | None:
@@ -91,13 +95,30 @@ def _without_header(path: Path, text: str) -> Lines | None:
     for where, cells in lines:
         if not cells:
             raise ValueError(f"{where} must be a file and one label, such as 'heron.jpg 0', as the first line is.")
+        if not re.fullmatch(r'"[^"]+"|[^\s,;|]+', cells[1]):
+            raise ValueError(
+                f"{where} has {cells[1]!r:.60} after the file. Put quotes around it if it is one label. A list with "
+                "more columns needs a header, such as 'file,label,split', and commas between its cells."
+            )
+        cells[1] = cells[1].strip('"')
     return iter(lines)
 
 
 def _at_spaces(line: str) -> list[str]:
-    """Empty unless the line is a file and one label. Several numbers are a box, or several labels."""
-    match = re.fullmatch(rf'"?({_FILE})"?\s+([^\t,;|]+)', line.strip(), re.IGNORECASE)
-    return list(match.groups()) if match and not re.fullmatch(r"[-\d.]+(\s+[-\d.]+)+", match[2]) else []
+    """The file and the rest. Empty unless the line has both."""
+    match = re.fullmatch(rf'"?({_FILE})"?\s+(.+)', line.strip(), re.IGNORECASE)
+    return list(match.groups()) if match else []
+
+
+def _refuse_what_are_no_labels(path: Path, cells: list[str]) -> None:
+    """Without a header, only the cells say what the second column is."""
+    are_files = all(re.fullmatch(_FILE, cell, re.IGNORECASE) for cell in cells)
+    are_splits = len(set(cells)) > 1 and all(map(is_split_name, cells))
+    if are_files or are_splits:
+        raise ValueError(
+            f"The second column of {path} holds {'files' if are_files else 'splits'}, such as {cells[0]!r:.60}. "
+            "If they are the labels, add the header 'file,label', and put commas between the cells."
+        )
 
 
 def _cells(path: Path, text: str, separator: str) -> Lines:

@@ -1,13 +1,25 @@
 """Labels as a column of 0 and 1 for each class, as Roboflow and some contests write them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from .cells import cell_text
+from .columns import Columns
+from .lists import ROBOFLOW_LIST
 from .rows import Table
 
 _NO_CLASS = "Unlabeled"  # Roboflow's column for images without one
 _WAY_OUT = "If one column holds the labels, name it with label_column (--label-column)."
+
+
+def is_roboflows(table: Table, rows: Sequence[int]) -> bool:
+    """In Roboflow's list each column after the first is a class, whatever it is called."""
+    classes = table.header[1:]
+    is_plain_list = len(classes) == 1 and bool(Columns().matches("label", classes))
+    if Path(table.name).name != ROBOFLOW_LIST or is_plain_list or len(set(table.header)) < len(table.header):
+        return False
+    return all(_holds_marks(table.cells(name), rows) for name in classes)
 
 
 def are_one_hot(table: Table, columns: Sequence[str], rows: Sequence[int]) -> bool:
@@ -18,8 +30,9 @@ def are_one_hot(table: Table, columns: Sequence[str], rows: Sequence[int]) -> bo
     if 1 < len(classes) < len(columns):
         others = [name for name in columns if name not in classes]
         raise ValueError(
-            f"Cannot tell which column of {table.name} holds the labels. If {classes!r:.200} are the classes, "
-            f"delete {others!r:.200}. {_WAY_OUT}"
+            f"Cannot tell which column of {table.name} holds the labels. If it is one of {others!r:.200}, name it with "
+            f"label_column (--label-column). If instead {classes!r:.200} are a class each, "
+            "pass a copy with only those columns and the images."
         )
     return len(classes) > 1
 

@@ -35,7 +35,7 @@ def read_pairs(pairs: Any) -> tuple[PairedImages, list[str], list[str]]:
         label = pair[1].tolist() if hasattr(pair[1], "tolist") else pair[1]  # numpy's and torch's numbers
         cells[index] = by_id.get(label, label) if isinstance(label, int) else label
     are_names = all(isinstance(label, str) for label in cells.values())
-    labels = label_texts(cells, "Pair {}".format, are_names)
+    labels = label_texts(cells, "Pair {}".format, are_names=are_names, if_a_class="give every label as text")
     return PairedImages(pairs), list(labels.values()), class_names
 
 

@@ -1,13 +1,13 @@
 """A table of any origin, and which of its rows and images are asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .cells import ImageCells, Locator, cell_text
-from .columns import Columns, plain
+from .columns import Columns, columns_called, plain
 from .splits import ALL_ROWS, Splits, choose_split, preferences, split_kind, usual_spelling
 
 _SPLIT_COLUMNS = ("split", "splits", "datasplit")
@@ -60,6 +60,7 @@ class ListTable(Table):
     folder: Path
     rows: Sequence[Sequence[Any]]
     places: Sequence[str]
+    roles: Mapping[str, list[str]] = field(default_factory=dict)  # the columns that the format gives to each role
     is_list = True
 
     def __len__(self) -> int:
@@ -72,6 +73,9 @@ class ListTable(Table):
     def place(self, row: int) -> str:
         return self.places[row]
 
+    def typed(self, role: str) -> list[str]:
+        return self.roles.get(role, [])
+
 
 class SplitColumn(NamedTuple):
     name: str
@@ -83,7 +87,7 @@ class SplitColumn(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The part of a table that is read. It does not depend on the labels, so that any column can be read along it."""
+    """The part of a table that is read. It holds no labels, so that any column can be read along it."""
 
     table: Table
     image_column: str
@@ -99,23 +103,25 @@ class Selection(NamedTuple):
 
 def select(table: Table, columns: Columns, splits: Splits, image_folder: Path | None) -> Selection:
     image_column = columns.pick("image", table.header, table.name, table.typed("image"))
-    split_column = find_split_column(table, splits)
+    split_column = find_split_column(table, splits, columns.label)
     split, rows = _rows_of_split(table, split_column, splits)
-    locator = Locator(image_folder or table.folder)
+    locator = Locator(image_folder or table.folder, looks_below=image_folder is not None)
     first_rows = _first_rows(table, image_column, rows, locator) if table.is_list else {}
     repeats = {row: first for row, first in first_rows.items() if row != first}
     images = table.image_cells(image_column, [row for row in rows if row not in repeats], locator)
     return Selection(table, image_column, images, repeats, split_column, split)
 
 
-def find_split_column(table: Table, splits: Splits = ()) -> SplitColumn | None:
-    """The column that is named like one, and whose values are splits."""
+def find_split_column(table: Table, splits: Splits = (), label_column: str | None = None) -> SplitColumn | None:
+    """The column that is named like one, whose values are splits, and which was not chosen for the labels."""
+    labels = columns_called(label_column, table.header) if label_column else []
     found = []
     for name in table.scalar_columns():
-        if plain(name) in (*_SPLIT_COLUMNS, *_VAGUE_SPLIT_COLUMNS):
-            column = SplitColumn(name, [usual_spelling(cell_text(cell)) for cell in table.cells(name)])
-            kinds = [split_kind(split) for split in column.splits]
-            names_splits = any(kinds) if plain(name) in _SPLIT_COLUMNS else len(kinds) > 1 and all(kinds)
+        if plain(name) in (*_SPLIT_COLUMNS, *_VAGUE_SPLIT_COLUMNS) and name not in labels:
+            texts = [cell_text(cell) for cell in table.cells(name)]
+            column = SplitColumn(name, [usual_spelling(text) for text in texts])
+            kinds = {split_kind(text) for text in set(texts)} - {None}
+            names_splits = len(kinds) >= (1 if plain(name) in _SPLIT_COLUMNS else 2)
             is_asked_for = isinstance(splits, str) and usual_spelling(splits) in column.splits
             if is_asked_for or names_splits:
                 found.append(column)
@@ -125,9 +131,10 @@ def find_split_column(table: Table, splits: Splits = ()) -> SplitColumn | None:
 def _rows_of_split(table: Table, column: SplitColumn | None, splits: Splits) -> tuple[str | None, Sequence[int]]:
     if table.split or column is None:
         return table.split, range(len(table))
-    is_one_split = len(set(column.values)) == 1 and not isinstance(splits, str)  # a file of one split says so in vain
-    if is_one_split or ALL_ROWS in preferences(splits):
+    if ALL_ROWS in preferences(splits):
         return None, range(len(table))
+    if len(set(column.values)) == 1 and not isinstance(splits, str):
+        return column.values[0], range(len(table))
     where = f"the column {column.name!r} of {table.name}"
     split = choose_split([*map(usual_spelling, preferences(splits))], column.splits, where)
     return split, [row for row, value in enumerate(column.values) if value == split]

@@ -15,6 +15,7 @@ _KINDS = {
     **{"dev": "validation", "eval": "test", "evaluation": "test"},
     **_SPELLINGS,
 }
+_SPLIT_NAME = re.compile(rf"({'|'.join(_KINDS)})([ _-]?(set|data|images)|\d{{4}})?", re.IGNORECASE)
 
 
 def preferences(splits: Splits) -> Sequence[str]:
@@ -29,6 +30,11 @@ def split_kind(name: str) -> str | None:
     """Which of train, validation and test a word of `name` means, as in `seg_train` or `ValImages`."""
     kinds = {_KINDS[word] for word in _words(name) if word in _KINDS}
     return kinds.pop() if len(kinds) == 1 else None
+
+
+def is_split_name(name: str) -> bool:
+    """Whether `name` says nothing else, as `train`, `test_images` and `val2017` do."""
+    return _SPLIT_NAME.fullmatch(name) is not None
 
 
 def other_words(name: str) -> tuple[str, ...]:
@@ -52,7 +58,7 @@ def choose_split(splits: Splits, names: Collection[str], where: object) -> str:
         problem = "There are several splits like" if found else "There is no split"
         raise ValueError(
             f"{problem} {preferences(splits)[0]!r} in {where}, which has {list(names)!r:.300}. "
-            "Name one with split (--split)."
+            "Name one with split (--split), or pass data that holds only the part you mean."
         )
     return found[0]
 

@@ -14,7 +14,7 @@ from .clips import names_a_clip
 from .columns import CLIP_COLUMNS
 from .images import EncodedImage, UnreadableImageError
 from .rows import ListTable, Table, find_split_column
-from .splits import Splits, choose_split
+from .splits import Splits, choose_split, split_kind
 
 _MEDIA = (datasets.Image, datasets.Video)
 
@@ -126,7 +126,10 @@ def open_shards(folder: Path, shards: dict[str, list[Path]], splits: Splits) -> 
     files = shards[split or names[0]]
     if files[0].parent != files[-1].parent:
         raise ValueError(f"{folder} holds several data sets in Parquet. Pass one folder, such as {files[0].parent}.")
-    return DatasetTable(_from_parquet(files, folder), str(folder), f"{len(files)} Parquet file(s)", folder, split)
+    table = DatasetTable(_from_parquet(files, folder), str(folder), f"{len(files)} Parquet file(s)", folder, split)
+    if is_whole and split_kind(names[0]) and find_split_column(table) is None:
+        table.split = names[0]
+    return table
 
 
 def _table(data: Any, name: str, kind: str, folder: Path, splits: Splits) -> Table:
