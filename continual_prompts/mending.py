@@ -1,5 +1,6 @@
 """Correcting and forgetting images, and taking tasks back. Each function returns a new state."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,9 +21,10 @@ from .state import known_images
 from .state.known_images import Match
 from .state.ledger import Ledger
 from .state.model_state import ModelState
-from .state.task import ids_of
 from .utils.processes import Processes
 from .utils.settings import refuse_unknown
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,13 +88,10 @@ def with_examples(
     with _exactly(method):
         ledger = Ledger(before)
         _take_out(ledger, method, preprocessing, images, wrong)
-        if new_images := images.where(is_new):
-            # The second pass knows a class under its last task's prompt.
-            class_ids = ids_of(new_images.labels, before.class_names)
-            prompts = method.latest_tasks().cpu()[class_ids].where(class_ids >= 0, 0)
-            known = known_images.record(new_images, new_images.class_names) | {"prompts": prompts}
-            features = _features(method, len(before.tasks), preprocessing, new_images, prompts)
-            ledger.add(new_images.class_names, known, features)
+        origins = {match.index_given: before.finished[match.position].origin for match in wrong}
+        for origin in dict.fromkeys(origins.get(index) for index in range(len(images))):
+            if examples := images.where(new and origins.get(index) == origin for index, new in enumerate(is_new)):
+                _put_in(ledger, method, preprocessing, examples, origin)
         after = ledger.close(method.regrouped_state)
     assert after is not None
     return after.recording("correct", images.digest.encode()), _with_classes(report, before, after)
@@ -130,6 +129,7 @@ def without_task(method: Method[Any], name: str) -> ModelState:
         after = ledger.close(method.regrouped_state)
     if after is None:
         raise ValueError(f"Without {name} the model would have no class. To empty it, undo its tasks.")
+    _say_examples_went(before, after, name)
     return after.recording("remove", name.encode())
 
 
@@ -153,7 +153,18 @@ def without_last_task(method: Method[Any]) -> ModelState:
             ledger = Ledger(before)
             ledger.undo()
             after = ledger.close(method.regrouped_state)
-    return (after or empty_state(method)).continuing(before).recording("undo", b"")
+    after = after or empty_state(method)
+    _say_examples_went(before, after, before.task_names[-1])
+    was_empty = not before.entries[-1].class_names
+    return after.continuing(before).recording("undo", b"", keeps_scores=was_empty and after is previous)
+
+
+def _say_examples_went(before: ModelState, after: ModelState, task_name: str) -> None:
+    def examples(state: ModelState) -> int:
+        return sum(task.images for task in state.entries if task.kind == "examples")
+
+    if gone := examples(before) - examples(after):
+        logger.warning("%d example(s) went with %s, since they were its images or of its classes.", gone, task_name)
 
 
 @contextmanager
@@ -162,6 +173,16 @@ def _exactly(method: Method[Any]) -> Iterator[None]:
     device = method.backbone.device.type
     with torch.inference_mode(False), torch.autocast(device, enabled=False), torch.autocast("cpu", enabled=False):
         yield
+
+
+def _put_in(
+    ledger: Ledger, method: Method[Any], preprocessing: Preprocessing, images: LabelledImages, origin: int | None
+) -> None:
+    latest_tasks = dict(zip(method.class_names, method.latest_tasks().tolist(), strict=True))
+    prompts = torch.tensor([latest_tasks.get(label, 0) for label in images.labels])  # as the second pass will choose
+    known = known_images.record(images, images.class_names) | {"prompts": prompts}
+    features = _features(method, len(method.state.tasks), preprocessing, images, prompts)
+    ledger.add(images.class_names, known, features, origin)
 
 
 def _take_out(

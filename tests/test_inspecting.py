@@ -183,6 +183,8 @@ def test_images_of_untaught_classes_count_as_errors(model):
         trainer_for(model).calibrate(held_out + mislabelled("ant", "termite", 200), max_error=0.1)
     report = trainer_for(model).calibrate(held_out + pairs(["fox"], 9), max_error=0.1)
     assert (report.images, report.unknown_images, report.unknown_accepted) == (69, 9, 0)
+    lookalikes = [(image, "termite") for image, _ in held_out]
+    assert trainer_for(model).evaluate(held_out + lookalikes).calibrated.error == 0.5
 
 
 @pytest.mark.parametrize(
@@ -290,9 +292,12 @@ def test_a_wrong_label_is_found_corrected_and_forgotten(run):
     assert "Coverage:" in run("calibrate model held-out --max-error 0.1").out
     assert "for at most 10% errors" in run("info model").out
     output = run("forget model autumn/dog/stray.png held-out/ant/0.png").out
-    assert all(part in output for part in ("Forgot 1", "unknown    held-out/ant/0.png", "LoRA stays", "Hub commits"))
+    assert all(part in output for part in ("Forgot 1", "unknown    held-out/ant/0.png", "LoRA", "Hub commits"))
     run("forget model autumn/dog/stray.png", status=1)
-    assert "LoRA stay" in run("undo model --task task-1").out
+    Path("autumn/eel/0.png").write_bytes(b"")
+    assert "--skip-unreadable" in run("forget model autumn/eel", status=1).err
+    assert "Forgot 5" in run("forget model autumn/eel --skip-unreadable").out
+    assert "went with it: ant, bee, cat" in run("undo model --task task-1").out
     described = run("info model").out
     assert all(part in described for part in ("stale", "removed:   task-1", " kB")) and "ant" not in described.split()
     model = AutoContinualModel.from_pretrained("model", device="cpu")

@@ -103,8 +103,8 @@ def test_any_mending_equals_teaching_the_result(seed, tmp_path):
             model.forget([holder.pop(rng.randrange(len(holder)))[0]])
         elif action == "relabel":
             image, label = holder.pop(rng.randrange(len(holder)))
-            examples.append((image, rng.choice([name for name in model.class_names if name != label])))
-            model.add_examples(examples[-1:])
+            holder.append((image, rng.choice([name for name in model.class_names if name != label])))
+            model.add_examples(holder[-1:])
         else:
             name = rng.choice(model.task_names[:-1]) if action == "remove" else model.task_names[-1]
             model.remove_task(name)
@@ -179,6 +179,26 @@ def test_a_correction_costs_no_undo_and_follows_the_features_back(tmp_path):
     assert_close(model.state.training.get(), expected.state.training.get())
     truth = expected.embed([example[0][0]])[0]
     assert torch.dist(term_means(model, -1)[0][0], truth) < 0.5 * torch.dist(in_later_features, truth)
+
+
+@pytest.mark.parametrize("name", ["task-2", "task-3"])
+def test_a_relabelled_image_stays_and_goes_with_the_task_that_brought_it(name, caplog):
+    model = learned([pairs(names) for names in TASKS])
+    own = TASKS[model.task_names.index(name)][0]
+    earlier, its_own = tiny.pictures("ant")[0], tiny.pictures(own)[0]
+    model.add_examples([(earlier, own), (its_own, "ant")])
+    model.remove_task(name)
+    counts = dict(zip(model.class_names, model.state.classifier.first.counts().tolist(), strict=True))
+    assert (counts["ant"], counts[own]) == (5, 1) and "1 example(s) went" in caplog.text
+    assert model.forget([earlier, its_own]).unknown == ["image 1"]
+
+
+def test_examples_revive_a_model_that_has_no_class_left():
+    model = learned([pairs(["ant"]), pairs(["bee"])])
+    model.retire_class("ant")
+    model.undo_task()
+    model.add_examples(pairs(["cat"]))
+    assert model.predict(tiny.pictures("cat", 1))[0][0]["label"] == "cat"
 
 
 def test_a_correction_writes_no_large_file_again(tmp_path):

@@ -92,10 +92,10 @@ def build_parser() -> ArgumentParser:
     correct = command("correct", ".upkeep:correct", "Give images a label at once, with no training.", _FOLDER)
     correct.add_argument("label", metavar="LABEL", help="their right class")
     correct.add_argument("images", metavar="FILE", nargs="+", help="new or learned images, or folders of them")
-    _add_hardware(correct)
+    _add_reading(correct)
     forget = command("forget", ".upkeep:forget", "Take learned images out of the classifier.", _FOLDER)
     forget.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
-    _add_hardware(forget)
+    _add_reading(forget)
 
     explain = command("explain", ".explain:explain", "Draw where in an image a class is seen, by Grad-CAM.")
     explain.add_argument("image", metavar="IMAGE")
@@ -128,6 +128,10 @@ def _add_data(parser: ArgumentParser, split: str) -> None:
     parser.add_argument("--image-column", metavar="NAME", help="where its name is unusual")
     parser.add_argument("--label-column", metavar="NAME", help="where its name is unusual")
     parser.add_argument("--image-folder", metavar="DIR", help="where a list's paths start (default: beside the list)")
+    _add_reading(parser)
+
+
+def _add_reading(parser: ArgumentParser) -> None:
     parser.add_argument("--skip-unreadable", action="store_true", help="warn of unreadable images and go on")
     _add_hardware(parser)
 

@@ -94,7 +94,7 @@ def show_result(
     show(options.format, document, rows, "\n".join(lines))
     if report.suspect_labels and options.format != "json":
         with redirect_stdout(sys.stdout if options.format == "table" else sys.stderr):
-            _show_suspects(options, report.suspect_labels)
+            _show_suspects(report.suspect_labels, _advice(options, model, is_saved=is_saved))
 
 
 def _outcome(options: Namespace, model: ContinualModel, report: TaskReport, *, is_saved: bool) -> str:
@@ -145,7 +145,14 @@ def _validation_rows(form: str, classes: Sequence[str], status: dict[str, str], 
     return rows
 
 
-def _show_suspects(options: Namespace, suspects: Sequence[SuspectLabel]) -> None:
+def _advice(options: Namespace, model: ContinualModel, *, is_saved: bool) -> str:
+    if not is_saved:
+        return "Mend them in the data, and learn again."
+    if model.config.classifier != "gaussian":
+        return "To mend them, undo the task, change the data and learn again."
+    return f"Mend one with: continual-prompts correct {options.model} LABEL FILE"
+
+
+def _show_suspects(suspects: Sequence[SuspectLabel], advice: str) -> None:
     rows = [{"label": one.label, "may be": one.suggestion, "reason": one.reason, "file": one.file} for one in suspects]
-    advice = f"Mend one with: continual-prompts correct {options.model} LABEL FILE"
     show("table", None, rows, f"\n{len(rows)} label(s) look wrong, likeliest first. {advice}")

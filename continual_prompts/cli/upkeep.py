@@ -7,8 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..data.listing import list_images
 from ..data.names import clean_name
-from ..data.references import sources_in
+from ..data.references import sources_in, unlabelled_images
+from ..data.sources import check_images
 from ..mending import MendingReport
 from ..model import ContinualModel
 from .models import changed_model, name_device
@@ -16,6 +18,7 @@ from .output import show
 
 logger = logging.getLogger(__name__)
 
+_TRAINED = "prompts, LoRA and class prototypes (where the method has them)"
 _HUB = "Copies of the model and its earlier Hub commits still hold all of it."
 
 
@@ -38,24 +41,31 @@ def retire(options: Namespace) -> None:
 
 def undo(options: Namespace) -> None:
     with changed_model(options) as model:
-        tasks = model.task_names
+        last = model.task_names[-1:]
+        classes = model.class_names
         if options.task is None:
             model.undo_task()
         else:
             model.remove_task(options.task)
-    if options.task is None or clean_name(options.task) == tasks[-1]:
-        show_change(options, model, f"Undid {tasks[-1]}.", f"Its images, prompt and LoRA are gone. {_HUB}")
+    if options.task is None or clean_name(options.task) in last:
+        change = f"Undid {last[0]}."
+        note = "Its images, prompt and LoRA are gone."
     else:
-        stays = "Its prompt and LoRA stay, since later tasks were trained on top of them."
-        show_change(options, model, f"Removed {options.task} from the classifier.", f"{stays} {_HUB}")
+        change = f"Removed {options.task} from the classifier."
+        note = f"Its {_TRAINED} stay, since later tasks were trained on top of them."
+    if gone := sorted(set(classes).difference(model.class_names)):
+        note = f"Classes that went with it: {', '.join(gone)}.\n{note}"
+    show_change(options, model, change, f"{note} {_HUB}")
 
 
 def correct(options: Namespace) -> None:
     label = clean_name(options.label)
-    files = sources_in([Path(name).expanduser() for name in options.images])
+    pairs = [(file, label) for file in sources_in(Path(name).expanduser() for name in options.images)]
     with changed_model(options) as model:
         classes = model.class_names
-        report = model.add_examples([(file, label) for file in files])
+        images = check_images(list_images(pairs), options.skip_unreadable, model.preprocessing)
+        report = model.add_examples(images)
+    files = [images.image(index) for index in range(len(images))]
     if report.new_classes and (close := difflib.get_close_matches(label, classes, n=1)):
         logger.warning("%r is a new class. If you meant %r, run correct again with that label.", label, close[0])
     right = sum(best["label"] == label for (best,) in model.predict(files, threshold=0))
@@ -68,11 +78,12 @@ def correct(options: Namespace) -> None:
 
 def forget(options: Namespace) -> int:
     with changed_model(options) as model:
-        report = model.forget([Path(name).expanduser() for name in options.images])
+        paths = [Path(name).expanduser() for name in options.images]
+        report = model.forget(unlabelled_images(paths, model.preprocessing, options.skip_unreadable))
     change = f"Forgot {len(report.forgotten)} image(s)."
     if report.unknown:
         change += f" The model has not learned {len(report.unknown)}; a resized or edited copy is another image."
-    stays = f"What their task trained into its prompt and LoRA stays, until that task is undone. {_HUB}"
+    stays = f"Their part in their task's {_TRAINED} stays, until that task is undone. {_HUB}"
     _show_mending(options, model, report, change, stays if report.forgotten else "")
     return 0 if report.forgotten else 1
 

@@ -14,7 +14,7 @@ from .preprocessing import Preprocessing
 from .sources import check_images, images_for
 
 
-def unlabelled_images(images: Any, preprocessing: Preprocessing) -> LabelledImages:
+def unlabelled_images(images: Any, preprocessing: Preprocessing, skip_unreadable: bool = False) -> LabelledImages:
     """From a folder, a list of images and folders, or labelled data. The labels of the result mean nothing."""
     path = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
     if path and (path.is_dir() or path.suffix.lower() in SUFFIXES):
@@ -24,7 +24,7 @@ def unlabelled_images(images: Any, preprocessing: Preprocessing) -> LabelledImag
     sources = sources_in(images)
     if not sources:
         raise ValueError("No image was given.")
-    return check_images(Listing(sources, ["unlabelled"] * len(sources)), preprocessing=preprocessing)
+    return check_images(Listing(sources, ["unlabelled"] * len(sources)), skip_unreadable, preprocessing)
 
 
 def file_of(images: LabelledImages, index: int) -> str:

@@ -46,7 +46,7 @@ class Upkeep(ModelCore):
     def forget(self, images: Any) -> MendingReport:
         """Take learned images out of the classifier. A class goes with its last image.
 
-        What their task trained into the prompts and the LoRA stays, until that task is undone.
+        Their part in their task's prompts, LoRA and any prototypes stays, until that task is undone.
 
         Args:
             images: A list of images and folders, or one folder or data set. Their labels do not matter.

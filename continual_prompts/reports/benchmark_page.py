@@ -32,7 +32,7 @@ _MEANINGS = {
     "mean accuracy": "The mean of the accuracies after each task.",
     "forgetting": "How far each earlier task ends below its best, on average.",
     "right task": "How often the model picked the image's own task: by its prompt, or else by its answer's class.",
-    "unknown AUROC": "Halfway: how well score and distance tell images of taught classes from those of classes to come.",
+    "unknown AUROC": "Halfway: how well score and distance tell the taught classes from those to come.",
     BATCH_VOTING: "Each batch holds one task and shares one prompt. No deployed model could do that.",
     "calibration error": "The expected gap between the top score and the accuracy.",
     "forward transfer": "The second data set's accuracy, less that of a model that learned it alone.",

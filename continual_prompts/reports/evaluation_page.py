@@ -45,11 +45,16 @@ def summary_of(report: EvaluationReport) -> list[str]:
         f"wrong. The 95% interval is {low:.1%} to {high:.1%}."
     ]
     if point := report.calibrated:
-        lines.append(f"The saved threshold labels {point.coverage:.1%} of them, with {point.error:.1%} errors.")
+        counted = ", counting any label for an image of another class" if report.unknown_classes else ""
+        lines.append(
+            f"The saved threshold labels {point.coverage:.1%} of them, with {point.error:.1%} errors{counted}."
+        )
     if report.learned_images:
         lines.append(f"The model has learned {report.learned_images} of these images, which flatters it.")
     if report.unknown_classes:
-        lines.append(f"Left out: the images of {len(report.unknown_classes)} class(es) that it has not learned.")
+        lines.append(
+            f"Left out of the accuracy: the images of {len(report.unknown_classes)} class(es) that it has not learned."
+        )
     return lines
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from ..utils.tensors import Tensors
 from . import known_images
 from .edits import Regroup
 from .kinds import today
-from .model_state import FinishedTask, ModelState
+from .model_state import ORIGIN, FinishedTask, ModelState
 from .task import Task, classes_of, ids_of
 
 
@@ -26,7 +27,17 @@ class _Entry:
     task: Task
     tensors: Tensors
     known: Tensors
+    origin: int | None
     terms: list[Term]  # one for each pass of the classifier; none for a task without classes
+
+    @classmethod
+    def without_examples(cls, known: Tensors, features: Sequence[Tensor], origin: int | None) -> Self:
+        """An entry for examples of these shapes, which holds none yet."""
+        task = Task(name="examples", class_names=(), images=0, kind="examples")
+        tensors = {} if origin is None else {ORIGIN: torch.tensor(origin)}
+        no_images = {name: column[:0] for name, column in known.items()}
+        terms = [Term.of(Moments.of(own[:0], task.class_ids, 0), task.class_ids) for own in features]
+        return cls(task, tensors, no_images, origin, terms)
 
     def retire(self, names: Collection[str]) -> None:
         is_retired = torch.tensor([name in names for name in self.task.class_names], dtype=torch.bool)
@@ -35,6 +46,8 @@ class _Entry:
         class_names = tuple(RETIRED if name in names else name for name in self.task.class_names)
         self.task = replace(self.task, class_names=class_names)
         self.known = known_images.where(self.known, ~is_retired[self.known["labels"]])
+        if self.task.kind == "examples":
+            self.task = replace(self.task, images=len(self.known["labels"]))
         self.terms = [term.holding(term.moments.get().without(is_retired)) for term in self.terms]
 
     @property
@@ -57,7 +70,13 @@ class Ledger:
         self._previous = state.previous.get() if state.previous else None
         terms = zip(*(one.terms for one in self._passes), strict=True)
         self._entries = [
-            _Entry(one.task, one.tensors, one.known_images.get(), list(next(terms)) if one.task.class_names else [])
+            _Entry(
+                one.task,
+                one.tensors,
+                one.known_images.get(),
+                one.origin,
+                [*next(terms)] if one.task.class_names else [],
+            )
             for one in state.finished
         ]
 
@@ -73,14 +92,13 @@ class Ledger:
         entry.known = known_images.where(entry.known, keep)
         entry.task = replace(entry.task, images=entry.task.images - len(rows))
 
-    def add(self, class_names: Sequence[str], known: Tensors, features: Sequence[Tensor]) -> None:
-        """Add examples, whose labels in `known` index `class_names`. Those added since the last task share an entry."""
-        if self._entries[-1].task.kind != "examples":
-            task = Task(name="examples", class_names=(), images=0, kind="examples")
-            no_images = {name: column[:0] for name, column in known.items()}
-            no_moments = Moments.of(features[0][:0], torch.empty(0, dtype=torch.long), 0)
-            self._entries.append(_Entry(task, {}, no_images, [Term.of(no_moments, task.class_ids)] * len(features)))
-        entry = self._entries[-1]
+    def add(self, class_names: Sequence[str], known: Tensors, features: Sequence[Tensor], origin: int | None) -> None:
+        """Add examples, whose labels in `known` index `class_names`. They go if the task `origin` does."""
+        since_last_task = self._entries[self._last("task") + 1 :]
+        entry = next((one for one in since_last_task if (one.task.kind, one.origin) == ("examples", origin)), None)
+        if entry is None:
+            entry = _Entry.without_examples(known, features, origin)
+            self._entries.append(entry)
         rows = (*entry.task.class_names, *(name for name in class_names if name not in entry.task.class_names))
         labels = ids_of(class_names, rows)[known["labels"]]
         entry.terms = [
@@ -94,8 +112,7 @@ class Ledger:
     def remove(self, position: int) -> None:
         """Take out a task's images, and the classes that it alone taught. What it did to the features stays."""
         entry = self._entries[position]
-        self._retire(self._own_classes(position))
-        entry.retire(entry.task.class_names)
+        self._empty(position)
         entry.task = replace(entry.task, images=0, kind="removed")
 
     def undo(self) -> None:
@@ -103,7 +120,7 @@ class Ledger:
         self._method_state = self._previous or self._state
         self._previous = None
         position = self._last("task")
-        self._retire(self._own_classes(position))
+        self._empty(position)
         self._roll_back(position)
         while self._last("removed") > self._last("task"):
             self._roll_back(self._last("removed"))
@@ -146,11 +163,22 @@ class Ledger:
     def _last(self, kind: str) -> int:
         return max((place for place, entry in enumerate(self._entries) if entry.task.kind == kind), default=-1)
 
-    def _own_classes(self, position: int) -> set[str]:
-        """Those that a task brought, and no other task taught. Later examples alone do not keep them."""
-        earlier = [entry.task for entry in self._entries[:position]]
-        later = [entry.task for entry in self._entries[position + 1 :] if entry.task.kind == "task"]
-        return set(self._entries[position].task.class_names).difference(classes_of([*earlier, *later]))
+    def _empty(self, position: int) -> None:
+        """Take out a task's images, also those that were relabelled since, and the classes that it alone taught.
+
+        Later examples go with such a class, unless some are another task's images, which would be lost to that task.
+        """
+        entry = self._entries[position]
+        classes = set(entry.task.class_names)
+        if not classes:
+            return
+        for one in self._entries:
+            if one.origin == entry.origin:
+                one.retire(one.task.class_names)
+        earlier = [one.task for one in self._entries[:position]]
+        later_tasks = [one.task for one in self._entries[position:] if one.task.kind == "task"]
+        relabelled_to = [name for one in self._entries[position:] if one.origin is not None for name in one.counts]
+        self._retire(classes.difference(classes_of([*earlier, *later_tasks]), relabelled_to))
 
     def _retire(self, names: Collection[str]) -> None:
         for entry in self._entries:

@@ -14,6 +14,7 @@ from .task import Task, classes_of
 
 BY_NAME = "by_name"  # marks the tensors of a task that had names, and no images
 DATA_DIGEST = "data_digest"  # of a task's images and labels, among its tensors
+ORIGIN = "origin"  # of examples that were relabelled: the index of the task that brought their images
 ADAPTED = "adapted"  # marks those of a task whose change to the features was kept
 
 
@@ -22,6 +23,13 @@ class FinishedTask:
     task: Task
     tensors: Tensors  # what the method's `end_task` returned, and the LoRA
     known_images: Lazy[Tensors]  # their hashes and labels; empty for a task of format 1
+
+    @property
+    def origin(self) -> int | None:
+        """The index of the task that brought its images. None for examples that came by themselves."""
+        if self.task.kind != "examples":
+            return self.task.index
+        return int(self.tensors[ORIGIN]) if ORIGIN in self.tensors else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,8 +60,7 @@ def push(
         commit = api.create_commit(
             repo_id,
             [*(CommitOperationAdd(*file) for file in new.items()), *map(CommitOperationDelete, stale)],
-            commit_message=message
-            or f"Save {len(manifest.learned_tasks)} task(s) and {len(manifest.class_names)} class(es)",
+            commit_message=message or f"Save {counts}",
             parent_commit=info.sha,
         )
     except HfHubHTTPError as error:

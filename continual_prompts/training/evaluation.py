@@ -13,7 +13,6 @@ from ..data.references import file_of
 from ..methods.cache import FeatureCache
 from ..methods.predictor import Predictor
 from ..model.predicting import known_classes
-from ..state.acceptance import Acceptance
 from ..state.known_images import learned_among
 from ..state.task import ids_of
 from ..utils.metrics import risk_curve, wilson_interval
@@ -75,7 +74,7 @@ def evaluate(
         errors=errors,
         confusions=[Confusion(*pair, count) for pair, count in confusions.most_common()],
         coverage_curve=_coverage_curve(found.scores, is_right),
-        calibrated=_coverage_under(predictor.acceptance, found, is_right) if predictor.acceptance else None,
+        calibrated=None if classes else _calibrated(predictor, cache, data, found, is_right),
     )
 
 
@@ -113,6 +112,17 @@ def _coverage_curve(scores: Tensor, is_right: Tensor) -> list[Coverage]:
     return [Coverage(threshold, count / len(scores), errors / count) for threshold, count, errors in points]
 
 
-def _coverage_under(acceptance: Acceptance, found: Verdicts, is_right: Tensor) -> Coverage:
+def _calibrated(
+    predictor: Predictor, cache: FeatureCache | None, data: TaskImages, found: Verdicts, is_right: Tensor
+) -> Coverage | None:
+    """As in calibrating, a label for an image of an untaught class is an error."""
+    acceptance = predictor.acceptance
+    if acceptance is None:
+        return None
     accepted = is_right[acceptance.accepts(found.scores, found.distances)]
-    return Coverage(acceptance.score, len(accepted) / len(is_right), int((~accepted).sum()) / max(1, len(accepted)))
+    untaught_accepted = 0
+    if untaught_rows := (data.labels < 0).nonzero().flatten().tolist():
+        untaught = verdicts(predictor, cache, data, untaught_rows)
+        untaught_accepted = int(acceptance.accepts(untaught.scores, untaught.distances).sum())
+    errors = int((~accepted).sum()) + untaught_accepted
+    return Coverage(acceptance.score, len(accepted) / len(is_right), errors / max(1, len(accepted) + untaught_accepted))

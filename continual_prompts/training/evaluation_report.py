@@ -91,7 +91,8 @@ class EvaluationReport:
         confusions: Every pair of classes that was confused, the most frequent first. Each has a `label`, an
             `answer` and a number of `images`.
         coverage_curve: Up to 100 points, each with a `threshold`, its `coverage` and its `error`, highest first.
-        calibrated: Such a point for the model's own threshold, if it is calibrated.
+        calibrated: Such a point for the model's own threshold, if it is calibrated. Here a label for an image of an
+            untaught class counts as an error.
 
     Example:
         ```python
