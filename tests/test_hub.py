@@ -15,6 +15,7 @@ from transformers import AutoModel
 
 from continual_prompts import AutoContinualModel, ContinualModel, RainbowPromptConfig, get_continual_model
 from continual_prompts.cli import main
+from continual_prompts.storage.card import model_card
 
 from . import tiny
 from .loopback_hub import TOKEN
@@ -181,3 +182,11 @@ def test_a_bases_weights_and_processor_come_from_one_recorded_commit(way, hub, r
     manifest = get_continual_model(base, RainbowPromptConfig()).bundle().manifest
     assert manifest.base.revision == (old if way == "revision" else new)
     assert (manifest.preprocessing.mean == (0, 0, 0)) == (way == "cache_dir")
+
+
+def test_a_folders_text_is_copied_whole_even_where_it_repeats_the_card():
+    manifest = tiny.make_model("simplecil").bundle().manifest
+    card = model_card(manifest, "me/birds", b"## Licence\n\nMIT.\n")
+    own = b"## Licence\n\nNon-commercial.\n\n```python\nfrom PIL import Image\n```"
+    once = model_card(manifest, "me/birds", card, model_card(manifest, "birds", own))
+    assert own in once and model_card(manifest, "me/birds", once, once) == once

@@ -190,7 +190,7 @@ def test_images_of_untaught_classes_count_as_errors(model):
 @pytest.mark.parametrize(
     ("data", "max_error", "complaint"),
     [
-        (pairs(TASKS[0], 20, seed=1), 0.02, "at least 153 held-out images .* there are 60"),
+        (pairs(TASKS[0], 20, seed=1), 0.02, "at least 156 held-out images .* there are 60"),
         (pairs(TASKS[0], 1, seed=1) * 40, 0.1, "there are 3"),
         (pairs(TASKS[0] + TASKS[1]), 0.2, "there are 0. The model has learned 30"),
         (pairs(TASKS[0]), 2, "a share between 0 and 1"),

@@ -4,10 +4,12 @@ import json
 import runpy
 import threading
 from http.client import HTTPConnection
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from transformers import AutoModel, ImageClassificationPipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
@@ -44,6 +46,21 @@ def test_the_pipeline_takes_one_image_of_any_kind(model, photo, tmp_path):
         for one in (photo, str(photo), photo.read_bytes(), file, image, np.asarray(image)):
             assert classify(one) == expected
     assert classify(images=photo) == expected
+
+
+def test_the_pipeline_stops_at_a_data_sets_length_and_refuses_a_missing_gpu(model):
+    images = tiny.probe_images()
+
+    class Repeating(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return images[index % 3]
+
+    assert list(islice(pipeline(model)(Repeating(), top_k=1), 9)) == model.predict(images[:3])
+    with pytest.raises(ValueError, match="Cannot use the device"):
+        pipeline(model, device=3)
 
 
 def test_the_pipeline_takes_lists_and_streams(model):

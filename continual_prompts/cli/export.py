@@ -26,8 +26,9 @@ def export(options: Namespace) -> None:
 
 
 def _export_folder(options: Namespace, folder: Path) -> None:
-    bundle = for_inference(open_model(options.model))  # so the base model is not loaded
-    write_folder(folder, bundle)
+    saved = open_model(options.model)
+    bundle = for_inference(saved)  # so the base model is not loaded
+    write_folder(folder, bundle, saved.card())
     result = {"folder": str(folder), "bytes": sum(file.size for file in bundle.manifest.files)}
     summary = f"Wrote {folder}. It predicts as the model does, and cannot learn more."
     show(options.format, result, [result] if options.format == "csv" else [], summary)

@@ -47,7 +47,8 @@ class PixelCache:
                 return None
             self._file.seek(offset)
             content = self._file.read(math.prod(shape))
-        return np.frombuffer(content, np.uint8).reshape(shape)
+        is_whole = len(content) == math.prod(shape)  # a quota may have cut short the move from memory to disk
+        return np.frombuffer(content, np.uint8).reshape(shape) if is_whole else None
 
     def put(self, kind: Hashable, row: int, pixels: np.ndarray) -> None:
         if pixels.nbytes > ITEM_BYTES or not self._is_own():

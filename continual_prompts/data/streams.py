@@ -19,8 +19,7 @@ def content_of(file: IO[bytes]) -> bytes:
     """All of it, with its position left alone. What a pipe or a download gave is remembered while that object lives."""
     with lock_of(file):
         if not hasattr(file, "seek") or (hasattr(file, "seekable") and not file.seekable()):
-            if file not in _drained:
-                _drained[file] = file.read()
+            _drained[file] = file.read() or _drained.get(file, b"")  # a pipe may have brought another image since
             return _drained[file]
         position = file.tell()
         file.seek(0)

@@ -218,10 +218,14 @@ class Predicting(ModelCore):
         return quickest_batch_size(self.device) if given is None else checked("batch_size", given, Count)
 
 
+def is_one_image(images: Any) -> bool:
+    is_array = isinstance(images, np.ndarray) and images.ndim < 4
+    is_file = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(images, "read")
+    return is_array or is_file or isinstance(images, Image.Image)
+
+
 def listed(images: Any) -> list[ImageSource]:
-    is_one_array = isinstance(images, np.ndarray) and images.ndim < 4
-    is_one_file = isinstance(images, str | os.PathLike | bytes | bytearray) or hasattr(images, "read")
-    if is_one_array or is_one_file or isinstance(images, Image.Image):
+    if is_one_image(images):
         raise TypeError("Pass a list of images, even for one: [image].")
     return list(images)
 

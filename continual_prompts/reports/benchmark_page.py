@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from html import escape
 
 from .labels import BATCH_VOTING, by_base, data_label, has_several_seeds
+from .page import page
 from .plots import Picture, pictures
 from .results import Results
 from .tables import Row, tables_of
@@ -48,32 +49,23 @@ _MEANINGS = {
 def report_files(results: Results) -> dict[str, bytes]:
     """The page, and each of its pictures once more as a file."""
     drawn = list(pictures(results.methods))
-    files = {"report.html": _page(results, drawn).encode()}
+    files = {"report.html": _page(results, drawn)}
     for picture in drawn:
         files[f"pictures/{picture.name}.svg"] = picture.svg
     return files
 
 
-def _page(results: Results, drawn: list[Picture]) -> str:
-    title = escape(results.recipe["title"])
+def _page(results: Results, drawn: list[Picture]) -> bytes:
     tables = "".join(_table(heading, rows) for heading, rows in tables_of(results).items())
     sections = "".join(_section(picture) for picture in drawn)
     settings = json.dumps({"recipe": results.recipe, "environment": results.environment}, indent=2)
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<link rel="icon" href="data:,">
-<title>{title}</title>
-<style>{_STYLE}</style>
-<h1>{title}</h1>
-<p>{escape(_subject(results))}</p>
+    body = f"""<p>{escape(_subject(results))}</p>
 {tables}
 {sections}
 <h2>Settings</h2>
 <details><summary>The recipe and the versions</summary><pre>{escape(settings)}</pre></details>
-</html>
 """
+    return page(results.recipe["title"], _STYLE, body)
 
 
 def _subject(results: Results) -> str:

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from ..data.labelled import LabelledImages
 from ..training.evaluation_report import Coverage, EvaluationReport, WrongAnswer
 from .coverage_plot import coverage_plot
+from .page import page
 
 PICTURES = 48
 PICTURE_SIZE = (200, 160)
@@ -59,7 +60,6 @@ def summary_of(report: EvaluationReport) -> list[str]:
 
 
 def evaluation_page(report: EvaluationReport, images: LabelledImages, model: str, column: str | None) -> bytes:
-    title = escape(f"{model} on {images.name}")
     confusions = [(one.label, one.answer, one.images, report.images_per_class[one.label]) for one in report.confusions]
     errors = [(one.file, one.label, one.answer, one.score) for one in report.errors]
     sections = [
@@ -73,18 +73,8 @@ def evaluation_page(report: EvaluationReport, images: LabelledImages, model: str
         _section("By task", TASK_ROWS, _accuracies("task", report.per_task, report.images_per_task)),
         _section("Every wrong image", "The surest first.", _table(("file", "class", "taken for", "score"), errors)),
     ]
-    page = f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<link rel="icon" href="data:,">
-<title>{title}</title>
-<style>{_STYLE}</style>
-<h1>{title}</h1>
-<p>{escape(" ".join(summary_of(report)))}</p>
-{"".join(sections)}</html>
-"""
-    return page.encode(errors="backslashreplace")  # a file's name need not be UTF-8
+    summary = f"<p>{escape(' '.join(summary_of(report)))}</p>\n"
+    return page(f"{model} on {images.name}", _STYLE, summary + "".join(sections))
 
 
 def _section(heading: str, caption: str, content: str) -> str:

@@ -53,7 +53,7 @@ def pipeline(
     from .pipeline_class import ContinualPipeline  # transformers' pipelines take seconds to import
 
     device = "cpu" if device == -1 else device  # transformers' number for it
-    device = available_device(device) if isinstance(device, str) else device
+    device = None if device is None else available_device(device)
     if isinstance(path_or_model, ContinualModel):
         return ContinualPipeline(path_or_model, path_or_model.device if device is None else device, **options)
     if not isinstance(path_or_model, str | os.PathLike):

@@ -1,15 +1,16 @@
 """transformers' image classification pipeline, with `predict` in place of its three steps."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 from transformers import ImageClassificationPipeline
 
 from ..model import ContinualModel, Prediction
+from ..model.predicting import is_one_image
 from ..utils.devices import quickest_batch_size
 from ..utils.settings import Count, checked, refuse_unknown
 
@@ -34,9 +35,14 @@ class ContinualPipeline(ImageClassificationPipeline):
         options = self.defaults | _given(options)
         if isinstance(inputs, list | tuple) or (isinstance(inputs, np.ndarray) and inputs.ndim == 4):
             return self.model.predict(list(inputs), **options)
-        if isinstance(inputs, Dataset | Iterable) and not _is_iterable_image(inputs):
+        if isinstance(inputs, Dataset) and isinstance(inputs, Sized) and not isinstance(inputs, IterableDataset):
+            return self._stream((inputs[index] for index in range(len(inputs))), options)
+        if isinstance(inputs, Dataset | Iterable) and not (is_one_image(inputs) or isinstance(inputs, dict)):
             return self._stream(iter(inputs), options)
         return self.model.predict([inputs], **options)[0]
+
+    def preprocess(self, image: Any) -> dict[str, torch.Tensor]:
+        return {"pixel_values": self.model.preprocess([image])}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.model.class_names)} classes, on {self.model.device})"
@@ -58,8 +64,3 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
     """As in transformers, None stands for the default."""
     refuse_unknown("pipeline option", options, _OPTIONS)
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _is_iterable_image(inputs: Any) -> bool:
-    """A path, a file or its bytes, an array, or a data set's cell."""
-    return isinstance(inputs, str | bytes | bytearray | np.ndarray | dict) or hasattr(inputs, "read")

@@ -76,15 +76,18 @@ def _with_part(text: str, marks: tuple[str, str], part: str) -> str:
 
 
 def _with_folder_text(text: str, folder_text: str) -> str:
-    """The folder may be a download of this very card, so the paragraphs that are here already are left out."""
+    """The folder may be a download of this very card, so a whole block that is here already is left out."""
     rest = "".join(_around(text, _COPIED))
-    present = {*_paragraphs(rest), *_COPIED}
-    own = [one for one in _paragraphs("\n\n".join(_around(folder_text, _OURS))) if one not in present]
+    present = _peoples_blocks(rest)
+    own = [block for block in _peoples_blocks(folder_text) if block not in present]
     return _with_part(text, _COPIED, "\n\n".join(own) + "\n") if own else rest
 
 
-def _paragraphs(text: str) -> list[str]:
-    return [paragraph for paragraph in re.split(r"(?:\r?\n){2,}", text.strip("\r\n")) if paragraph.strip()]
+def _peoples_blocks(text: str) -> list[str]:
+    """What stands outside our part, cut at our marks."""
+    outside = _COPIED[0].join(_around(text, _OURS))
+    blocks = re.split("|".join(map(re.escape, _COPIED)), outside)
+    return [block.strip("\r\n") for block in blocks if block.strip()]
 
 
 def _metadata(manifest: Manifest) -> dict[str, Any]:

@@ -64,7 +64,8 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
 
 
-def write_folder(folder: Path, bundle: Bundle) -> None:
+def write_folder(folder: Path, bundle: Bundle, source_card: bytes = b"") -> None:
+    """`source_card` is that of the folder which the model is copied from."""
     manifest = bundle.manifest
     card = folder / CARD_NAME
     with locked(folder):
@@ -79,7 +80,8 @@ def write_folder(folder: Path, bundle: Bundle) -> None:
         (folder / FIRST_SAVE).unlink(missing_ok=True)
         for path in set(_own_files(folder)) - {folder / record.path for record in manifest.files}:
             path.unlink()
-        write_atomically(card, model_card(manifest, folder.resolve().name, card.read_bytes() if card.exists() else b""))
+        existing_card = card.read_bytes() if card.exists() else source_card
+        write_atomically(card, model_card(manifest, folder.resolve().name, existing_card))
 
 
 def _contents(folder: Path) -> list[Path]:

@@ -20,7 +20,7 @@ from .verdicts import verdicts
 logger = logging.getLogger(__name__)
 
 DOUBT = 0.05  # the chance that a threshold which does not keep the promise passes for one that does
-NEAR_SHARES = (0.97, 0.9, 0.8, 0.6, 0.4)  # of the right answers, that lie within each limit on the distance
+NEAR_SHARES = (0.95, 0.9, 0.8, 0.6, 0.4)  # of the right answers, that lie within each limit on the distance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,8 +126,7 @@ def _keeps_promise(wrong: int, accepted: int, max_error: float) -> bool:
 
 def _refuse_too_few(images: int, learned: int, max_error: float) -> None:
     without_error = math.ceil(math.log(DOUBT) / math.log1p(-max_error))
-    needed = math.ceil((without_error - 1) / NEAR_SHARES[0])  # a few are beyond the limit on the distance
-    needed = max(needed, without_error)
+    needed = math.floor((without_error - 2) / NEAR_SHARES[0]) + 2  # a few are beyond the limit on the distance
     if images < needed:
         others = f" The model has learned {learned} more, which do not count." if learned else ""
         raise ValueError(

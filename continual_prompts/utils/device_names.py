@@ -3,7 +3,7 @@
 import torch
 
 
-def available_device(name: str | torch.device) -> torch.device:
+def available_device(name: str | int | torch.device) -> torch.device:
     try:
         device = torch.device(name)
         return torch.empty(0, device=device).device  # which also gives "cuda" its number
