@@ -381,3 +381,11 @@ def test_a_name_must_be_visible(name):
     with pytest.raises(ValueError, match="only invisible"):
         clean_name(name)
     assert clean_name(f"\u2764{name}") == f"\u2764{name}"
+
+
+def test_a_list_of_ids_and_words_needs_only_its_images_folder(tmp_path):
+    (tmp_path / "train").mkdir()
+    for name in ("a", "b"):
+        (tmp_path / "train" / f"{name}.jpg").touch()
+    (tmp_path / "labels.csv").write_text("id,breed\na,shih-tzu\nb,border_collie\n")
+    assert list_images(tmp_path / "labels.csv", image_folder=tmp_path / "train").labels == ["shih-tzu", "border_collie"]

@@ -36,6 +36,7 @@ def models():
     mended = taught("rainbow", adapt_every_task=True, **SMALL)
     yield "adapting", mended
     mended.add_examples(dataset(["hen", "ant"], 2, seed=1))
+    mended.add_examples([(tiny.pictures("gnu", 16)[0], "fox")])
     mended.forget(tiny.pictures("bee", 16)[:1])
     mended.remove_task("task-2")
     trainer_for(mended).calibrate(dataset(TASKS[0], 12, seed=2), max_error=0.2)

@@ -21,9 +21,8 @@ def evaluate(options: Namespace) -> None:
     if page and (page.suffix.lower() not in (".html", ".htm") or page.is_dir()):
         raise ValueError(f"--report must be an .html file, and is {page}.")
     split = options.split or EVALUATION_SPLITS
-    groups = (
-        read_column(options.data, options.by, split, options.image_column, options.image_folder) if options.by else None
-    )
+    reading = (options.image_column, options.image_folder, options.label_column)
+    groups = read_column(options.data, options.by, split, *reading) if options.by else None
     trainer = ContinualTrainer(opened_model(options), accelerator=accelerator_for(options))
     images = read_data(options, options.data, split, trainer.model.preprocessing)
     report = trainer.evaluate(images, by=groups)

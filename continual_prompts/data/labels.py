@@ -24,6 +24,7 @@ _LABEL_STUDIO_MARKS = {"annotationid", "annotator"}
 _LABEL_STUDIO_COLUMNS = {*_LABEL_STUDIO_MARKS, "createdat", "updatedat", "leadtime", "agreement"}
 _WRITTEN_LIST = re.compile(r"""\[?\{\s*".*|[\[(]\s*["'].*["']\s*,\s*["'].*""", re.DOTALL)  # by JSON or Python
 _LIKE_A_LIST = re.compile(r"""\w\s*[|;]\s*\w|^\[(.*[,"'].*|\d+)\]$|^\d+([\s,]+\d+)+$""")  # a|b, ['a'], 16 0
+_WORD = re.compile(r"[^\W\d][\w'-]*")
 _FRACTION = re.compile(r"[-+]?\d*\.0*[1-9]\d*")
 
 
@@ -45,7 +46,10 @@ def read_labels(selection: Selection, columns: Columns) -> Labels:
         classes = table.header[1:] if is_by_roboflow else others
         names = one_hot_labels(table, classes, rows)
         return Labels(_of_first_rows(selection, names), classes, "a column of 0 and 1 for each class")
-    column = columns.pick("label", table.header, table.name, table.typed("label"))
+    if is_unnamed and _is_image_and_name(selection, others):
+        (column,) = others
+    else:
+        column = columns.pick("label", table.header, table.name, table.typed("label"))
     cells = table.cells(column)
     declared = [name.strip() for name in table.class_names(column)]
     part = f" The split {selection.split!r} has no labels at all: name another with split (--split)."
@@ -139,6 +143,15 @@ def _refuse_label_studios_mixture(name: str, others: Sequence[str]) -> None:
             f"Cannot tell which of {fields!r:.300} in {name} holds Label Studio's annotations, and which were "
             "imported. Name one with label_column (--label-column)."
         )
+
+
+def _is_image_and_name(selection: Selection, others: Sequence[str]) -> bool:
+    """Whether the list is like Kaggle's `id,breed`: two columns, of which the second holds no number, file or caption."""
+    table = selection.table
+    if len(table.header) != 2 or len(others) != 1:
+        return False
+    cells = table.cells(others[0])
+    return all(isinstance(cells[row], str) and _WORD.fullmatch(cells[row]) for row in selection.rows)
 
 
 def _other_columns(selection: Selection) -> list[str]:
