@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -33,6 +34,14 @@ def pytest_configure(config):
 
     if not torch.cuda.is_available():
         raise pytest.UsageError(f"The GPU tests need a CUDA device, and torch {torch.__version__} finds none.")
+
+
+def pytest_sessionstart():
+    gc.set_threshold(50_000)  # by default the collector walks the imported libraries' objects again and again
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

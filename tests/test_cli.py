@@ -14,6 +14,7 @@ from continual_prompts.cli import main
 from continual_prompts.methods.registry import METHODS
 
 from . import tiny
+from .forks import Forked
 from .tiny import TASKS, files_in
 
 COMMAND = [sys.executable, "-m", "continual_prompts"]
@@ -137,19 +138,21 @@ def test_a_killed_command_resumes_to_the_same_model(run, tmp_path):
     (tmp_path / "a.toml").write_text("base = 'vit'\nsteps = 150\ncheckpoint_steps = 10")
     tiny.write_folder(tmp_path / "large", TASKS[0], 12)
     arguments = ["learn", "killed/model", "large", "--config", "a.toml"]
-    with subprocess.Popen([*COMMAND, *arguments]) as process:
-        while process.poll() is None and not list(tmp_path.glob("killed/model/.checkpoints/checkpoint-*")):
-            time.sleep(0.01)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    assert "Resuming task-1 after step" in subprocess.run([*COMMAND, *arguments], capture_output=True, text=True).stderr
+    killed = Forked("continual_prompts", *arguments)
+    while killed.process.is_alive() and not list(tmp_path.glob("killed/model/.checkpoints/checkpoint-*")):
+        time.sleep(0.01)
+    killed.process.kill()
+    assert killed.wait() == -signal.SIGKILL
+    resumed = Forked("continual_prompts", *arguments)
+    assert resumed.wait() == 0
+    assert "Resuming task-1 after step" in resumed.stderr
     run("learn whole/model large --config a.toml")
     assert files_in(tmp_path / "killed") == files_in(tmp_path / "whole")
 
 
 def test_two_commands_at_once_keep_both_tasks(run):
     lines = [f"learn model {data} --base vit --name {data} --epochs 30".split() for data in ("spring", "autumn")]
-    assert [process.wait() for process in [subprocess.Popen([*COMMAND, *line]) for line in lines]] == [0, 0]
+    assert [process.wait() for process in [Forked("continual_prompts", *line) for line in lines]] == [0, 0]
     assert sorted(AutoContinualModel.from_pretrained("model").task_names) == ["autumn", "spring"]
 
 

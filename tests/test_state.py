@@ -133,14 +133,14 @@ def test_predicting_goes_on_during_training(tasks_before, monkeypatch):
 
 def test_a_call_sees_one_state_whatever_happens_between_its_batches(model, taught, monkeypatch):
     images, changes = tiny.probe_images(), iter(["ant", "cat", "dog"])
-    expected, classify = taught.predict(images, batch_size=2), type(model.predictor).classify
+    expected, answer = taught.predict(images, batch_size=2), type(model.predictor).answer
 
-    def classify_and_retire(predictor, pixel_values):
+    def answer_and_retire(predictor, pixel_values):
         if name := next(changes, None):
             model.retire_class(name)
-        return classify(predictor, pixel_values)
+        return answer(predictor, pixel_values)
 
-    monkeypatch.setattr(type(model.predictor), "classify", classify_and_retire)
+    monkeypatch.setattr(type(model.predictor), "answer", answer_and_retire)
     assert model.predict(images, batch_size=2) == expected and model.class_names == ["bee", "eel"]
 
 

@@ -146,7 +146,7 @@ def _refuse_label_studios_mixture(name: str, others: Sequence[str]) -> None:
 
 
 def _is_image_and_name(selection: Selection, others: Sequence[str]) -> bool:
-    """Whether the list is like Kaggle's `id,breed`: two columns, of which the second holds no number, file or caption."""
+    """Whether it is like Kaggle's `id,breed`: two columns, and the second holds no number, file or caption."""
     table = selection.table
     if len(table.header) != 2 or len(others) != 1:
         return False
