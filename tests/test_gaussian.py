@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from continual_prompts.classifiers import gaussian
 from continual_prompts.classifiers.base import TaskFeatures
-from continual_prompts.classifiers.gaussian import GaussianClassifier
-from continual_prompts.classifiers.moments import DIRECTIONS
+from continual_prompts.classifiers.gaussian import DIRECTIONS, GaussianClassifier
+from continual_prompts.classifiers.moments import KEPT_DIRECTIONS
 
 from .test_statistics import blobs
 
@@ -73,11 +73,11 @@ def test_scores_are_mahalanobis_distances(counts, size):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_split_into_tasks_gives_the_joint_classifier(seed):
     """Exactly so while no class has more directions than are kept."""
-    features, labels = blobs([1, 9, 4, 9, 2, 7], 16, seed=seed)
+    features, labels = blobs([1, 17, 4, 12, 2, 7], 24, seed=seed)
     rng = np.random.default_rng(seed)
     firsts = [labels.tolist().index(label) for label in range(6)]  # new classes take the next ids
-    order = torch.tensor([*firsts, *rng.permutation([row for row in range(32) if row not in firsts])])
-    cuts = pairwise([0, *sorted(rng.choice(range(1, 32), 4, replace=False)), 32])
+    order = torch.tensor([*firsts, *rng.permutation([row for row in range(43) if row not in firsts])])
+    cuts = pairwise([0, *sorted(rng.choice(range(1, 43), 4, replace=False)), 43])
     split = taught(*((features[order[start:stop]], labels[order[start:stop]]) for start, stop in cuts))
     assert_close(lags(split, features), textbook_scores(features, labels, features), atol=1e-3, rtol=1e-3)
 
@@ -129,7 +129,7 @@ def test_identical_features_give_finite_and_equal_scores():
 @pytest.mark.parametrize(("images", "numbers"), [(4, 2 * 3 * 40), (100, 40 * 41 // 2)])
 def test_a_task_keeps_the_smaller_form_of_its_scatter(images, numbers):
     moments = taught(blobs([images] * 2, 40)).terms[0].moments.get()
-    assert (moments.scatter.numel(), len(moments.directions)) == (numbers, 2 * min(images - 1, DIRECTIONS))
+    assert (moments.scatter.numel(), len(moments.directions)) == (numbers, 2 * min(images - 1, KEPT_DIRECTIONS))
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def term_means(model, task):
 @pytest.mark.parametrize("seed", range(5))
 def test_moments_less_some_images_are_those_of_the_rest(seed):
     generator = torch.Generator().manual_seed(seed)
-    labels = torch.randint(5, (8 + 6 * seed,), generator=generator)
+    labels = torch.randint(5, (8 + 18 * seed,), generator=generator)
     features = torch.randn(len(labels), 20, generator=generator)
     gone = torch.rand(len(labels), generator=generator) < 0.4
     identity = torch.eye(20)
@@ -78,7 +78,7 @@ def test_moments_less_some_images_are_those_of_the_rest(seed):
         rest = features[~gone & (labels == label)]
         assert less.counts[label] == len(rest)
         assert_close(less.means[label], rest.mean(dim=0).nan_to_num(), atol=1e-5, rtol=0)
-        if (labels == label).sum() <= 9:  # all of its directions were kept
+        if (labels == label).sum() <= 17:  # all of its directions were kept
             own = less.directions[less.owners == label]
             assert_close(own.T @ own, (rest - rest.mean(dim=0)).T @ (rest - rest.mean(dim=0)), atol=1e-3, rtol=0)
     residuals = features[~gone] - less.means[labels[~gone]]

@@ -16,6 +16,7 @@ from .moments import Moments, pooled_scatter
 from .terms import Term, in_newest_features
 
 LEAST_SHRINKAGE = 0.15  # of the pooled covariance towards its mean variance; fewer images get more
+DIRECTIONS = 8  # the main ones of each class's own scatter
 OWN_COVARIANCE = 0.1  # the weight of a class's own directions, beside the pooled covariance
 MEAN_SHRINKAGE = 0.15  # towards the centre of all classes, where unseen images lie more often than learned ones
 TAIL = 4.0  # a class's odds fall with this power of its lag, since real features stray further than Gaussian ones
@@ -56,7 +57,7 @@ class Gaussians(NamedTuple):
         centre = moments.means.sum(dim=0) / has_images.sum().clamp(min=1)
         means = (1 - MEAN_SHRINKAGE) * (moments.means - centre) @ whitening
 
-        directions = moments.main_directions(whitening) @ whitening
+        directions = moments.main_directions(whitening, DIRECTIONS) @ whitening
         weights = OWN_COVARIANCE / (counts - 1).clamp(min=1).view(-1, 1, 1)
         directions *= (weights / (1 + weights * directions.norm(dim=2, keepdim=True).square())).sqrt()
         offsets = (directions @ means.unsqueeze(2)).squeeze(2)

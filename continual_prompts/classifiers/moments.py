@@ -10,7 +10,7 @@ from ..utils.tensors import Tensors
 from .class_sums import from_triangle, sum_by_class, to_triangle
 from .drift import Drift
 
-DIRECTIONS = 8  # of each class's scatter
+KEPT_DIRECTIONS = 16  # of each class: twice as many as are solved, so that the main ones are still known after `less`
 CHUNK_ROWS = 8192  # are decomposed at a time, which bounds the memory
 
 
@@ -94,13 +94,13 @@ class Moments(NamedTuple):
         scatter = _packed(scatter - _outer_products(lost_rows), freedom)
         return type(self)(counts, means, torch.cat(directions), torch.cat(owners), scatter, torch.tensor(freedom))
 
-    def main_directions(self, whitening: Tensor) -> Tensor:
-        """[classes, at most `DIRECTIONS`, size], padded with zeros. After `whitening` they are orthogonal."""
+    def main_directions(self, whitening: Tensor, most: int) -> Tensor:
+        """[classes, at most `most`, size], padded with zeros. After `whitening` they are orthogonal."""
         size = self.means.shape[1]
         row_counts = self.owners.bincount(minlength=len(self.counts))
         starts = row_counts.cumsum(0) - row_counts
         order = self.owners.argsort(stable=True)
-        rank = min(DIRECTIONS, size, max([1, *(self.counts - 1).tolist()]))
+        rank = min(most, size, max([1, *(self.counts - 1).tolist()]))
         main = self.means.new_zeros(len(self.counts), rank, size)
         for count in row_counts[row_counts > 0].unique().tolist():  # classes with equally many rows share a batch
             for classes in (row_counts == count).nonzero().flatten().split(max(1, CHUNK_ROWS // count)):
@@ -114,7 +114,7 @@ class Moments(NamedTuple):
 
     def reduced(self, whitening: Tensor) -> Self:
         """With only the directions that weigh most after `whitening`."""
-        main = self.main_directions(whitening)
+        main = self.main_directions(whitening, KEPT_DIRECTIONS)
         is_spanned = torch.arange(main.shape[1]) < (self.counts - 1).unsqueeze(1)
         return self._replace(directions=main[is_spanned], owners=is_spanned.nonzero()[:, 0].contiguous())
 

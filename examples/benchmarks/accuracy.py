@@ -21,7 +21,7 @@ from transformers import AutoModel
 
 from continual_prompts import ContinualTrainer, SimpleCILConfig, TrainingConfig, get_continual_model
 from continual_prompts.methods.registry import method_named
-from continual_prompts.utils.metrics import auroc, calibration_error, forgetting
+from continual_prompts.utils.metrics import auroc, calibration_error, forgetting, sureness
 
 
 def parse_arguments():
@@ -112,6 +112,11 @@ def logits_of(model, dataset):
     return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
 
 
+def sureness_of(model, dataset):
+    batches = over_batches(model, dataset, model.predictor.answer)
+    return torch.cat([sureness(logits.softmax(dim=1).amax(dim=1), distances) for logits, distances, _ in batches])
+
+
 def run_method(options, base, train, test, seed):
     settings = dict(map(parse_setting, options.settings))
     training = {name: settings.pop(name) for name in TrainingConfig.field_names() if name in settings}
@@ -142,8 +147,8 @@ def run_method(options, base, train, test, seed):
         right = answers == labels[seen]
         matrix.append([right[tasks[seen] == earlier].double().mean().item() for earlier in range(task + 1)])
         if task + 1 == count // 2:  # halfway, the classes still to come stand in for unknown ones
-            unknown = logits_of(model, where(test, ~seen))["logits"].softmax(dim=1).amax(dim=1)
-            result["unknown_auroc"] = auroc(scores, unknown)
+            known, unknown = (sureness_of(model, where(test, rows)) for rows in (seen, ~seen))
+            result["unknown_auroc"] = auroc(known, unknown)
     if options.save:
         model.save_pretrained(Path(options.save, f"seed-{seed}"))
     result |= {"accuracy": right.double().mean().item(), "calibration_error": calibration_error(scores, right)}
