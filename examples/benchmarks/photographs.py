@@ -136,6 +136,21 @@ def predicting(bench):
     for precision in bench.options.precisions:
         ours(warm_up, precision)
         report(f"ours, {precision}", len(bench.files), ours, bench.files, precision, rival=rival)
+    if DEVICE.type == "cpu" and find_spec("onnxruntime"):
+        predicting_in_int8(model, bench.files, rival)
+
+
+def predicting_in_int8(model, files, rival):
+    """The file takes one image at a time, so each thread decodes its own image and runs it."""
+    from precisions import by_onnx, int8_session
+
+    session = int8_session(model)
+
+    def answers(files):
+        return list(in_threads(lambda file: by_onnx(model, session, [file]), files))
+
+    answers(files[:BATCH_SIZE])
+    report("ours, as an int8 ONNX file", len(files), answers, files, rival=rival)
 
 
 def learning(bench):
