@@ -9,7 +9,8 @@ PACKAGE = ROOT / "continual_prompts"
 
 
 def test_each_layer_imports_only_from_those_under_it():
-    rows = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/development.md").read_text())
+    layout = (ROOT / "docs/development.md").read_text().partition("## Layout")[2]
+    rows = re.findall(r"(?m)^\| (`.*?) \|", layout)
     depth = {name: place for place, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
     depth["api"] = 0.5  # the demo uses it
     upward = []

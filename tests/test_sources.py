@@ -175,9 +175,11 @@ def test_data_sets_and_parquet(root, tmp_path):
     ):
         assert content(source) == EXPECTED
     renamed = data.rename_columns({"image": "scan", "label": "species"})
-    assert content(renamed, label_column="species") == EXPECTED
+    assert content(renamed) == EXPECTED
+    ambiguous = renamed.add_column("habitat", ["marsh", "wood"] * 3)
+    assert content(ambiguous, label_column="species") == EXPECTED
     with pytest.raises(ValueError, match="label_column"):
-        load_images(renamed)
+        load_images(ambiguous)
 
 
 def test_the_order_of_classes():
