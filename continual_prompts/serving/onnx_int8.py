@@ -18,7 +18,14 @@ def in_int8(original: onnx.ModelProto, node_names: list[str]) -> onnx.ModelProto
     quant_utils.add_pre_process_metadata(model)  # the exporter has optimised it, so the advice to do that is needless
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], per_channel=True, nodes_to_quantize=node_names)
+        quantize_dynamic(
+            model,
+            path,
+            op_types_to_quantize=["MatMul"],
+            nodes_to_quantize=node_names,
+            per_channel=True,
+            reduce_range=True,  # x86 without VNNI adds pairs of products in 16 bits, which 8-bit weights can overflow
+        )
         quantised = onnx.load(path)
     quantised.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
     return quantised

@@ -41,6 +41,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data")
+    parser.add_argument("--no-bf16", action="store_true", help="for a processor without it, where it is very slow")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -48,7 +49,8 @@ def main():
     test = load_images(options.data)
     test = test.where(label in model.class_names for label in test.labels)
     images = [test.image(index) for index in range(len(test))]
-    ways = {precision: partial(by_predict, model, precision) for precision in ("fp32", "bf16")}
+    precisions = ["fp32"] if options.no_bf16 else ["fp32", "bf16"]
+    ways = {precision: partial(by_predict, model, precision) for precision in precisions}
     ways["int8 ONNX"] = partial(by_onnx, model, int8_session(model))
     answers = {}
     for name, answer in ways.items():
