@@ -105,7 +105,7 @@ def build_parser() -> ArgumentParser:
     export = command("export", ".export:export", "Write a model as one ONNX file, or as a folder that only predicts.")
     export.add_argument("file", metavar="FILE.onnx", help="or a folder, with --inference-only")
     export.add_argument("--preprocess", action="store_true", help="the ONNX file takes uint8 images of any size")
-    export.add_argument("--int8", action="store_true", help="the ONNX file computes in 8 bits, about twice as fast")
+    export.add_argument("--int8", action="store_true", help="the ONNX file computes in 8 bits, which is faster")
     export.add_argument("--inference-only", action="store_true", help="write a folder with just what predicting needs")
 
     benchmark = command("benchmark", ".benchmark:benchmark", "Compare methods, and write a report.", None)
