@@ -14,6 +14,7 @@ import onnxruntime
 import torch
 
 from continual_prompts import AutoContinualModel, export_onnx, load_images
+from continual_prompts.utils.precision import quickest_dtype
 
 
 def by_predict(model, precision, images):
@@ -41,7 +42,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data")
-    parser.add_argument("--no-bf16", action="store_true", help="for a processor without it, where it is very slow")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -49,7 +49,8 @@ def main():
     test = load_images(options.data)
     test = test.where(label in model.class_names for label in test.labels)
     images = [test.image(index) for index in range(len(test))]
-    precisions = ["fp32"] if options.no_bf16 else ["fp32", "bf16"]
+    has_bfloat16 = quickest_dtype(model.device) == torch.bfloat16
+    precisions = ["fp32", "bf16"] if has_bfloat16 else ["fp32"]
     ways = {precision: partial(by_predict, model, precision) for precision in precisions}
     ways["int8 ONNX"] = partial(by_onnx, model, int8_session(model))
     answers = {}
