@@ -9,6 +9,7 @@ _DATA = "a folder per class, a CSV or JSON Lines list of files and labels, a Par
 _FOLDER = "the model's folder"
 _MAX_DROP = "save nothing if an earlier class loses more percentage points than this on --validation"
 _PRECISION = "of the backbone; auto is the quickest that the device has (default: fp32)"
+_SAME_CLASSES = "the known class names mean the same things, though their images look different"
 _MODEL = "a saved model's folder, or its Hub repository"
 
 
@@ -45,6 +46,7 @@ def build_parser() -> ArgumentParser:
     learn.add_argument("--validation", metavar="DATA", help="show the accuracy on it, and how each class changed")
     learn.add_argument("--validation-image-folder", metavar="DIR", help="as --image-folder, for the validation list")
     learn.add_argument("--max-drop", type=float, metavar="POINTS", help=_MAX_DROP)
+    learn.add_argument("--same-classes", action="store_true", help=_SAME_CLASSES)
     learn.add_argument("--dry-run", action="store_true", help="show how the data was understood, and stop")
     learn.add_argument("--tracker", metavar="NAME", help="log the losses to an Accelerate tracker, e.g. tensorboard")
     learn.add_argument("--log-dir", metavar="DIR", default="runs", help="the tracker's folder (default: runs)")
@@ -85,7 +87,8 @@ def build_parser() -> ArgumentParser:
     rename = command("rename", ".upkeep:rename", "Rename a class, or merge it into another.", _FOLDER)
     rename.add_argument("name", metavar="CLASS")
     rename.add_argument("new_name", metavar="NEW_NAME", help="if the model has this class, the two become one")
-    command("retire", ".upkeep:retire", "Stop answering a class.", _FOLDER).add_argument("name", metavar="CLASS")
+    retire = command("retire", ".upkeep:retire", "Stop answering a class.", _FOLDER)
+    retire.add_argument("name", metavar="CLASS")
     undo = command("undo", ".upkeep:undo", "Take back the last task, or take out any other.", _FOLDER)
     undo.add_argument("--task", metavar="NAME", help="default: the last")
 
@@ -107,6 +110,9 @@ def build_parser() -> ArgumentParser:
     export.add_argument("--preprocess", action="store_true", help="the ONNX file takes uint8 images of any size")
     export.add_argument("--int8", action="store_true", help="the ONNX file computes in 8 bits, which is faster")
     export.add_argument("--inference-only", action="store_true", help="write a folder with just what predicting needs")
+
+    for loading in (predict, evaluate, calibrate, rename, retire, undo, correct, forget, explain, export):
+        loading.add_argument("--base", help="the base's folder, if it has moved")
 
     benchmark = command("benchmark", ".benchmark:benchmark", "Compare methods, and write a report.", None)
     benchmark.add_argument("recipe", metavar="RECIPE.toml")

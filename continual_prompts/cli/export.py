@@ -4,7 +4,8 @@ import logging
 from argparse import Namespace
 from pathlib import Path
 
-from ..model import AutoContinualModel
+from ..backbones.identity import load_base
+from ..model import AutoContinualModel, ContinualModel
 from ..serving.onnx_export import export_onnx
 from ..storage.folder import write_folder
 from ..storage.hub import open_model
@@ -36,7 +37,10 @@ def _export_folder(options: Namespace, folder: Path) -> None:
 
 def _export_onnx(options: Namespace, path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    model = AutoContinualModel.from_pretrained(options.model)
+    if options.base:
+        model = ContinualModel.from_pretrained(load_base(options.base), options.model)
+    else:
+        model = AutoContinualModel.from_pretrained(options.model)
     difference = export_onnx(model, path, preprocess=options.preprocess, int8=options.int8)
     result = {"file": str(path), "bytes": path.stat().st_size, "largest_difference": difference}
     summary = f"Wrote {path}. In onnxruntime its logits are within {difference:.1g} of ours."
