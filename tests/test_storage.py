@@ -114,7 +114,7 @@ def test_peoples_own_files_and_words_in_the_folder_are_kept(model, folder):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest: manifest.update(format_version=3, tasks=7), "format 3, newer.*Upgrade"),
+        (lambda manifest: manifest.update(format_version=4, tasks=7), "format 4, newer.*Upgrade"),
         (lambda manifest: manifest["shared"].update(path="../shared-0123456789abcdef.safetensors"), "not a name"),
         (lambda manifest: manifest["training"].update(path="/somewhere/else"), "not a name"),
         (lambda manifest: manifest.update(method="this.s"), "method was edited"),
@@ -215,7 +215,7 @@ def test_format_1_opens_predicts_and_learns(method):
 def test_format_1_becomes_format_2_in_place_and_keeps_its_undo(method, tmp_path):
     base, folder = AutoModel.from_pretrained(FORMAT_1 / "base"), shutil.copytree(FORMAT_1 / method, tmp_path / "model")
     ContinualModel.from_pretrained(base, folder).save_pretrained(folder)
-    assert json.loads((folder / "continual_config.json").read_text())["format_version"] == 2
+    assert json.loads((folder / "continual_config.json").read_text())["format_version"] == 3
     assert files_in(folder / "tasks") == files_in(FORMAT_1 / method / "tasks")
     old, new = (ContinualModel.from_pretrained(base, place) for place in (FORMAT_1 / method, folder))
     assert (new.config.center_crop, new.preprocessing.keep_long_edge) == (True, False)

@@ -18,7 +18,11 @@ def _from_format_1(values: dict[str, Any]) -> None:
     values["setting_checksums"] = {}
 
 
-_MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_format_1}
+def _from_format_2(values: dict[str, Any]) -> None:
+    """Every field that format 3 added has a default."""
+
+
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_format_1, 2: _from_format_2}
 
 FORMAT_VERSION = 1 + len(_MIGRATIONS)
 
