@@ -213,14 +213,16 @@ def test_a_promise_that_cannot_be_made_is_refused(data, max_error, complaint, mo
         lambda model: setattr(model.config, "second_pass_threshold", 0.1),
     ],
 )
-def test_a_change_makes_the_threshold_stale_which_is_said(change, model, caplog, tmp_path):
+def test_a_changed_model_goes_on_withholding_labels_and_asks_to_be_calibrated(change, model, caplog, tmp_path):
     trainer_for(model).calibrate(pairs(TASKS[0], 12, seed=1), max_error=0.1)
     model.rename_class("cat", "lynx")
     stranger = tiny.pictures("gnu", 1)
     assert model.predict(stranger)[0][0]["label"] is None and not caplog.text
     change(model)
     caplog.clear()
-    assert reloaded(model, tmp_path).predict(stranger)[0][0]["label"] and "Calibrate it again" in caplog.text
+    model = reloaded(model, tmp_path)
+    assert model.predict(stranger)[0][0]["label"] is None and "Calibrate it again" in caplog.text
+    assert model.needs_calibrating and model.predict(tiny.pictures("bee", 1, seed=4))[0][0]["label"] == "bee"
 
 
 # Commands

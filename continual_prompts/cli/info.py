@@ -71,7 +71,7 @@ def _threshold(manifest: Manifest) -> str:
     if acceptance is None:
         return "none; calibrate chooses one"
     if not acceptance.holds_for(manifest.config.get("second_pass_threshold")):
-        return "stale and not used, since the model has changed; calibrate again"
+        return f"{acceptance.score:.3f}, stale: it still applies, but the model has changed; calibrate again"
     promise = f"for at most {100 * acceptance.max_error:g}% errors"
     return f"{acceptance.score:.3f}, {promise}; it labelled {acceptance.coverage:.1%} of the held-out images"
 

@@ -46,9 +46,13 @@ class Predictor(nn.Module):
 
     @property
     def acceptance(self) -> Acceptance | None:
-        """From the last calibration, while that still holds."""
-        acceptance = self.state.acceptance
-        return acceptance if acceptance and acceptance.holds_for(self.method.config.second_pass_threshold) else None
+        """From the last calibration. Its limits outlive any change of the model, though its promise does not."""
+        return self.state.acceptance
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the model was calibrated, and has changed since."""
+        return bool(self.acceptance and not self.acceptance.holds_for(self.method.config.second_pass_threshold))
 
     def with_cache(self, batch: CachedBatch | None) -> Self:
         """A predictor that looks up the features of this one `batch`."""

@@ -72,9 +72,14 @@ class ModelCore(GuardedModule):
 
     @property
     def threshold(self) -> float | None:
-        """The least score that gets a label, from `ContinualTrainer.calibrate`. None once the model has changed."""
+        """The least score that gets a label, from the last `ContinualTrainer.calibrate`. None if there was none."""
         acceptance = self.predictor.acceptance
         return acceptance.score if acceptance else None
+
+    @property
+    def needs_calibrating(self) -> bool:
+        """Whether the model has changed since `calibrate`. Its threshold still applies, but promises no error rate."""
+        return self.predictor.is_stale
 
     @property
     def device(self) -> torch.device:
@@ -92,9 +97,9 @@ class ModelCore(GuardedModule):
 
     def commit(self, state: ModelState) -> None:
         """Make `state` the model's, in one assignment."""
-        was_calibrated = self.threshold is not None
+        was_stale = self.needs_calibrating
         self.predictor = Predictor(self.method.with_state(state))
-        if was_calibrated and self.threshold is None:
+        if self.needs_calibrating and not was_stale:
             logger.warning(STALE)
 
     def __repr__(self) -> str:

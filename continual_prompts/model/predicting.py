@@ -244,10 +244,10 @@ def known_classes(classes: Sequence[str], class_names: Sequence[str]) -> list[st
 def _limits(predictor: Predictor, threshold: float | None) -> tuple[float, float]:
     """The least score and the furthest distance that get a label."""
     acceptance = predictor.acceptance
-    if acceptance is None and threshold is None and predictor.state.acceptance:
-        _say_stale(predictor.state.history)
     if acceptance is None or threshold == 0:
         return threshold or 0, torch.inf
+    if predictor.is_stale:
+        _say_stale(predictor.state.history)
     return threshold or acceptance.score, acceptance.distance
 
 

@@ -8,7 +8,10 @@ from ..utils.settings import Count, Fraction, Settings
 if TYPE_CHECKING:
     from torch import Tensor
 
-STALE = "The model has changed since it was calibrated, so its threshold is no longer used. Calibrate it again."
+STALE = (
+    "The model has changed since it was calibrated. It still withholds labels by the same limits, "
+    "but their error rate is no longer promised. Calibrate it again."
+)
 
 
 @dataclass(kw_only=True)
@@ -21,7 +24,7 @@ class Acceptance(Settings):
         max_error: The share of accepted answers that may be wrong.
         coverage: The share of the `images` that was accepted when calibrating.
         second_pass_threshold: The model's at that time, on which its scores depend.
-        is_stale: Whether the model has changed since.
+        is_stale: Whether the model has changed since. The limits still apply then, without the promise.
     """
 
     score: Fraction
