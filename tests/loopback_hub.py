@@ -18,6 +18,7 @@ class LoopbackHub(ThreadingHTTPServer):
         self.private, self.blobs = set(), {}
         self.committed, self.downloaded = [], []  # paths
         self.before_commit = lambda: None
+        self.failures = {}  # a part of a path -> the status to answer with, or None to drop the connection
 
     def commit(self, repo, files):
         commits = self.repos.setdefault(repo, {})
@@ -33,6 +34,9 @@ class Handler(BaseHTTPRequestHandler):
     def respond(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path, repo = unquote(urlsplit(self.path).path), r"(?P<repo>[\w-]+/[\w-]+)"
+        for part, status in self.server.failures.items():
+            if part in path:
+                return status and self.send({}, status)
         routes = {
             "/api/repos/create": self.create,
             "/api/validate-yaml": lambda body: self.send({}),

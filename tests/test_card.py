@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
-from continual_prompts.storage.card import model_card
+from continual_prompts.storage.card import in_utf8, model_card
 from continual_prompts.storage.files import write_atomically
 from continual_prompts.storage.folder import open_folder
 from continual_prompts.storage.manifest import Measurement
@@ -45,6 +45,20 @@ def test_what_is_no_metadata_is_kept_to_the_byte(existing):
 def test_a_header_that_lacks_nothing_is_not_rewritten():
     commented = card().replace(b"---\n", b"---\n# A comment\n", 1)
     assert card(commented) == commented
+
+
+def test_comments_survive_a_header_that_is_rewritten():
+    header = card(b"---\n# Ask first\nlicense: mit  # for now\n---\n").split(b"---")[1]
+    assert all(part in header for part in (b"# Ask first", b"# for now", b"license: mit", b"library_name"))
+
+
+def test_text_survives_the_loss_of_our_end_mark():
+    assert b"Mine." in card(card().partition(b"<!-- End")[0] + b"Mine.")
+
+
+def test_an_encoding_that_cannot_be_told_is_not_guessed():
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        in_utf8("Серая цапля".encode("cp1251"))
 
 
 def test_pushing_a_downloaded_card_back_repeats_nothing():

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -25,7 +26,8 @@ load = AutoContinualModel.from_pretrained
 
 
 @pytest.fixture
-def repo(hub):
+def repo(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
     hub.committed.clear()
     hub.downloaded.clear()
     return f"me/model-{uuid.uuid4().hex}"
@@ -58,7 +60,7 @@ def test_a_push_is_one_commit_of_the_new_files(hub, repo, model):
         "training",
     ]
     assert kinds(files) == sorted(
-        [".gitattributes", "tasks/000", "statistics/000", "shared", "training", *kinds(hub.committed)]
+        [".gitattributes", "config.yaml", "tasks/000", "statistics/000", "shared", "training", *kinds(hub.committed)]
     )
     assert_close(probe(load(repo)), probe(model))
 
@@ -82,11 +84,57 @@ def test_revisions_of_the_model_and_its_base(hub, repo, model, tmp_path):
     assert_close(probe(load(repo, revision=first)), expected)
 
 
-def test_a_private_model_needs_its_token(repo, model):
-    model.push_to_hub(f"{repo}-private", private=True, token=TOKEN)
-    with pytest.raises(FileNotFoundError, match="-private"):
-        load(f"{repo}-private")
-    assert teach(load(f"{repo}-private", token=TOKEN), TASKS[1:2]).task_names == ["task-1", "task-2"]
+def test_a_folder_has_no_revisions(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is a folder, which has no revisions"):
+        load(tmp_path, revision="main")
+
+
+@pytest.mark.parametrize("name", ["modle", "models/modle", "./models/modle"])
+def test_a_mistyped_folder_does_not_exist(name):
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        load(name)
+
+
+def test_a_new_repository_is_private_unless_one_asks(hub, repo, model, tmp_path, monkeypatch):
+    model.save_pretrained(tmp_path)
+    model.push_to_hub(f"{repo}-a", private=False)
+    for suffix, flags in {"b": ["--public"], "c": [], "d": ["--private"], "e": ["--inference-only"]}.items():
+        assert main(["push", str(tmp_path), f"{repo}-{suffix}", *flags]) == 0
+    assert [f"{repo}-{suffix}" in hub.private for suffix in "abcde"] == [False, False, True, True, True]
+    monkeypatch.setenv("HF_TOKEN", "a-strangers-token")
+    with pytest.raises(FileNotFoundError, match=repo):
+        load(repo)
+    assert teach(load(repo, token=TOKEN), TASKS[1:2]).task_names == ["task-1", "task-2"]
+
+
+def test_a_load_fetches_the_file_that_the_hub_counts_if_there_is_one(hub, repo, model):
+    load(repo)
+    assert hub.downloaded.count("config.yaml") == 1 and "config.json" not in hub.head(repo)[1]
+    hub.commit(repo, {name: content for name, content in hub.head(repo)[1].items() if name != "config.yaml"})
+    assert_close(probe(load(repo)), probe(model))
+
+
+@pytest.mark.parametrize(("status", "cause"), [(None, "the connection failed"), (429, "too many requests")])
+def test_a_failing_hub_gives_one_line_with_the_cause(status, cause, hub, repo, model, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+    loading = [f"{repo}/resolve/main", ".safetensors"]
+    teach(model, TASKS[1:2])
+    for part in [*loading, "/create", f"models/{repo}", "/validate", "/preupload", "/batch", "/lfs/", "/commit"]:
+        monkeypatch.setattr(hub, "failures", {part: status})
+        with pytest.raises(OSError, match=cause) as error:
+            load(repo) if part in loading else model.push_to_hub(repo)
+        assert "\n" not in str(error.value) and not (status and "exist" in str(error.value))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_card_in_a_windows_encoding_is_pushed_as_utf8(encoding, hub, repo, model, tmp_path):
+    model.save_pretrained(tmp_path)
+    (tmp_path / "README.md").write_text("---\nauthor: Zoë\n---\nGröße: “5 €”\n", encoding)
+    model.save_pretrained(tmp_path)
+    assert main(["push", str(tmp_path), repo]) == 0
+    card = huggingface_hub.ModelCard(hub.head(repo)[1]["README.md"].decode())
+    assert card.data.author == "Zoë" and "Größe: “5 €”" in card.text
 
 
 def test_loading_works_offline_from_the_cache(hub, repo, model, monkeypatch):
@@ -131,15 +179,21 @@ def test_a_models_description_is_read_without_torch(repo, model):
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["rainbow", "set()"]
 
 
-def test_a_private_push_to_a_public_repository_is_refused(hub, repo, model):
+def test_a_push_to_a_public_repository_must_be_asked_for(hub, repo, model):
+    hub.private.remove(repo)
     before = hub.head(repo)
-    with pytest.raises(PermissionError, match="is public, so nothing was pushed"):
-        teach(model, TASKS[1:2]).push_to_hub(repo, private=True)
+    teach(model, TASKS[1:2])
+    for options in ({}, {"private": True}):
+        with pytest.raises(PermissionError, match=r"is public, so nothing was pushed.*--public"):
+            model.push_to_hub(repo, **options)
     assert hub.head(repo) == before
+    model.push_to_hub(repo, private=False)
+    assert load(repo).task_names == ["task-1", "task-2"]
 
 
 def test_a_push_keeps_the_text_of_the_folder_and_of_the_repository(hub, repo, model, tmp_path):
     hub.commit(f"{repo}-new", {"README.md": b"---\nlicense: mit\n---\nWritten on the Hub.\n"})
+    hub.private.add(f"{repo}-new")
     model.save_pretrained(tmp_path)
     original = (tmp_path / "README.md").read_text().replace("---\n", "---\nlanguage: en\n", 1)
     for note in ("A first draft.", "Taken in Wales."):
@@ -152,20 +206,29 @@ def test_a_push_keeps_the_text_of_the_folder_and_of_the_repository(hub, repo, mo
     assert [card.text.count(phrase) for phrase in phrases] == [1, 1, 0, 1]
 
 
-def test_a_local_bases_path_is_not_published(hub, repo, base_folders, tmp_path, monkeypatch):
+def test_no_copy_for_others_holds_a_local_path(hub, repo, base_folders, tmp_path, monkeypatch):
     base = AutoModel.from_pretrained(base_folders["vit"])
     model = teach(get_continual_model(base, RainbowPromptConfig()), TASKS[:1])
-    model.save_pretrained(tmp_path)
+    tiny.trainer_for(model).evaluate(tiny.write_folder(tmp_path / "held-out", TASKS[0], seed=1))
+    whole, saved, exported = (tmp_path / name for name in ("whole", "saved", "exported"))
+    model.save_pretrained(whole)
+    model.save_pretrained(saved, inference_only=True)
     model.push_to_hub(repo)
-    assert main(["push", str(tmp_path), f"{repo}-copy"]) == 0
-    published = [*hub.head(repo)[1].values(), *hub.head(f"{repo}-copy")[1].values()]
-    folder = Path(base_folders["vit"]).parent.name.encode()
-    assert not any(folder in content for content in [*published, (tmp_path / "README.md").read_bytes()])
-    assert_close(probe(load(repo)), probe(model))  # this machine remembers the folder
+    assert (
+        main(["push", str(whole), f"{repo}-copy"])
+        == main(["export", str(whole), str(exported), "--inference-only"])
+        == 0
+    )
+    copies = [hub.head(repo)[1], hub.head(f"{repo}-copy")[1], files_in(saved), files_in(exported)]
+    contents = [(whole / "README.md").read_bytes(), *(content for files in copies for content in files.values())]
+    assert not any(tmp_path.parent.name.encode() in content for content in contents)  # which holds the base too
+    for place in (repo, saved, exported):
+        assert_close(probe(load(place)), probe(model))  # this machine remembers the folder
     monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "another-machine"))
-    assert_close(probe(ContinualModel.from_pretrained(base, repo)), probe(model))
-    with pytest.raises(ValueError, match="a folder on its author's machine"):
-        load(repo)
+    for place in (repo, saved):
+        assert_close(probe(ContinualModel.from_pretrained(base, place)), probe(model))
+        with pytest.raises(ValueError, match="a folder on its author's machine"):
+            load(place)
 
 
 @pytest.mark.parametrize("way", ["revision", "cache_dir"])

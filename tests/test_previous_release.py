@@ -420,7 +420,7 @@ def test_the_export_command(run, tmp_path):
     shallow = AutoModel.from_pretrained("vit", num_hidden_layers=1)  # exporting takes seconds for each layer
     shallow.save_pretrained(shutil.copytree("vit", "shallow"))
     run(f"learn {tmp_path / 'means'} spring --base shallow --method simplecil --format json")
-    result = run(f"export {tmp_path / 'means'} {tmp_path / 'means.onnx'} --format json")
+    result = run(f"export {tmp_path / 'means'} {tmp_path / 'means.onnx'} --no-preprocess --format json")
     assert_has(result, "file bytes largest_difference")
     session = onnxruntime.InferenceSession(result["file"])
     metadata = session.get_modelmeta().custom_metadata_map

@@ -3,6 +3,7 @@ import errno
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -170,6 +171,49 @@ def test_a_full_disk_names_the_file(model, tmp_path, monkeypatch):
     with pytest.raises(OSError, match=f"Cannot write {tmp_path}.*No space left") as error:
         model.save_pretrained(tmp_path)
     assert error.value.errno == errno.ENOSPC
+
+
+def test_a_save_succeeds_while_readers_hold_files_as_on_windows(model, folder, monkeypatch, caplog):
+    """There, an open file can be neither replaced nor deleted."""
+    stale = [path.name for path in folder.glob("shared-*")]
+    waits = dict.fromkeys([*stale, "README.md"], 10**6) | {"continual_config.json": 3}
+
+    def sharing(original):
+        def call(*paths):
+            if waits.get(name := Path(paths[-1]).name):
+                waits[name] -= 1
+                raise PermissionError(errno.EACCES, "Access is denied")
+            return original(*paths)
+
+        return call
+
+    teach(model, TASKS[1:])
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", lambda seconds: None)
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, sharing(getattr(os, name)))
+        model.save_pretrained(folder)
+    assert torch.equal(probe(AutoContinualModel.from_pretrained(folder)), probe(model))
+    assert all(f"{name} is in use" in caplog.text for name in [*stale, "README.md"])
+    model.save_pretrained(folder)
+    assert not any((folder / name).exists() for name in stale) and "task-3" in (folder / "README.md").read_text()
+
+
+def test_a_file_system_without_locks_is_named(model, tmp_path, monkeypatch):
+    def flock(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    with pytest.raises(OSError, match=r"file system without locks.*local disk"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("pattern", ["shared-*", "tasks/*", "*.json"])
+def test_a_git_lfs_pointer_is_named(pattern, folder):
+    for path in folder.glob(pattern):
+        path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n")
+    with pytest.raises(ValueError, match=r"Git LFS pointer.*git lfs pull"):
+        AutoContinualModel.from_pretrained(folder)
 
 
 def test_a_base_that_moved_is_named_and_can_be_given(tmp_path):

@@ -1,6 +1,6 @@
 """The commands and their flags. Nothing here may import torch."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from typing import NoReturn
 
 from .. import __version__
@@ -81,7 +81,11 @@ def build_parser() -> ArgumentParser:
 
     push = command("push", ".push:push", "Upload a model to the Hugging Face Hub.")
     push.add_argument("repo", metavar="REPO", help="such as me/wildlife")
-    push.add_argument("--private", action="store_true", default=None, help="refuse a repository that is public")
+    audience = push.add_mutually_exclusive_group()
+    audience.add_argument(
+        "--private", action="store_true", default=True, help="the default: refuse a public repository"
+    )
+    audience.add_argument("--public", action="store_false", dest="private", help="let anyone download the model")
     push.add_argument("--inference-only", action="store_true", help="upload just what predicting needs")
 
     rename = command("rename", ".upkeep:rename", "Rename a class, or merge it into another.", _FOLDER)
@@ -107,7 +111,7 @@ def build_parser() -> ArgumentParser:
 
     export = command("export", ".export:export", "Write a model as one ONNX file, or as a folder that only predicts.")
     export.add_argument("file", metavar="FILE.onnx", help="or a folder, with --inference-only")
-    export.add_argument("--preprocess", action="store_true", help="the ONNX file takes uint8 images of any size")
+    export.add_argument("--preprocess", action=BooleanOptionalAction, help="the file takes uint8 images (the default)")
     export.add_argument("--int8", action="store_true", help="the ONNX file computes in 8 bits, which is faster")
     export.add_argument("--inference-only", action="store_true", help="write a folder with just what predicting needs")
 

@@ -41,7 +41,7 @@ def _export_onnx(options: Namespace, path: Path) -> None:
         model = ContinualModel.from_pretrained(load_base(options.base), options.model)
     else:
         model = AutoContinualModel.from_pretrained(options.model)
-    difference = export_onnx(model, path, preprocess=options.preprocess, int8=options.int8)
+    difference = export_onnx(model, path, preprocess=options.preprocess is not False, int8=options.int8)
     result = {"file": str(path), "bytes": path.stat().st_size, "largest_difference": difference}
     summary = f"Wrote {path}. In onnxruntime its logits are within {difference:.1g} of ours."
     show(options.format, result, [result] if options.format == "csv" else [], summary)

@@ -19,7 +19,7 @@ class Saving(ModelCore):
 
         Args:
             save_directory: A new or empty folder, or this model's own.
-            inference_only: Write just what predicting needs, with no hashes of images. That copy cannot learn more.
+            inference_only: Write just what predicting needs: no hashes of images, and no local path. It cannot learn.
 
         Raises:
             FileExistsError: If the folder holds something else, or anything that this save would lose.
@@ -47,7 +47,7 @@ class Saving(ModelCore):
 
         Args:
             repo_id: Such as "me/wildlife". It is created if need be.
-            private: True makes a new repository private, and refuses one that is public.
+            private: Unless it is False, a new repository is private, and one that is public is refused.
             token: By default, the one that you logged in with.
             commit_message: By default, the numbers of tasks and classes.
             inference_only: As for `save_pretrained`.
@@ -57,11 +57,12 @@ class Saving(ModelCore):
 
         Raises:
             FileExistsError: If the repository holds something else, or changes that this model lacks.
+            PermissionError: If the repository is public, and `private` is not False.
             OSError: If the Hub cannot be reached, or refuses.
 
         Example:
             ```python
-            model.push_to_hub("me/wildlife", private=True)
+            model.push_to_hub("me/wildlife")
             ```
         """
         self._require_no_open_task("push")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import os
 import warnings
 from pathlib import Path
@@ -18,6 +19,9 @@ from ..storage.files import write_atomically
 from ..utils.extras import require_extra
 from .onnx_framing import Framing
 
+logger = logging.getLogger(__name__)
+
+OUTPUTS = ["logits", "accepted"]
 TOLERANCE = 0.01  # of a logit
 MAX_BYTES = 2**31  # of a protocol buffer
 
@@ -39,7 +43,6 @@ class _Graph(nn.Module):
         self.predictor = predictor
         self.framing = framing or nn.Identity()
         self.input_name = "images" if framing else "pixel_values"
-        self.output_names = ["logits", "accepted"] if predictor.acceptance else ["logits"]
         has_second = predictor.classifier is not None and predictor.classifier.second is not None
         self.has_two_passes = has_second and predictor.method.config.second_pass_threshold > 0
 
@@ -59,20 +62,20 @@ class _Graph(nn.Module):
 
     def _outputs(self, queries: Tensor | None, logits: Tensor) -> list[Tensor]:
         acceptance = self.predictor.acceptance
-        if acceptance is None:
-            return [logits]
         top_scores = logits.softmax(dim=1).amax(dim=1)
+        if acceptance is None:
+            return [logits, top_scores >= 0]
         return [logits, acceptance.accepts(top_scores, self.predictor.distances(queries, logits))]
 
 
 @torch.no_grad()
 def export_onnx(
-    model: ContinualModel, path: str | os.PathLike[str], *, preprocess: bool = False, int8: bool = False
+    model: ContinualModel, path: str | os.PathLike[str], *, preprocess: bool = True, int8: bool = False
 ) -> float:
     """Write the model and its base as one ONNX file, after checking it in onnxruntime.
 
-    The file takes any number of images. Its output is `logits`, whose classes are in its metadata entry `class_names`.
-    A calibrated model's file has a second output, `accepted`: whether `predict` would give each image a label.
+    The file takes any number of images. Its outputs are `logits`, whose classes are in its metadata entry
+    `class_names`, and `accepted`: whether `predict` would give each image a label.
 
     Args:
         model: A RainbowPrompt, SimpleCIL or RanPAC model, on any device.
@@ -80,7 +83,7 @@ def export_onnx(
         preprocess: Whether the input is `images`, uint8 [images, height, width, 3] of any size. Otherwise it is
             `pixel_values`, as `model.preprocess` makes them.
         int8: Whether the base's transformer layers compute in 8 bits. On a CPU that is faster, and a few answers
-            in a hundred change. The file then takes one image at a time.
+            in a hundred change. The file then takes one image at a time, and lacks `calibrate`'s promise.
 
     Returns:
         The largest difference from our own logits that the file gave, on images of noise.
@@ -93,7 +96,7 @@ def export_onnx(
 
     Example:
         ```python
-        export_onnx(model, "wildlife.onnx", preprocess=True)
+        export_onnx(model, "wildlife.onnx")
         ```
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
@@ -106,8 +109,9 @@ def export_onnx(
     model = model if model.device == torch.device("cpu") else copy.deepcopy(model).cpu()
     graph = _Graph(model.predictor, Framing(model.preprocessing) if preprocess else None)
     inputs = _noise(model.preprocessing.size, as_images=preprocess)
-    expected = graph.predictor.classify(graph.framing(inputs))["logits"]
+    expected = graph.predictor.classify(model.preprocess(list(inputs.numpy())) if preprocess else inputs)["logits"]
     exported, layer_nodes = _exported(graph, model.preprocessing, inputs[:2])
+    exported.metadata_props.add(key="max_error", value=json.dumps(_promised_error(graph.predictor, int8=int8)))
     content = _serialised(exported, graph)
     difference = _largest_difference(content, graph.input_name, inputs, expected)
     if not difference <= TOLERANCE:
@@ -119,6 +123,18 @@ def export_onnx(
         difference = _largest_difference(content, graph.input_name, inputs[:1], expected)
     write_atomically(Path(path).expanduser(), content)
     return difference
+
+
+def _promised_error(predictor: Predictor, *, int8: bool) -> float | None:
+    """`calibrate`'s promise covers only the very model that it measured."""
+    acceptance = predictor.acceptance
+    if acceptance is None:
+        return None
+    if int8 or not acceptance.holds_for(predictor.method.config.second_pass_threshold):
+        cause = "int8 changes some answers" if int8 else "the model has changed since it was calibrated"
+        logger.warning("The file withholds labels by the calibrated limits, but promises no error rate: %s.", cause)
+        return None
+    return acceptance.max_error
 
 
 def _noise(size: int, *, as_images: bool) -> Tensor:
@@ -137,7 +153,7 @@ def _exported(graph: _Graph, preprocessing: Preprocessing, example: Tensor) -> t
             graph,
             (example,),
             input_names=[graph.input_name],
-            output_names=None if graph.has_two_passes else graph.output_names,
+            output_names=None if graph.has_two_passes else OUTPUTS,
             dynamic_shapes=[{0: "images", 1: "height", 2: "width"} if takes_images else {0: "images"}],
             dynamo=True,
             verbose=False,
@@ -158,7 +174,7 @@ def _exported(graph: _Graph, preprocessing: Preprocessing, example: Tensor) -> t
 def _serialised(exported: Any, graph: _Graph) -> bytes:
     from .onnx_branch import with_branch  # it imports onnx, which is optional
 
-    return (with_branch(exported, graph.output_names) if graph.has_two_passes else exported).SerializeToString()
+    return (with_branch(exported, OUTPUTS) if graph.has_two_passes else exported).SerializeToString()
 
 
 def _largest_difference(content: bytes, input_name: str, inputs: Tensor, expected: Tensor) -> float:

@@ -33,7 +33,9 @@ class Framing(nn.Module):
         super().__init__()
         if preprocessing.resample not in _FILTERS:
             name = Resampling(preprocessing.resample).name
-            raise ValueError(f"An ONNX file cannot resize with this model's filter, {name}. Export without preprocess.")
+            raise ValueError(
+                f"An ONNX file cannot resize with the filter {name}: pass preprocess=False, or --no-preprocess."
+            )
         self.preprocessing = preprocessing
         self.mean = nn.Buffer(torch.tensor(preprocessing.mean).view(3, 1, 1))
         self.std = nn.Buffer(torch.tensor(preprocessing.std).view(3, 1, 1))

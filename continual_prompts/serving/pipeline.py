@@ -33,7 +33,7 @@ def pipeline(
         revision: Of a Hub repository.
         token: For a private Hub repository.
         options: Defaults for `predict`'s `top_k` (here 5), `threshold`, `batch_size`, `classes` and `precision`.
-            Each call can give its own.
+            Each call can give its own. transformers' `function_to_apply`, `timeout` and `num_workers` are taken too.
 
     Returns:
         The pipeline. Its `model` is the `ContinualModel`.

@@ -1,5 +1,6 @@
 """The model card."""
 
+import codecs
 import html
 import re
 from typing import Any
@@ -30,16 +31,34 @@ def model_card(manifest: Manifest, location: str, existing: bytes, folder_card: 
     if metadata is not None:  # a header that we cannot read stays as it is
         merged = _merged(_merged(metadata, folder_metadata or {}), _metadata(manifest))
         if merged != metadata:
-            header = f"---\n{yaml.safe_dump(merged, sort_keys=False, allow_unicode=True)}---\n"
+            comments = "".join(f"{comment}\n" for comment in re.findall(r"(?<!\S)#[^\r\n]*", header))
+            header = f"---\n{comments}{yaml.safe_dump(merged, sort_keys=False, allow_unicode=True)}---\n"
     text = _with_part(text, _OURS, _body(manifest, location))
     if folder_card:
         text = _with_folder_text(text, folder_text)
     return (header + text).encode(errors="surrogateescape")
 
 
+def in_utf8(card: bytes) -> bytes:
+    """The Hub takes no other encoding. A few stray bytes are Western Windows', and a whole word of them is not."""
+    text = _decoded(card)
+    if re.search("[\udc80-\udcff]{4}", text):
+        raise ValueError(f"The model's {CARD_NAME} is in an encoding that cannot be told. Save it as UTF-8.")
+    return re.sub(
+        "[\udc80-\udcff]", lambda byte: bytes([ord(byte[0]) & 255]).decode("cp1252", "replace"), text
+    ).encode()
+
+
+def _decoded(card: bytes) -> str:
+    """So that an unknown encoding's bytes survive."""
+    if card.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return card.decode("utf-16", "replace")
+    return card.decode(errors="surrogateescape")
+
+
 def _split(card: bytes) -> tuple[str, dict[str, Any] | None, str]:
     """Its YAML header, the metadata in that (None if it is no table), and its text."""
-    text = card.decode(errors="surrogateescape")  # so that another encoding's bytes survive
+    text = _decoded(card)
     header = _HEADER.match(text)
     if header is None:
         return "", {}, text
@@ -65,9 +84,10 @@ def _tags(metadata: dict[str, Any]) -> list[Any]:
 
 
 def _around(text: str, marks: tuple[str, str]) -> tuple[str, str]:
-    """The text before the marked part, and the text after it."""
+    """The text before the marked part, and the text after it. A part that has lost its end is people's text."""
     before, _, rest = text.partition(marks[0])
-    return before, rest.partition(marks[1])[2]
+    _, end, after = rest.partition(marks[1])
+    return (before, after) if end else (before + rest, "")
 
 
 def _with_part(text: str, marks: tuple[str, str], part: str) -> str:

@@ -3,7 +3,9 @@
 import errno
 import hashlib
 import os
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from ..utils.tensors import Tensors
 
 PARTIAL_SUFFIX = ".partial"
+_PATIENCE = 50  # tenths of a second
 # How network and container mounts say that they do not sync folders.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 
@@ -68,6 +71,7 @@ class SavedModel(NamedTuple):
         if not path.is_file():
             raise FileNotFoundError(f"The model's file {path} is missing.")
         if (content := verified_content(path, record)) is None:
+            refuse_lfs_pointer(path)
             raise ValueError(f"The model's file {path} is damaged: it does not match its checksum.")
         return content
 
@@ -79,6 +83,25 @@ def verified_content(path: Path, record: FileRecord) -> bytes | None:
     return content if hashlib.sha256(content).hexdigest() == record.sha256 else None
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            raise ValueError(f"{path} is a Git LFS pointer, and not the file. Run `git lfs pull` in its repository.")
+
+
+def patiently(change: Callable[[], object]) -> None:
+    """Windows neither replaces nor deletes a file while a reader has it open."""
+    for _ in range(_PATIENCE):
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(0.1)
+    try:
+        change()
+    except PermissionError as error:
+        raise PermissionError(error.errno, f"{error.strerror}. If a program has it open, close it.") from error
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """After a crash, `path` holds the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +111,7 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        patiently(lambda: partial.replace(path))
     except OSError as error:  # a full disk names no file
         raise OSError(error.errno, f"Cannot write {path}: {error.strerror}") from error
     finally:

@@ -1,14 +1,17 @@
 """A model in a folder."""
 
+import errno
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from .card import CARD_NAME, model_card
-from .files import PARTIAL_SUFFIX, Bundle, SavedModel, verified_content, write_atomically
+from .files import PARTIAL_SUFFIX, Bundle, SavedModel, patiently, refuse_lfs_pointer, verified_content, write_atomically
+from .local_bases import without_base_folder
 from .manifest import MANIFEST_NAME, SUBFOLDERS, TENSOR_FILE, Manifest
 
 logger = logging.getLogger(__name__)
@@ -22,7 +25,9 @@ def holds_model(folder: Path) -> bool:
 
 def open_folder(folder: Path) -> SavedModel:
     if not holds_model(folder):
-        raise FileNotFoundError(f"{folder} holds no saved model: {MANIFEST_NAME} is missing.")
+        reason = f"{MANIFEST_NAME} is missing" if folder.exists() else "the folder does not exist"
+        raise FileNotFoundError(f"{folder} holds no saved model: {reason}.")
+    refuse_lfs_pointer(folder / MANIFEST_NAME)
     root = folder.resolve()
     return SavedModel(Manifest.read(folder / MANIFEST_NAME), root.joinpath, is_local=True)
 
@@ -60,13 +65,20 @@ def exclusive(folder: Path) -> Iterator[None]:
     except Timeout:
         logger.warning("Waiting for another process that is changing %s.", folder)
         held = lock.acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        advice = "Use a folder on a local disk and copy it there, or mount it with locking on."
+        raise OSError(
+            error.errno, f"{folder} is on a file system without locks, which saving needs. {advice}"
+        ) from None
     with held:
         yield
 
 
 def write_folder(folder: Path, bundle: Bundle, source_card: bytes = b"") -> None:
     """`source_card` is that of the folder which the model is copied from."""
-    manifest = bundle.manifest
+    manifest = without_base_folder(bundle.manifest) if bundle.manifest.is_inference_only else bundle.manifest
     card = folder / CARD_NAME
     with locked(folder):
         if holds_model(folder):
@@ -78,10 +90,14 @@ def write_folder(folder: Path, bundle: Bundle, source_card: bytes = b"") -> None
                 write_atomically(folder / record.path, bundle.contents[record.path])
         write_atomically(folder / MANIFEST_NAME, manifest.to_bytes())  # the one step that commits the save
         (folder / FIRST_SAVE).unlink(missing_ok=True)
-        for path in set(_own_files(folder)) - {folder / record.path for record in manifest.files}:
-            path.unlink()
-        existing_card = card.read_bytes() if card.exists() else source_card
-        write_atomically(card, model_card(manifest, folder.resolve().name, existing_card))
+        new_card = model_card(manifest, folder.resolve().name, card.read_bytes() if card.exists() else source_card)
+        stale = set(_own_files(folder)) - {folder / record.path for record in manifest.files}
+        tidying = {path: partial(patiently, path.unlink) for path in stale}
+        for path, tidy in (tidying | {card: partial(write_atomically, card, new_card)}).items():
+            try:
+                tidy()
+            except PermissionError:
+                logger.warning("Saved, but %s is in use and still holds what it did. Close it, and save again.", path)
 
 
 def _contents(folder: Path) -> list[Path]:

@@ -1,7 +1,8 @@
-"""A base model's folder is never published. The machine that pushes remembers it instead, by the base's fingerprint."""
+"""No copy for others names the base's folder. The machine that makes one remembers it, by the base's fingerprint."""
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,8 @@ def without_base_folder(manifest: Manifest) -> Manifest:
     base = manifest.base
     if base.name is None or base.hub_name:
         return manifest
-    write_atomically(_note(manifest), os.fsencode(base.name))
+    with suppress(OSError):  # with a read-only cache, the copy needs its base given here too
+        write_atomically(_note(manifest), os.fsencode(base.name))
     return replace(manifest, base=replace(base, name=None))
 
 
