@@ -16,6 +16,7 @@ class LoopbackHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # id -> {commit: {path: content}}, oldest first
         self.private, self.blobs = set(), {}
+        self.creators = {}  # id -> its creator's Authorization header
         self.committed, self.downloaded = [], []  # paths
         self.before_commit = lambda: None
         self.failures = {}  # a part of a path -> the status to answer with, or None to drop the connection
@@ -49,7 +50,8 @@ class Handler(BaseHTTPRequestHandler):
         }
         for pattern, route in routes.items():
             if match := re.fullmatch(pattern, path):
-                repo, trusted = match.groupdict().get("repo"), self.headers.get("Authorization") == f"Bearer {TOKEN}"
+                repo = match.groupdict().get("repo")
+                trusted = self.headers.get("Authorization", "") in (f"Bearer {TOKEN}", self.server.creators.get(repo))
                 if repo and (repo not in self.server.repos or (repo in self.server.private and not trusted)):
                     return self.send({}, 404, {"X-Error-Code": "RepoNotFound"})
                 return route(body, **match.groupdict())
@@ -75,6 +77,7 @@ class Handler(BaseHTTPRequestHandler):
         exists = repo in self.server.repos
         if not exists:
             self.server.commit(repo, {".gitattributes": b""})
+            self.server.creators[repo] = self.headers.get("Authorization")
             if request.get("private") or request.get("visibility") == "private":
                 self.server.private.add(repo)
         self.send({"url": f"{self.server.url}/{repo}"}, 409 if exists else 200)

@@ -126,9 +126,9 @@ def test_far_and_unsure_images_get_no_label_after_any_change(tmp_path):
         is_near = distances <= limits.distance
         expected = (is_near & (logits.softmax(dim=1).amax(dim=1) >= limits.score)).tolist()
         assert any(expected) and not is_near[-3:].any()
-        export_onnx(model, path)
+        export_onnx(model, path, preprocess=False)  # which is quicker
         session = onnxruntime.InferenceSession(path)
-        assert session.run(["accepted"], {"images": np.stack(images)})[0].tolist() == expected
+        assert session.run(["accepted"], {"pixel_values": model.preprocess(images).numpy()})[0].tolist() == expected
         for answers in (model.predict(images), classify(images), classify(images, function_to_apply="none")):
             assert [best["label"] is not None for (best,) in answers] == expected
         assert promise(session) is None

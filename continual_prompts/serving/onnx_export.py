@@ -130,7 +130,7 @@ def _promised_error(predictor: Predictor, *, int8: bool) -> float | None:
     acceptance = predictor.acceptance
     if acceptance is None:
         return None
-    if int8 or not acceptance.holds_for(predictor.method.config.second_pass_threshold):
+    if int8 or predictor.is_stale:
         cause = "int8 changes some answers" if int8 else "the model has changed since it was calibrated"
         logger.warning("The file withholds labels by the calibrated limits, but promises no error rate: %s.", cause)
         return None
