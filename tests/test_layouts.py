@@ -1,7 +1,10 @@
 """Folders as downloads, labelling tools and file servers leave them."""
 
+import io
+import json
 import os
 import re
+import tarfile
 
 import numpy as np
 import pytest
@@ -68,7 +71,6 @@ def test_a_folder_of_splits_needs_the_split(wrapper, train, test, tmp_path):
         "train/2024 test_tube/2024 car/2024",
         "freight_train/day passenger_train/day",
         "train test_tube",
-        "train test other",
         "contest/a strain/a",
     ],
 )
@@ -89,7 +91,7 @@ def test_a_contests_lists_are_its_splits(tmp_path):
     assert listed(tmp_path, ".", "train", image_folder=tmp_path / "train") == [("train/a.jpg", "owl")]
 
 
-def test_a_sample_submission_has_no_labels(tmp_path, caplog):
+def test_a_sample_submission_has_no_labels(tmp_path):
     write(tmp_path, "train/a.jpg", "test/b.jpg", test_sample_submission_csv="file,label\ntest/b.jpg,0\n")
     with pytest.raises(ValueError, match="Pass one of them"):
         list_images(tmp_path)
@@ -97,25 +99,146 @@ def test_a_sample_submission_has_no_labels(tmp_path, caplog):
     for splits in ("test", EVALUATION_SPLITS):
         with pytest.raises(ValueError, match=r"no list of labels for the split 'test', only train\.csv"):
             list_images(tmp_path, splits)
-    list_images(tmp_path / "test_sample_submission.csv")
-    assert "placeholders" in caplog.text
+    with pytest.raises(ValueError, match="placeholders"):
+        list_images(tmp_path / "test_sample_submission.csv")
+    assert list_images(tmp_path / "test_sample_submission.csv", label_column="label").labels == ["0"]
+
+
+def numbered(root, folders):
+    """The same two file names in each folder."""
+    return write(root, *(f"{folder}/{number}.png" for folder in folders.split() for number in range(2)))
 
 
 @pytest.mark.parametrize(
-    ("folders", "named"),
+    "folders",
     [
-        ("train/a train/b predict", "predict/, train/"),
-        ("train/a train/b new", "train/"),
-        ("images masks", "images/, masks/"),
-        ("owl Unlabeled", "Unlabeled/"),
-        ("owl/images owl/masks wren/images", "masks as images"),
-        ("mask no_mask train", None),
-        ("train/2024 car/2024", None),
+        "heron",
+        "heron/pond",
+        "heron heron/pond owl",
+        "heron/pond heron/wood owl",
+        "heron/pond owl/pond owl/wood",
+        "heron/2023 heron/2024 owl/2023 owl/2024",
+        "heron/train owl/train",
+        "heron/unsorted owl",
+        "n01/images n02/images",
+        "0 1 2",
+        "mask no_mask",
+        "mask no_mask train",
+        "gloves gowns masks",
+        "no_label torn_label",
+        "invalid valid",
+        "other photo sketch unknown",
     ],
 )
-def test_folders_that_are_seldom_classes(folders, named, tmp_path, caplog):
-    list_images(write(tmp_path, *(f"{folder}/a.png" for folder in folders.split())))
-    assert named in caplog.text if named else not caplog.text
+def test_ordinary_class_folders(folders, tmp_path, caplog):
+    expected = [(f"{folder}/{n}.png", folder.partition("/")[0]) for folder in folders.split() for n in range(2)]
+    assert sorted(listed(numbered(tmp_path, folders))) == sorted(expected)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        ("station-1/heron station-2/heron", "as in station-1.heron.*folder2 for heron/"),
+        ("station-1/0 station-1/1 station-2/0 station-2/1", "folder2"),
+        ("north/2024/heron north/2024/owl south/2024/heron south/2024/owl", "folder3 for heron/"),
+        ("birds-v2/heron birds-v2/owl", "folder2"),
+        ("train/heron train/owl new", "folder2"),
+        ("heron owl test", "no class: test/"),
+        ("img mask", "no class: img/, mask/"),
+        ("scans ground_truth", "no class: ground_truth/"),
+        ("images", "images/ is no class"),
+    ],
+)
+def test_folders_that_may_be_no_classes(folders, cause, tmp_path):
+    with pytest.raises(ValueError, match=rf"{cause}.*--label-column\) folder1"):
+        list_images(numbered(tmp_path, folders))
+    assert set(list_images(tmp_path, label_column="folder1").labels) == {one.split("/")[0] for one in folders.split()}
+
+
+def test_classes_in_a_deeper_level(tmp_path):
+    write(tmp_path, "train/s1/heron/a.png", "train/s2/owl/b.png", "train/s2/no_label/c.png", "test/s1/owl/d.png")
+    expected = [("train/s1/heron/a.png", "heron"), ("train/s2/owl/b.png", "owl")]
+    assert listed(tmp_path, "train", label_column="folder2") == expected
+    assert listed(tmp_path, ".", "train", label_column="folder3") == expected
+
+
+@pytest.mark.parametrize("wrapper", ["images/Images", "download/dataset"])
+def test_classes_below_folders_that_say_nothing(wrapper, tmp_path):
+    write(tmp_path / wrapper, "heron/a.png", "owl/a.png")
+    assert listed(tmp_path) == [(f"{wrapper}/{name}/a.png", name) for name in ("heron", "owl")]
+
+
+@pytest.mark.parametrize("folder", ["no_label", "Unlabeled", "not labelled yet", "to-sort", "predict", "owl/masks"])
+def test_what_is_not_labelled_is_left_out_and_named(folder, tmp_path, caplog):
+    write(tmp_path, "heron/a.png", "owl/images/b.png", f"{folder}/b.png")
+    assert listed(tmp_path) == [("heron/a.png", "heron"), ("owl/images/b.png", "owl")]
+    assert str(tmp_path / folder) in caplog.text
+    assert list_images(tmp_path).left_out[0].startswith(f"{tmp_path / folder}: ")
+
+
+@pytest.mark.parametrize("classes", [["heron"], ["heron", "owl"]])
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("", "val"), ("x_train", "x_test")])
+def test_splits_inside_the_classes(classes, train, test, tmp_path):
+    write(tmp_path, *(f"{name}/{file}" for name in classes for file in (f"{train}/a.png", f"{test}/b.png")))
+    with pytest.raises(ValueError, match=r"holds splits.*--split"):
+        list_images(tmp_path)
+    for splits, files in [("train", "a"), (EVALUATION_SPLITS, "b"), ("all", "ab")]:
+        found = sorted((label, file[-5]) for file, label in listed(tmp_path, ".", splits))
+        assert found == [(name, file) for name in classes for file in files]
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ("media/a.jpg deployments.csv media.csv observations.csv", "observations.csv"),
+        ("images/a.jpg annotations.xml", "saved as CSV, such as .*annotations.xml"),
+        ("images/a.jpg labels/a.txt", "may be in labels"),
+        ("birds/a.jpg birds.xlsx", "birds.xlsx has the labels"),
+        ("birds/a.jpg birds/train.csv", "train.csv has the labels"),
+        ("part_1/a.jpg part_2/b.jpg lesions.csv", "lesions.csv has the labels"),
+        ("no_label/a.jpg", "no_label is left out"),
+    ],
+)
+def test_images_whose_labels_are_elsewhere(files, named, tmp_path):
+    with pytest.raises(ValueError, match=named):
+        list_images(write(tmp_path, *files.split()))
+
+
+@pytest.mark.parametrize(
+    ("classes", "labels"),
+    [(["wren", "owl"], [1, 0]), (None, ["owl", "wren"]), (["wren", "owl"], [{"label": 1}, {"label": 0}])],
+)
+def test_fiftyones_export(classes, labels, tmp_path):
+    text = json.dumps({"classes": classes, "labels": dict(zip("ab", labels, strict=True))})
+    write(tmp_path, "data/a.jpg", "data/b.png", labels_json=text)
+    assert listed(tmp_path) == listed(tmp_path, "labels.json") == [("data/a.jpg", "owl"), ("data/b.png", "wren")]
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w") as archive:
+        for name, text in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return path
+
+
+@pytest.mark.parametrize(("suffix", "form"), [("cls", "{}"), ("json", '{{"label": {}, "width": 8}}')])
+def test_webdataset_shards(suffix, form, tmp_path):
+    for name, label in [("train-000000", 3), ("train-000001", 7), ("test-000000", 5)]:
+        write_tar(tmp_path / f"{name}.tar", {"a.jpg": name, f"a.{suffix}": form.format(label)})
+    listing = list_images(tmp_path)
+    assert [image.content for image in listing.sources] == [b"train-000000", b"train-000001"]
+    assert listing.labels == ["3", "7"]
+    assert list_images(tmp_path, EVALUATION_SPLITS).labels == list_images(tmp_path / "test-000000.tar").labels == ["5"]
+    with pytest.raises(ValueError, match="is an archive"):
+        list_images(write_tar(tmp_path / "photos.tar", {"owl/a.jpg": "", "wren/b.jpg": ""}))
+
+
+def test_an_unpacked_webdataset_shard(tmp_path):
+    write(tmp_path / "shard", "a.jpg", "b.png", a_cls="3\n", b_cls="7")
+    assert listed(tmp_path) == listed(tmp_path, "shard") == [("shard/a.jpg", "3"), ("shard/b.png", "7")]
 
 
 def test_metadata_with_other_labels_than_the_folders(tmp_path):
@@ -123,18 +246,18 @@ def test_metadata_with_other_labels_than_the_folders(tmp_path):
     for labels in (["0", "1"], ["Owl", "Wren"]):
         write(tmp_path, "owl/a.png", "wren/a.png", metadata_csv=text.format(*labels))
         assert list_images(tmp_path).labels == ["owl", "wren"]
-    with pytest.raises(ValueError, match=r"metadata\.csv has labels such as 'day'.*Pass that list"):
+    with pytest.raises(ValueError, match=r"metadata\.csv has the labels, pass that list"):
         list_images(write(tmp_path, metadata_csv=text.format("night", "day")))
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
-@pytest.mark.parametrize(("column", "label"), [("category", "heron"), ("label", "adult")])
-def test_a_lone_class_with_metadata(form, column, label, tmp_path, caplog):
+@pytest.mark.parametrize(("column", "label"), [("text", "heron"), ("label", "adult")])
+def test_a_lone_class_with_metadata(form, column, label, tmp_path):
     metadata = write(tmp_path / "heron", "a.png") / f"metadata.{form}"
     frame = Dataset.from_dict({"file_name": ["a.png"], column: ["adult"]}).to_pandas()
     getattr(frame, f"to_{form}")(metadata, index=False)
     assert list_images(tmp_path).labels == [label]
-    assert str(metadata) in caplog.text and "'heron'" in caplog.text
+    assert list_images(tmp_path, label_column="folder1").labels == ["heron"]
 
 
 def test_a_sparse_deep_picture_gets_a_warning(tmp_path, caplog):
@@ -143,13 +266,6 @@ def test_a_sparse_deep_picture_gets_a_warning(tmp_path, caplog):
     Image.fromarray(levels).save(tmp_path / "a.tif")
     load_images([(tmp_path / "a.tif", "cell")])
     assert "pixel_range = [0, 3000]" in caplog.text
-
-
-def test_a_lone_folder_gets_a_warning(tmp_path, caplog):
-    write(tmp_path, "download/birds/heron/a.png", "download/birds/owl/a.png")
-    assert list_images(tmp_path).labels == ["download"] * 2
-    assert "every image gets the class 'download'" in caplog.text
-    assert f"pass {tmp_path / 'download/birds'}." in caplog.text
 
 
 def test_a_split_that_is_asked_for_in_vain(tmp_path, caplog):

@@ -11,9 +11,10 @@ import pytest
 from continual_prompts.benchmark.recipe import DataConfig
 from continual_prompts.benchmark.splits import load_splits
 from continual_prompts.cli.inputs import read_toml
+from continual_prompts.data.cells import Locator
 from continual_prompts.data.images import UnreadableImageError
 from continual_prompts.data.listing import EVALUATION_SPLITS, TRAINING_SPLITS, list_images, read_column
-from continual_prompts.data.names import clean_name
+from continual_prompts.data.names import clean_name, refuse_lookalikes
 
 from .listed import listed, write
 
@@ -135,18 +136,22 @@ def labelled(root, *labels, **options):
     return list_images(write_list(root, "a.csv", text), **options).labels
 
 
-@pytest.mark.parametrize("cell", ["", "[]", "NA", "N/A", "nan", "NaN", "<NA>", "null", "-1", "-1.0", "#N/A"])
+@pytest.mark.parametrize(
+    "cell", ["", "[]", "NA", "N/A", "nan", "NaN", "<NA>", "null", "-1", "-1.0", "#N/A", "?", "unlabeled"]
+)
 def test_a_cell_that_is_no_label(cell, root):
     with pytest.raises(ValueError, match=r"line 4 needs one label.*1 of 3 rows"):
         labelled(root, "0", "1", cell)
 
 
 @pytest.mark.parametrize("labels", [["-1", "0", "1"], ["NA", "EU"]])
-def test_a_chosen_column_may_have_such_classes(labels, root, caplog):
+def test_a_chosen_column_may_have_such_classes(labels, root):
     with pytest.raises(ValueError, match=r"If that is a class, name the column 'label' with label_column"):
         labelled(root, *labels)
     assert labelled(root, *labels, label_column="label") == labels
-    assert "not as a missing label" in caplog.text
+    file = write_list(root, "b.csv", f"file,species\n7.png,{labels[0]}\n")
+    with pytest.raises(ValueError, match="call the column 'label'"):
+        list_images(file, label_column="species")
     with pytest.raises(ValueError, match="needs one label"):
         labelled(root, *labels, "", label_column="label")
 
@@ -158,32 +163,77 @@ def test_a_cell_with_several_labels(cell, root):
 
 
 @pytest.mark.parametrize(
-    ("labels", "warning"),
-    [
-        (["tench, Tinca tinca", "barn owl", "owl", "none", "Na"], None),
-        (["-1", "1"], "not as a missing label"),
-        (["-2", "-1", "0"], "not as a missing label"),
-        (["None", "crack"], "not as a missing label"),
-        (["orange", "juice", "orange juice"], "not as several labels"),
-        (["Mass|Nodule", "Edema"], "not as several labels"),
-        (["16 0", "5"], "not as several labels"),
-        (["cat,dog", "cat,bird"], "not as several labels"),
-        (["['cat']", "['dog']"], "not as several labels"),
-        (["0.53", "1"], "not as a score"),
-        (["2.0", "3.0"], None),
-    ],
+    "labels", [["tench, Tinca tinca", "barn owl", "owl", "none", "Na"], ["-1", "1"], ["-2", "-1", "0"], ["2.0", "3.0"]]
 )
-def test_classes_that_resemble_those(labels, warning, root, caplog):
+def test_classes_that_resemble_those(labels, root, caplog):
     assert labelled(root, *labels) == labels
-    assert warning in caplog.text if warning else not caplog.text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [["a", "b", "a b"], ["Mass|Nodule", "Edema"], ["16 0", "5"], ["cat,dog", "cat,bird"], ["['cat']"], ["0.53", "1"]],
+)
+def test_a_cell_that_may_be_no_single_class(labels, root):
+    with pytest.raises(ValueError, match=r"may be several labels or a measurement.*--label-column"):
+        labelled(root, *labels)
+    assert labelled(root, *labels, label_column="label") == labels
+
+
+@pytest.mark.parametrize("names", ["wren\ngrey heron\nowl\n", "2 owl\r\n1 grey heron\r\n"])
+@pytest.mark.parametrize("file", ["labels.txt", "classes.txt"])
+def test_numbers_get_the_names_beside_the_list(file, names, root):
+    write(root, train_txt="a b.jpg 2\n7.png 1\n")
+    write_list(root, file, names)
+    assert listed(root, "train.txt") == listed(root, ".", "train") == EXPECTED
+    assert list_images(root / "train.txt", label_column="label").labels == ["2", "1"]
+    for conflict in ("grey heron\nowl\n", "wren\ncrane\ncrane\n"):
+        write_list(root, file, conflict)
+        with pytest.raises(ValueError, match=f"{file} has no name of its own for each number"):
+            list_images(root / "train.txt")
+
+
+@pytest.mark.parametrize("column", ["RelativePath", "station"])
+def test_a_path_in_two_columns(column, tmp_path):
+    text = f"RootFolder,File,{column},label\nsurvey,1.jpg,s1\\may,owl\nsurvey,1.jpg,s2,wren\nsurvey,1.jpg,,heron\n"
+    expected = [("s1/may/1.jpg", "owl"), ("s2/1.jpg", "wren"), ("1.jpg", "heron")]
+    write(tmp_path, "s1/may/1.jpg", "s2/1.jpg", *["1.jpg"] * (column == "RelativePath"), a_csv=text)
+    assert listed(tmp_path, "a.csv") == expected
+
+
+@pytest.mark.parametrize("cells", ["is_valid False True", "isTest 0 1", "is_training_img yes no"])
+def test_a_split_as_true_or_false(cells, root):
+    text = "file,label,{}\na b.jpg,owl,{}\n7.png,grey heron,{}\n".format(*cells.split())
+    file = write_list(root, "a.csv", text)
+    assert listed(root, file) == EXPECTED[:1]
+    assert listed(root, file, EVALUATION_SPLITS) == EXPECTED[1:]
+    assert listed(root, file, "all") == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.toml"])
+def test_deeply_nested_brackets(name, tmp_path):
+    file = write_list(tmp_path, name, "a = " * (name == "a.toml") + "[" * 200_000 + "]" * 200_000)
+    with pytest.raises(ValueError, match="nested too deeply"):
+        (read_toml if name == "a.toml" else list_images)(str(file))
+
+
+def test_a_long_list_of_missing_files_is_refused_from_a_sample(tmp_path, monkeypatch):
+    asked = []
+    locate = Locator.locate
+    monkeypatch.setattr(Locator, "locate", lambda self, cell: asked.append(cell) or locate(self, cell))
+    write(tmp_path, a_csv="file,label\n" + "".join(f"{number}.jpg,owl\n" for number in range(20_000)))
+    with pytest.raises(UnreadableImageError, match="None of the images"):
+        list_images(tmp_path / "a.csv")
+    assert len(asked) <= 2000
 
 
 def test_a_column_of_one_class_beside_one_of_many(root, caplog):
     file = write_list(root, "a.csv", "file,class,species\na b.jpg,Aves,owl\n7.png,Aves,grey heron\n")
     assert listed(root, file, label_column="species") == EXPECTED
     assert not caplog.text
-    assert list_images(file).labels == ["Aves"] * 2
-    assert "'species' has 2 values" in caplog.text
+    with pytest.raises(ValueError, match=r"'species' has 2 values.*--label-column"):
+        list_images(file)
+    assert list_images(file, label_column="class").labels == ["Aves"] * 2
 
 
 @pytest.mark.parametrize(
@@ -222,7 +272,7 @@ def test_an_ambiguous_export_names_the_way_out(name, text, message, root):
 @pytest.mark.parametrize("column", ["split", "Set", "data set"])
 def test_a_split_column(column, root, caplog):
     text = f"file,label,{column}\na b.jpg,owl,Training\n7.png,grey heron,valid\n8.png,-1,test\n"
-    file = write_list(root, "all.csv", text)
+    file = write_list(write(root, "8.png"), "all.csv", text)
     assert listed(root, file, "train") == EXPECTED[:1]
     assert listed(root, file, "val") == EXPECTED[1:]
     assert not caplog.text
@@ -251,10 +301,13 @@ def test_the_label_column_divides_nothing(root):
     assert read_column(file, "set", TRAINING_SPLITS, None) == ["train"]
 
 
-def test_a_mistyped_split_gets_a_warning(root, caplog):
-    file = write_list(root, "a.csv", "file,label,split\na b.jpg,owl,train\n7.png,owl,trian\n")
+@pytest.mark.parametrize("split", ["trian", ""])
+def test_a_mistyped_split_is_named(split, root, caplog):
+    file = write_list(root, "a.csv", f"file,label,split\na b.jpg,owl,train\n7.png,owl,{split}\n")
+    with pytest.raises(ValueError, match=f"line 3 has the split '{split}'.*--split"):
+        list_images(file)
     assert listed(root, file, "train") == EXPECTED[:1]
-    assert "in the split 'trian'" in caplog.text
+    assert f"in the split '{split}'" in caplog.text
 
 
 def test_an_accent_may_be_written_either_way(root):
@@ -336,7 +389,9 @@ def test_any_list_gives_its_rows_once_and_in_order(seed, tmp_path):
         file = write_list(tmp_path, *random_text(rng, rows))
         for splits, kept in [(TRAINING_SPLITS, "train"), ("test", "test"), ("all", "train test")]:
             expected = {row["file"]: row for row in rows if row["split"] in kept.split()}.values()
-            assert listed(tmp_path, file, splits) == [(row["file"], row["label"]) for row in expected]
+            column = "class_name" if "class_name" in file.read_text(encoding="utf-8") else "label"
+            found = listed(tmp_path, file, splits, label_column=column)
+            assert found == [(row["file"], row["label"]) for row in expected]
             assert read_column(file, "site", splits, None) == [row["site"] for row in expected]
 
 
@@ -381,6 +436,12 @@ def test_a_name_must_be_visible(name):
     with pytest.raises(ValueError, match="only invisible"):
         clean_name(name)
     assert clean_name(f"\u2764{name}") == f"\u2764{name}"
+
+
+def test_a_model_keeps_the_lookalikes_that_it_has():
+    refuse_lookalikes(["heron", "heron.", ".", ","], known=["heron", "heron."])
+    with pytest.raises(ValueError, match="'Heron' and 'heron'"):
+        refuse_lookalikes(["Heron"], known=["heron", "heron."])
 
 
 def test_a_list_of_ids_and_words_needs_only_its_images_folder(tmp_path):

@@ -77,7 +77,9 @@ def test_an_image_outside_the_class_folders_is_named(root):
         load_images(root)
 
 
-@pytest.mark.parametrize("other", ["blue jay", "BlueJay", "Blue\u200b Jay", "\uff22lue Jay"])
+@pytest.mark.parametrize(
+    "other", ["blue jay", "BlueJay", "Blue\u200b Jay", "\uff22lue Jay", "Blue Jay.", "Blue Jay\ufe0f"]
+)
 def test_lookalike_names_are_refused_within_and_across_tasks(other):
     with pytest.raises(ValueError, match="differ only in case"):
         load_images(tiny.dataset(["Blue Jay", other], 1))
@@ -238,6 +240,21 @@ def test_a_torch_dataset_of_pairs(root):
         load_images(Photos(root, lambda image: as_tensor(image) / 255))
     with pytest.raises(TypeError, match="not DataLoader"):
         load_images(torch.utils.data.DataLoader(halves[0]))
+
+
+@pytest.mark.parametrize("classes", [(), ["heron", "owl"], ["owl", "heron"]])
+def test_class_to_idx_names_the_labels(classes, root):
+    class Pairs(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return root / ROWS[index][0], index
+
+    pairs = Pairs()
+    pairs.classes = classes
+    pairs.class_to_idx = {"heron": 1, "owl": 0}
+    assert load_images(pairs).labels == ["owl", "heron"]
 
 
 def test_a_data_frame(root):

@@ -31,6 +31,8 @@ def read_toml(path: str) -> dict[str, Any]:
     text = read_text(Path(path).expanduser())
     try:
         return tomllib.loads(text)
+    except RecursionError:
+        raise ValueError(f"{path} has brackets that are nested too deeply.") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(
             f"{path} is not TOML: {error}.{_about_odd_character(text, str(error))} Lines look like epochs = 4, "

@@ -18,6 +18,7 @@ from .images import EncodedImage, ImageSource, UnreadableImageError
 ADDRESS = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
 _LABEL_STUDIO = re.compile(r"(https?://[^/]+)?/data/(local-files/?\?d=(?P<local>.+)|(?P<upload>upload/.+))")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio puts before a file's own name
+_TRUTHS = dict.fromkeys(("", "0", "false", "no"), False) | dict.fromkeys(("1", "true", "yes"), True)
 _SEARCH_LIMIT = 200_000  # files that are looked through, to say where a missing one lies
 
 
@@ -27,6 +28,16 @@ def cell_text(cell: Any) -> str:
         return str(int(cell))
     is_missing = cell is None or (not isinstance(cell, str) and str(cell) in ("nan", "<NA>", "NaT"))
     return "" if is_missing else str(cell).strip()
+
+
+def cell_truth(cell: Any) -> bool | None:
+    """None for anything but 0 and 1, or a word for them. An empty cell is false."""
+    return _TRUTHS.get(re.sub(r"\.0+$", "", cell_text(cell).casefold()))
+
+
+def spread(rows: Sequence[int], count: int) -> list[int]:
+    """The first `count` rows, and about as many of the rest, evenly spaced."""
+    return [*rows[:count], *rows[count :: max(1, len(rows) // count)]]
 
 
 def is_file(path: str | Path) -> bool:
@@ -148,7 +159,7 @@ class ImageCells(Sequence[ImageSource]):
     def refuse_if_none_is_there(self, name: str) -> None:
         """One missing file is an unreadable image. All of them missing have a common cause."""
         missing = []
-        for row in self.rows:
+        for row in spread(self.rows, 1000):
             file = _file_in(self.cells[row])
             path = self.locator.locate(file) if file else None
             if path is None or path.startswith(self.schemes) or is_file(path):
@@ -159,8 +170,8 @@ class ImageCells(Sequence[ImageSource]):
             raise UnreadableImageError(f"{name} gives no image that is on this computer. {_about_address(first)}")
         if first:
             raise UnreadableImageError(
-                f"None of the images of {name} was found. Cannot read {first:.300}: No such file. "
-                f"{_advice([*map(Path, missing)], self.locator.folder)}"
+                f"None of the images of {name} was found, in {len(missing)} row(s) that were tried. "
+                f"Cannot read {first:.300}: No such file. {_advice([*map(Path, missing)], self.locator.folder)}"
             )
 
     def fetch(self, path: str) -> str | EncodedImage:

@@ -15,7 +15,7 @@ _RARER_NAMES = {
         *("filepaths", "filenames", "imgpath", "imagefilename", "imagename", "imgname"),
         *("imageurl", "imageid", "imgid", "idcode", "id", "url"),
     ),
-    "label": ("choice",),
+    "label": ("choice", "cls"),
 }
 
 

@@ -1,7 +1,7 @@
 """Images in folders, and the clutter among them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .frames import SUFFIXES
@@ -19,7 +19,8 @@ NOT_AN_IMAGE = "no image's or clip's extension"
 class Walk:
     """Goes through folders in the order of their paths, and notes what it leaves out."""
 
-    def __init__(self) -> None:
+    def __init__(self, why_left_out: Callable[[Path], str | None] = lambda _: None) -> None:
+        self.why_left_out = why_left_out  # is asked about each folder
         self.left_out: dict[Path, str] = {}  # with the reason
 
     def entries(self, folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
@@ -28,7 +29,7 @@ class Walk:
         for path in sorted(folder.iterdir()):
             if path.name.startswith(".") or path.name.lower() in _UNSEEN:
                 continue
-            if reason := _why_clutter(path, (*above, folder)):
+            if reason := _why_clutter(path, (*above, folder)) or (path.is_dir() and self.why_left_out(path)):
                 self.left_out[path] = reason
             else:
                 kept.append(path)

@@ -1,4 +1,4 @@
-"""Lists of files and labels in JSON: an object a line, an array of objects, or Label Studio's export."""
+"""Lists of files and labels in JSON: an object a line, an array of them, or Label Studio's or FiftyOne's export."""
 
 import json
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from .lists import read_text
 from .rows import ListTable
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
+_FIFTYONE_COLUMNS = ("image in data/", "label")
 _EXAMPLE = '{"file": "a.jpg", "label": "heron"}'
 
 Items = Iterator[tuple[str, Any]]  # where each stands, and its value
@@ -44,7 +45,10 @@ def open_json(path: Path, columns: Columns) -> ListTable:
         )
     header = list(dict.fromkeys(name for record in records for name in record))
     rows = [[record.get(name) for name in header] for record in records]
-    return ListTable(str(path), f"the list {path.name}", header, path.parent, rows, places, {"label": choices})
+    is_fiftyones = header == list(_FIFTYONE_COLUMNS)
+    folder = path.parent / "data" if is_fiftyones else path.parent
+    roles = {"image": header[:1]} if is_fiftyones else {"label": choices}
+    return ListTable(str(path), f"the list {path.name}", header, folder, rows, places, roles)
 
 
 def _lines(path: Path) -> Items:
@@ -52,7 +56,7 @@ def _lines(path: Path) -> Items:
         if line.strip():
             where = f"{path}, line {number}"
             try:
-                yield where, json.loads(line)
+                yield where, _parse(line, where)
             except json.JSONDecodeError as error:
                 raise ValueError(
                     f"{where} is not JSON: {error.msg}. Each line must be one whole object, unless the file's name "
@@ -62,7 +66,7 @@ def _lines(path: Path) -> Items:
 
 def _array(path: Path) -> Items:
     try:
-        items = json.loads(read_text(path))
+        items = _parse(read_text(path), path)
     except json.JSONDecodeError as error:
         advice = " If it has an object a line, end its name in .jsonl." if error.msg == "Extra data" else ""
         raise ValueError(f"{path} is not JSON: {error}.{advice}") from None
@@ -71,9 +75,27 @@ def _array(path: Path) -> Items:
             f"{path} is in COCO's format, which marks objects within images. Export the data for classification, "
             "as a folder per class or as a CSV list."
         )
+    if isinstance(items, dict) and isinstance(items.get("labels"), dict):
+        return _fiftyones(path, items["labels"], items.get("classes"))
     if not isinstance(items, list):
         raise ValueError(f"{path} must be an array of objects, such as [{_EXAMPLE}].")
     return ((f"{path}, item {number}", item) for number, item in enumerate(items, start=1))
+
+
+def _parse(text: str, where: object) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError(f"{where} has brackets that are nested too deeply.") from None
+
+
+def _fiftyones(path: Path, labels: dict[str, Any], classes: Any) -> Items:
+    """A label is a name or its place in `classes`, alone or in an object."""
+    names = dict(enumerate(classes)) if isinstance(classes, list) else {}
+    for file, value in labels.items():
+        label = value.get("label") if isinstance(value, dict) else value
+        name = names.get(label) if names and isinstance(label, int) else label
+        yield f"{path}, entry {file!r:.80}", dict(zip(_FIFTYONE_COLUMNS, (file, name), strict=True))
 
 
 def _is_label_studio_task(item: dict[str, Any], columns: Columns) -> bool:

@@ -5,10 +5,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .cells import cell_text
 from .columns import Columns, plain
+from .lists import class_list
+from .names import means_unlabelled
 from .one_hot import are_one_hot, is_roboflows, one_hot_labels
 from .rows import Selection
 
@@ -17,8 +20,7 @@ logger = logging.getLogger(__name__)
 _SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
 _MISSING = ("", "[]", *_SPREADSHEET_ERRORS)
 _MINUS_ONE = ("-1", "-1.0")
-_MOSTLY_MISSING = ("NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NAN", "NULL", "null", "\\N")
-_DOUBTFUL = ("None", "?", "-", *_MINUS_ONE, *_MOSTLY_MISSING)  # which get a warning where they are classes
+_MOSTLY_MISSING = ("NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NAN", "NULL", "null", "\\N", "None", "?", "-")
 _ROW_NUMBERS = ("", "id", "index", "unnamed:0")
 _LABEL_STUDIO_MARKS = {"annotationid", "annotator"}
 _LABEL_STUDIO_COLUMNS = {*_LABEL_STUDIO_MARKS, "createdat", "updatedat", "leadtime", "agreement"}
@@ -53,17 +55,26 @@ def read_labels(selection: Selection, columns: Columns) -> Labels:
     cells = table.cells(column)
     declared = [name.strip() for name in table.class_names(column)]
     part = f" The split {selection.split!r} has no labels at all: name another with split (--split)."
+    has_usual_name = bool(Columns().candidates("label", [column]))
+    naming = f"name the column {column!r}" if has_usual_name else "call the column 'label', and name it"
     names = label_texts(
         {row: cells[row] for row in rows},
         table.place,
         are_names=bool(declared),
         is_chosen=columns.label is not None,
-        if_a_class=f"name the column {column!r} with label_column (--label-column)",
+        is_confirmed=columns.label is not None and has_usual_name,
+        if_a_class=f"{naming} with label_column (--label-column)",
         if_all_missing=part if selection.split else "",
     )
-    if columns.label is None and len(set(names.values())) == 1:
-        _warn_of_better_columns(selection, column, others)
-    return Labels(_of_first_rows(selection, names), declared, f"the column {column!r}")
+    origin = f"the column {column!r}"
+    if columns.label is None and len(set(names.values())) == 1 and plain(column) in ("class", "category"):
+        _refuse_better_columns(selection, column, others)
+    are_numbers = columns.label is None and table.is_list and all(map(str.isdecimal, names.values()))
+    if are_numbers and (found := class_list(Path(table.name), set(names.values()))):
+        file, by_number = found
+        names = {row: by_number[int(number)] for row, number in names.items()}
+        declared, origin = list(by_number.values()), f"{origin}, with the names in {file.name}"
+    return Labels(_of_first_rows(selection, names), declared, origin)
 
 
 def label_texts(
@@ -73,15 +84,18 @@ def label_texts(
     are_names: bool,
     if_a_class: str,
     is_chosen: bool = False,
+    is_confirmed: bool = False,
     if_all_missing: str = "",
 ) -> dict[int, str]:
     """Each row's class.
 
-    With `are_names` any text is one, and no number is. In a column that `is_chosen` by the user, "NA" and -1 are.
+    With `are_names` any text is one, and no number is. In a column that `is_chosen` by the user, "16 0" and 0.5 are.
+    "NA" and -1 are only if it `is_confirmed`: named although it would have been found, and so for their sake.
     """
     texts = {row: _text(cell) if isinstance(cell, str) or not are_names else "" for row, cell in cells.items()}
     markers = {*_MOSTLY_MISSING, *(() if _are_signed(dict.fromkeys(texts.values())) else _MINUS_ONE)}
-    missing = {""} if are_names else {*_MISSING, *(() if is_chosen else markers)}
+    markers.update(filter(means_unlabelled, set(texts.values())))
+    missing = {""} if are_names else {*_MISSING, *(() if is_confirmed else markers)}
     if unlabelled := [row for row, text in texts.items() if text in missing]:
         first = unlabelled[0]
         advice = f" {len(unlabelled)} of {len(texts)} rows lack one: label them, or take them out."
@@ -93,7 +107,7 @@ def label_texts(
             f"{place(first)} needs one label, as text or a whole number, and has {cells[first]!r:.60}.{advice}"
         )
     if not are_names:
-        _check_each_is_one_class(texts, place)
+        _check_each_is_one_class(texts, place, is_chosen)
     return texts
 
 
@@ -108,7 +122,7 @@ def _are_signed(labels: Mapping[str, None]) -> bool:
     return others in ({"1"}, {"+1"}) or any(re.fullmatch(r"-[\d.]+", label) for label in others)
 
 
-def _check_each_is_one_class(texts: Mapping[int, str], place: Callable[[int], str]) -> None:
+def _check_each_is_one_class(texts: Mapping[int, str], place: Callable[[int], str], is_chosen: bool) -> None:
     first_rows: dict[str, int] = {}
     for row, text in texts.items():
         first_rows.setdefault(text, row)
@@ -125,14 +139,12 @@ def _check_each_is_one_class(texts: Mapping[int, str], place: Callable[[int], st
         words = re.split(r"[\s/+&]+", text)
         joins_classes = len(words) > 1 and all(word in first_rows for word in words)
         shares_a_part = len(listed) > 1 and any(uses[part] > 1 for part in parts[text])
-        if joins_classes or shares_a_part or _LIKE_A_LIST.search(text):
-            doubts.append(f"{place(row)} has {text!r:.80}, which is read as one class, not as several labels.")
-        elif text in _DOUBTFUL:
-            doubts.append(f"{place(row)} has {text!r}, which is read as a class, not as a missing label.")
-        elif _FRACTION.fullmatch(text):
-            doubts.append(f"{place(row)} has {text!r:.80}, which is read as a class, not as a score or a measurement.")
+        if joins_classes or shares_a_part or _LIKE_A_LIST.search(text) or _FRACTION.fullmatch(text):
+            doubts.append(f"{place(row)} has {text!r:.80}, which may be several labels or a measurement.")
+    if doubts and not is_chosen:
+        raise ValueError(f"{doubts[0]} If it is one class, name its column with label_column (--label-column).")
     if doubts:
-        logger.warning("%s%s", doubts[0], f" So are {len(doubts) - 1} more like it." if doubts[1:] else "")
+        logger.warning("%s It is read as one class.", doubts[0])
 
 
 def _refuse_label_studios_mixture(name: str, others: Sequence[str]) -> None:
@@ -176,18 +188,13 @@ def _of_first_rows(selection: Selection, names: Mapping[int, str]) -> list[str]:
     return [names[row] for row in selection.rows]
 
 
-def _warn_of_better_columns(selection: Selection, column: str, others: Sequence[str]) -> None:
-    table = selection.table
-    counts = {}
+def _refuse_better_columns(selection: Selection, column: str, others: Sequence[str]) -> None:
+    """As where the column "class" says Aves throughout, beside one of species."""
     for name in others:
-        cells = table.cells(name)
-        counts[name] = len({_text(cells[row]) for row in selection.rows} - {""})
-    varied = sorted((name for name in counts if counts[name] > 1), key=counts.__getitem__)
-    if varied:
-        logger.warning(
-            "The column %r of %s gives every image the same class, while %s. "
-            "If the labels are in another column, name it with label_column (--label-column).",
-            column,
-            table.name,
-            ", ".join(f"{name!r} has {counts[name]} values" for name in varied[:8]),
-        )
+        cells = selection.table.cells(name)
+        values = {_text(cells[row]) for row in selection.rows} - {""}
+        if len(values) > 1 and not re.search(r"\d", "".join(values)):
+            raise ValueError(
+                f"The column {column!r} of {selection.table.name} gives every image the same class, while {name!r} "
+                f"has {len(values)} values. Name the one with the labels with label_column (--label-column)."
+            )

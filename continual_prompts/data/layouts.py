@@ -1,6 +1,5 @@
 """What a folder is: a folder per class, a folder of splits, images with a list, or a data set's files."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -8,31 +7,18 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from .cells import cell_text
-from .columns import Columns, columns_called, plain
-from .folders import NOT_AN_IMAGE, Walk, is_image
-from .list_files import ARCHIVE_SUFFIXES, is_list, open_list
+from .columns import Columns, columns_called
+from .folders import Walk, is_image
+from .list_files import SUFFIXES, is_list, is_webdataset, open_list
 from .lists import ROBOFLOW_LIST
-from .splits import (
-    EVALUATION_SPLITS,
-    Splits,
-    choose_split,
-    is_split_name,
-    matching_splits,
-    other_words,
-    preferences,
-    split_kind,
-)
+from .splits import EVALUATION_SPLITS, Splits, choose_split, is_split_name, matching_splits, other_words, split_kind
 
-logger = logging.getLogger(__name__)
-
-_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", ROBOFLOW_LIST)
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json", ROBOFLOW_LIST)
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*\.parquet")
-_NO_CLASS = re.compile(
-    r"(all|raw|jpeg)?[ _-]?(image|img|photo|picture|pic|file|frame|video|clip|data|dataset|archive|upload|jpe?g|png)s?",
+CONTAINER = re.compile(  # a folder's name that says nothing of what its images show
+    r"(all|raw|jpeg)?[ _-]?"
+    r"(image|img|photo|picture|pic|file|frame|video|clip|media|data|dataset|archive|upload|download|jpe?g|png)s?",
     re.IGNORECASE,
-)
-_SELDOM_A_CLASS = re.compile(
-    r"images|imgs|masks|labels|annotations|unlabell?ed|unsorted|pred(ict(ions?)?)?|inference", re.IGNORECASE
 )
 
 
@@ -62,6 +48,11 @@ class Contents(NamedTuple):
         return [file for file in self.files if file.name.lower() in _METADATA]
 
     @property
+    def has_label_files(self) -> bool:
+        """As an unpacked WebDataset shard has: 1.cls beside 1.jpg."""
+        return bool(self.images) and any(file.suffix == ".cls" for file in self.files)
+
+    @property
     def is_wrapper(self) -> bool:
         return len(self.folders) == 1 and not self.images
 
@@ -71,59 +62,24 @@ class Place(NamedTuple):
     split: str | None = None  # which it is, if it was chosen among several
 
 
-class ClassFolders(NamedTuple):
-    images: list[str]
-    labels: list[str]
-    left_out: list[str]
-
-
 def find_data(root: Path, splits: Splits) -> Place:
     """What to read, for a user who gave the folder `root`."""
     top = Contents.of(root)
     # A lone folder may be a class, such as heron/, unless it is called images/ or the like.
     lone_name = top.folders[0].name if top.is_wrapper else ""
-    may_be_a_class = top.is_wrapper and not (_NO_CLASS.fullmatch(lone_name) or is_split_name(lone_name))
+    may_be_a_class = top.is_wrapper and not (CONTAINER.fullmatch(lone_name) or is_split_name(lone_name))
     for contents in _through_wrappers(top):
         if found := _split_folders(contents, is_top=contents is top):
             return _enter_split(contents, found, splits)
         if len(contents.folders) > 1 and not contents.images:
             break
-        if is_saved_dataset(contents.path) or parquet_shards(contents):
+        if is_saved_dataset(contents.path) or shards_in(contents) or contents.has_label_files:
             return Place(contents.path)
-        if len(contents.metadata) == 1 and (not may_be_a_class or _overrules_folder(contents.metadata[0], lone_name)):
+        if len(contents.metadata) == 1 and (not may_be_a_class or _has_labels(contents.metadata[0])):
             return Place(contents.metadata[0])
         if contents.lists and not may_be_a_class:
             return _list_of_split(contents, splits)
-    return Place(root)
-
-
-def read_class_folders(root: Path) -> ClassFolders:
-    """The images under `root`, and for each the name of its top folder."""
-    contents = Contents.of(root)
-    if contents.images:
-        raise ValueError(
-            f"{contents.images[0]} has no class: {root} must hold a folder per class, with the images inside. "
-            "Or pass a list of files and labels."
-        )
-    _refuse_rival_labels(contents)
-    walk = Walk()
-    images = []
-    labels = []
-    for folder in filter(Path.is_dir, walk.entries(root)):
-        if not (found := walk.images(folder, (root,))):
-            walk.left_out[folder] = "it holds no images"
-        images += found
-        labels += [folder.name] * len(found)
-    if not images:
-        raise ValueError(f"{root} holds no labelled images.{_about_other_files(root)}")
-    walk.left_out |= dict.fromkeys(contents.lists, "the folders give the classes; to use this list, pass it instead")
-    walk.warn()
-    if contents.is_wrapper:
-        _warn_of_one_class(contents)
-    else:
-        _warn_of_doubtful_folders(contents, images)
-    left_out = dict.fromkeys(contents.files, NOT_AN_IMAGE) | walk.left_out
-    return ClassFolders(images, labels, [f"{path}: {reason}" for path, reason in left_out.items()])
+    return Place(next((inner.path for inner in _through_wrappers(top) if not _wraps_classes(inner)), root))
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -132,20 +88,23 @@ def is_saved_dataset(folder: Path) -> bool:
     return is_one_split or (folder / "dataset_dict.json").is_file()
 
 
-def parquet_shards(contents: Contents) -> dict[str, list[Path]]:
-    """The folder's Parquet files by split, if they are its data. Those of no split come under "other"."""
+def shards_in(contents: Contents) -> dict[str, list[Path]]:
+    """The folder's Parquet or WebDataset files by split, if they are its data. Those of no split come under "other"."""
     if len(contents.folders) > 1:
         return {}
-    files = [file for file in Walk().files(contents.path) if file.suffix.lower() == ".parquet" and is_list(file)]
+    everything = list(Walk().files(contents.path))
+    files = [file for file in everything if file.suffix.lower() == ".parquet" and is_list(file)]
     if contents.folders or contents.images:  # beside images, a lone Parquet file is a list of them
         files = [file for file in files if _SHARD.fullmatch(file.name)]
+    else:
+        files = list(filter(is_webdataset, everything)) or files
     shards: dict[str, list[Path]] = {}
     for file in files:
         numbered = _SHARD.fullmatch(file.name)
         stem = numbered[1] if numbered else file.stem
         folder = file.parent.name if file.parent != contents.path else ""
         named = [name for name in (stem, folder) if split_kind(name)]
-        split = re.sub(r"[-_]?\d+$", "", named[0]) if named else stem if numbered else "other"
+        split = re.sub(r"([-_]?\d+)+$", "", named[0]) if named else stem if numbered else "other"
         shards.setdefault(split, []).append(file)
     return shards
 
@@ -158,6 +117,12 @@ def _through_wrappers(contents: Contents) -> Iterator[Contents]:
         yield contents
         if contents.is_wrapper:
             contents = Contents.of(contents.folders[0])
+
+
+def _wraps_classes(contents: Contents) -> bool:
+    """As the folder above images/heron/ does."""
+    is_container = contents.is_wrapper and CONTAINER.fullmatch(contents.folders[0].name) is not None
+    return is_container and not Contents.of(contents.folders[0]).images
 
 
 def _split_folders(contents: Contents, *, is_top: bool) -> list[Path]:
@@ -214,71 +179,19 @@ def _about_lists(lists: Sequence[Path], splits: Splits) -> str:
     """Which to pass. It is never the list of another split."""
     names = [file.name for file in lists]
     fitting = matching_splits(splits, names) or [name for name in names if not split_kind(name)]
-    if fitting:
-        return f"Pass the list of the labels, such as {lists[0].with_name(fitting[0])}."
-    return f"It has no list of labels for the split {preferences(splits)[0]!r}, only {', '.join(names):.200}."
+    if not fitting:
+        wanted = splits if isinstance(splits, str) else splits[0]
+        return f"It has no list of labels for the split {wanted!r}, only {', '.join(names):.200}."
+    form = "" if any(name.lower().endswith(SUFFIXES) for name in fitting) else ", saved as CSV"
+    files = " or ".join(str(lists[0].with_name(name)) for name in fitting[:5])
+    return f"Pass the list of the images and their labels{form}, such as {files}."
 
 
-def _labels_in(metadata: Path) -> set[str]:
-    """Those of Hugging Face's column "label". Class folders may have metadata too, such as captions or categories."""
+def _has_labels(metadata: Path) -> bool:
+    """In Hugging Face's column "label". A class's folder may have metadata too, such as captions."""
     try:
         table = open_list(metadata, Columns())
-    except ValueError:  # the folders are read instead, with a warning that names the file
-        return set()
-    return {cell_text(cell) for name in columns_called("label", table.header) for cell in table.cells(name)} - {""}
-
-
-def _overrules_folder(metadata: Path, name: str) -> bool:
-    """Whether the labels are those of `metadata`, although the lone folder `name` may be a class."""
-    if metadata.name == ROBOFLOW_LIST:
-        return True
-    labels = _labels_in(metadata)
-    if labels - {name}:
-        logger.warning("Taking the labels from %s. If %r is the class instead, move that file away.", metadata, name)
-    return bool(labels)
-
-
-def _refuse_rival_labels(contents: Contents) -> None:
-    """Metadata that numbers the classes, or that names any of the folders, may well agree with them."""
-    folders = {plain(folder.name) for folder in contents.folders}
-    for metadata in contents.metadata:
-        names = {label for label in _labels_in(metadata) if not label.isdecimal()}
-        if names and folders.isdisjoint(map(plain, names)):
-            raise ValueError(
-                f"{metadata} has labels such as {min(names)!r:.60}, and the folders beside it have other names. "
-                "Pass that list to use its labels, or move it away if the folders are the classes."
-            )
-
-
-def _warn_of_doubtful_folders(contents: Contents, images: Sequence[str]) -> None:
-    inner = {Path(image).parent.relative_to(contents.path) for image in images}
-    nested = {folder.parts[0] for folder in inner if len(folder.parts) > 1}
-    names = [folder.name for folder in contents.folders]
-    lone_split = {name for name in nested if is_split_name(name)} if len(nested) == 1 else set()
-    if doubtful := [name for name in names if name in lone_split or _SELDOM_A_CLASS.fullmatch(name)]:
-        logger.warning(
-            "Reading %s in %s as classes. Move away any folder that is none, or pass the one that holds the classes.",
-            ", ".join(f"{name}/" for name in doubtful),
-            contents.path,
-        )
-    elif masks := [folder for folder in inner if folder.name.casefold() == "masks"]:
-        logger.warning("Reading %s as images of its class. Move masks away.", contents.path / min(masks))
-
-
-def _warn_of_one_class(top: Contents) -> None:
-    *_, innermost = _through_wrappers(top)
-    advice = ""
-    if innermost.lists:
-        advice = f" If {innermost.lists[0]} has the labels, pass that."
-    elif innermost.folders:
-        advice = f" If {innermost.folders[0].name}/ and the folders beside it are the classes, pass {innermost.path}."
-    logger.warning("%s has only one folder, so every image gets the class %r.%s", top.path, top.folders[0].name, advice)
-
-
-def _about_other_files(root: Path) -> str:
-    files = list(Walk().files(root))
-    if archives := [file for file in files if file.suffix.lower() in ARCHIVE_SUFFIXES]:
-        return f" {archives[0]} is an archive: unpack it first."
-    if lists := list(filter(is_list, files)):
-        return f" If {lists[0]} lists them, pass that."
-    return f" Its files, such as {files[0]}, have {NOT_AN_IMAGE}: convert them to PNG or TIFF." if files else ""
+    except ValueError:  # the file is named when the folder is read as a class
+        return False
+    cells = (cell for name in columns_called("label", table.header) for cell in table.cells(name))
+    return metadata.name == ROBOFLOW_LIST or any(map(cell_text, cells))

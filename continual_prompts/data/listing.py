@@ -5,17 +5,19 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..utils.settings import refuse_unknown
 from . import frames, list_files
 from .cells import ADDRESS, cell_text
+from .class_folders import chosen_level, read_class_folders
 from .columns import Columns, columns_called
 from .images import ImageSource
 from .labels import read_labels
-from .layouts import Contents, Place, find_data, is_saved_dataset, parquet_shards, read_class_folders
-from .list_files import ARCHIVE_SUFFIXES, is_sample_submission, open_list
+from .layouts import Contents, Place, find_data, is_saved_dataset, shards_in
+from .list_files import ARCHIVE_SUFFIXES, is_sample_submission, open_label_files, open_list
 from .names import tidy
 from .pairs import read_pairs
 from .rows import Selection, Table, find_split_column, select
@@ -50,7 +52,7 @@ def list_images(
     if isinstance(opened, Table):
         listing = _list_table(select(opened, columns, splits, _existing(image_folder)), columns, splits)
     elif isinstance(opened, Place):
-        listing = _list_class_folders(opened, splits)
+        listing = _list_class_folders(opened, columns, splits)
     else:
         listing = Listing(*read_pairs(opened), layout="pairs of an image and a label")
     if not listing.labels:
@@ -86,7 +88,7 @@ def read_column(
 def splits_within(path: Path, columns: Columns) -> list[str]:
     """The splits that a list's column or a folder's Parquet files name."""
     if path.is_dir():
-        return list(parquet_shards(Contents.of(path)))
+        return list(shards_in(Contents.of(path)))
     column = find_split_column(open_list(path, columns), label_column=columns.label)
     return column.splits if column else []
 
@@ -119,6 +121,8 @@ def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -
     path = Path(data).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {path}.")
+    if path.is_dir() and chosen_level(columns):
+        return Place(path)
     place = find_data(path, splits) if path.is_dir() else Place(path)
     if not place.path.is_dir():
         table = open_list(place.path, columns)
@@ -126,10 +130,12 @@ def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -
         from .tables import open_saved
 
         table = open_saved(place.path, splits)
-    elif shards := parquet_shards(Contents.of(place.path)):
+    elif shards := shards_in(contents := Contents.of(place.path)):
         from .tables import open_shards
 
         table = open_shards(place.path, shards, splits)
+    elif contents.has_label_files:
+        table = open_label_files(place.path, contents.images)
     else:
         return place
     if place.split and not table.split and find_split_column(table) is None:
@@ -137,18 +143,23 @@ def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -
     return table
 
 
-def _list_class_folders(place: Place, splits: Splits) -> Listing:
-    images, labels, left_out = read_class_folders(place.path)
-    if not place.split:
+def _list_class_folders(place: Place, columns: Columns, splits: Splits) -> Listing:
+    wanted = ALL_ROWS if place.split else splits
+    images, labels, split, left_out = read_class_folders(place.path, wanted, chosen_level(columns))
+    if not (split := split or place.split):
         _warn_of_unused_split(place.path, splits)
-    layout = f"a folder per class, in the split {place.split!r}" if place.split else "a folder per class"
+    layout = f"a folder per class, in the split {split!r}" if split else "a folder per class"
     return Listing(images, labels, layout=layout, left_out=left_out)
 
 
 def _list_table(selection: Selection, columns: Columns, splits: Splits) -> Listing:
     table = selection.table
+    if is_sample_submission(Path(table.name)) and columns.label is None:
+        raise ValueError(
+            f"{table.name} is named like a contest's sample submission, whose labels are placeholders. "
+            "If they are real, name their column with label_column (--label-column)."
+        )
     labels = read_labels(selection, columns)
-    selection.images.refuse_if_none_is_there(table.name)
     layout = f"{table.kind}, with images in the column {selection.image_column!r} and labels in {labels.origin}"
     left_out = [f"{table.place(row)}: it repeats an earlier row's file" for row in selection.repeats]
     if selection.split:
@@ -156,8 +167,6 @@ def _list_table(selection: Selection, columns: Columns, splits: Splits) -> Listi
         _warn_of_another_split(table.name, selection.split, splits)
     else:
         _warn_of_unused_split(table.name, splits)
-    if is_sample_submission(Path(table.name)):
-        logger.warning("%s is named like a contest's sample submission, whose labels are placeholders.", table.name)
     left_out += _other_splits(selection, splits)
     return Listing(selection.images, labels.names, labels.class_order, layout=layout, left_out=left_out)
 
@@ -168,6 +177,11 @@ def _other_splits(selection: Selection, splits: Splits) -> list[str]:
         return []
     counts = Counter(value for value in selection.split_column.values if value != selection.split)
     lines = [f"{count} row(s) of {selection.table.name}: in the split {value!r}" for value, count in counts.items()]
+    if splits == TRAINING_SPLITS and (odd := get_close_matches("train", counts, cutoff=0.8) or counts.keys() & {""}):
+        raise ValueError(
+            f"{selection.table.place(selection.split_column.values.index(min(odd)))} has the split {min(odd)!r}. "
+            "Write 'train' there if that is meant, or give split (--split) train to leave such rows out."
+        )
     may_be_mistyped = any(split_kind(value) in (None, split_kind(selection.split)) for value in counts)
     if may_be_mistyped or (lines and not isinstance(splits, str)):
         logger.warning("Reading only the split %r. Ignoring %s.", selection.split, "; ".join(lines[:5]))

@@ -14,6 +14,7 @@ from .splits import is_split_name
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 ROBOFLOW_LIST = "_classes.csv"
+_CLASS_LIST = re.compile(r"(labels|classes|(class|label)[_-]?names|synset_words)\.txt", re.IGNORECASE)
 _SEPARATORS = ",;\t|"
 _HEADER_ROWS = 20  # a title or Excel's "sep=" line may stand above the header
 _FILE = rf".+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
@@ -52,6 +53,23 @@ def open_csv(path: Path, columns: Columns) -> ListTable:
         f"{first_line!r:.80}. Add that line, or name other columns with image_column and label_column "
         "(--image-column, --label-column)."
     )
+
+
+def class_list(path: Path, numbers: set[str]) -> tuple[Path, dict[int, str]] | None:
+    """The file beside the list `path` that names its `numbers`: a name a line, counted from 0 or after its number."""
+    for file in sorted(path.parent.glob("*.txt")) if path.is_file() else ():
+        text = read_text(file).rstrip() if _CLASS_LIST.fullmatch(file.name) and file != path else ""
+        lines = [line.strip() for line in text.split("\n")]
+        if text and not re.match(rf"{_FILE}\b", lines[0], re.IGNORECASE):  # else it is another list of images
+            numbered = [match for line in lines if (match := re.fullmatch(r"(\d+)[\s:,]+(.+)", line))]
+            names = {int(one[1]): one[2] for one in numbered} if len(numbered) == len(lines) else dict(enumerate(lines))
+            if len({names.get(int(number), "") for number in numbers} - {""}) < len(numbers):
+                raise ValueError(
+                    f"{file} has no name of its own for each number in {path}, counting from {min(names)}. Start each "
+                    "line with its number, or name the column with label_column (--label-column) to keep the numbers."
+                )
+            return file, names
+    return None
 
 
 def _table(path: Path, kind: str, columns: Columns, header: list[str], lines: Lines) -> ListTable:

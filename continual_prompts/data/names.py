@@ -3,12 +3,20 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 MAX_NAME_LENGTH = 255
 RETIRED = ""  # stands in a task's classes for one that was retired
 # Fillers, the blank Braille pattern and variation selectors, which Unicode counts as neither space nor format.
 _BLANKS = re.compile(r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\ufe00-\ufe0f\U000e0100-\U000e01ef]")
+_UNLABELLED = re.compile(
+    r"(un|no|not|notyet|without|to|tobe|needs?)(label(s|l?ed|l?ing)?|annotat(e|ed|ions?)|sort(ed|ing)?|classif(y|ied)"
+    r"|categori[sz]ed?|tagged|review(ed)?|assigned|class)(yet|images|data)?|todo|(to)?pred(ict(ions?)?)?|inference"
+)
+
+
+def means_unlabelled(name: str) -> bool:
+    return _UNLABELLED.fullmatch(re.sub(r"[\W_]", "", name).casefold()) is not None
 
 
 def tidy(text: str) -> str:
@@ -23,17 +31,18 @@ def clean_name(name: str) -> str:
         raise ValueError(f"A name has 1 to {MAX_NAME_LENGTH} characters, unlike {name!r:.60}.")
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in cleaned):
         raise ValueError(f"The name {name!r} holds a control character, or bytes that are not UTF-8.")
-    if not _BLANKS.sub("", _letters(cleaned)):
+    if not _letters(cleaned):
         raise ValueError(f"The name {name!a:.60} has only invisible characters. Give one that can be read.")
     return cleaned
 
 
-def refuse_lookalikes(names: Iterable[str]) -> None:
-    """Names that differ visibly, but only in case or spacing, may be one class or two: the user must say."""
-    distinct = list(dict.fromkeys(names))
-    if pair := _first_alike(distinct, distinct, _letters):
+def refuse_lookalikes(names: Iterable[str], known: Collection[str] = ()) -> None:
+    """Names that hardly differ may be one class or two: the user must say. Two that are `known` stay as they are."""
+    new = list(dict.fromkeys(name for name in names if name not in known))
+    if pair := _first_alike(new, [*known, *new], _letters):
+        first, second = (ascii(name) if _BLANKS.search(name) else repr(name) for name in pair)
         raise ValueError(
-            f"The class names {pair[0]!r} and {pair[1]!r} differ only in case, spaces or form. "
+            f"The class names {first} and {second} differ only in case, spaces, form or a final stop. "
             "Spell them alike if they are one class, or further apart if they are two."
         )
 
@@ -55,9 +64,9 @@ def _first_alike(names: Iterable[str], others: Iterable[str], key: Callable[[str
 
 
 def _letters(name: str) -> str:
-    folded = unicodedata.normalize("NFKC", name).casefold()
+    folded = _BLANKS.sub("", unicodedata.normalize("NFKC", name).casefold())
     letters = "".join(letter for letter in folded if letter != " " and unicodedata.category(letter) != "Cf")
-    return re.sub(r"^(\d+)\.0$", r"\1", letters)  # as pandas writes whole numbers
+    return re.sub(r"^(\d+)\.0$", r"\1", letters.rstrip(".,;") or letters)  # as pandas writes whole numbers
 
 
 def distinct_classes(names: Iterable[str]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .cells import cell_text
+from .cells import cell_text, cell_truth
 from .columns import Columns
 from .lists import ROBOFLOW_LIST
 from .rows import Table
@@ -42,7 +42,7 @@ def one_hot_labels(table: Table, columns: Sequence[str], rows: Sequence[int]) ->
     cells = {name: table.cells(name) for name in columns if name != _NO_CLASS}
     labels = {}
     for row in rows:
-        marks = {name: _mark(column[row]) for name, column in cells.items()}
+        marks = {name: cell_truth(column[row]) for name, column in cells.items()}
         if odd := [name for name, mark in marks.items() if mark is None]:
             raise ValueError(f"{table.place(row)} needs 0 or 1 for {odd[0]!r}, and has {cells[odd[0]][row]!r:.60}.")
         marked = [name for name, mark in marks.items() if mark]
@@ -58,16 +58,5 @@ def one_hot_labels(table: Table, columns: Sequence[str], rows: Sequence[int]) ->
 
 def _holds_marks(cells: Sequence[Any], rows: Sequence[int]) -> bool:
     """Mostly, so that a mistyped cell gets named."""
-    marks = [_mark(cells[row]) for row in rows if cell_text(cells[row])]
+    marks = [cell_truth(cells[row]) for row in rows if cell_text(cells[row])]
     return 2 * marks.count(None) < len(marks)
-
-
-def _mark(cell: Any) -> bool | None:
-    """None for anything but 0 and 1."""
-    text = cell_text(cell).casefold()
-    if text in ("", "false", "true"):
-        return text == "true"
-    try:
-        return {0.0: False, 1.0: True}.get(float(text))
-    except ValueError:
-        return None

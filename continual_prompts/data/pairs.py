@@ -25,8 +25,7 @@ class PairedImages(Sequence[ImageSource]):
 
 def read_pairs(pairs: Any) -> tuple[PairedImages, list[str], list[str]]:
     """The images, their labels, and the order of classes if the data set gives one."""
-    class_names = _class_names(pairs)
-    by_id = dict(enumerate(class_names))
+    by_id = _class_names(pairs)
     cells = {}
     for index in range(len(pairs)):
         pair = pairs[index]
@@ -36,10 +35,10 @@ def read_pairs(pairs: Any) -> tuple[PairedImages, list[str], list[str]]:
         cells[index] = by_id.get(label, label) if isinstance(label, int) else label
     are_names = all(isinstance(label, str) for label in cells.values())
     labels = label_texts(cells, "Pair {}".format, are_names=are_names, if_a_class="give every label as text")
-    return PairedImages(pairs), list(labels.values()), class_names
+    return PairedImages(pairs), list(labels.values()), [by_id[number] for number in sorted(by_id)]
 
 
-def _class_names(pairs: Any) -> list[str]:
+def _class_names(pairs: Any) -> dict[int, str]:
     """What the labels 0, 1, ... stand for, where torchvision's data sets keep it."""
     if hasattr(pairs, "dataset") and hasattr(pairs, "indices"):  # a Subset
         return _class_names(pairs.dataset)
@@ -48,9 +47,13 @@ def _class_names(pairs: Any) -> list[str]:
         if any(names != first for names in others):
             raise ValueError("The joined data sets number their classes differently. Give each pair its class's name.")
         return first
-    names = list(getattr(pairs, "classes", ()))
-    are_renumbered = getattr(pairs, "target_transform", None) is not None
-    return names if not are_renumbered and all(isinstance(name, str) for name in names) else []
+    if getattr(pairs, "target_transform", None) is not None:  # which may renumber them
+        return {}
+    listed = {name: number for number, name in enumerate(getattr(pairs, "classes", ())) if isinstance(name, str)}
+    mapped = {name: int(number) for name, number in getattr(pairs, "class_to_idx", {}).items() if isinstance(name, str)}
+    if not listed or any(listed.get(name, number) != number for name, number in mapped.items()):
+        return {number: name for name, number in reversed(mapped.items())}  # which the labels were made from
+    return dict(enumerate(pairs.classes))
 
 
 def _from_tensor(image: Any) -> Any:

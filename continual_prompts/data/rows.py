@@ -1,17 +1,19 @@
 """A table of any origin, and which of its rows and images are asked for."""
 
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .cells import ImageCells, Locator, cell_text
+from .cells import ImageCells, Locator, cell_text, cell_truth, is_file, spread
 from .columns import Columns, columns_called, plain
-from .splits import ALL_ROWS, Splits, choose_split, preferences, split_kind, usual_spelling
+from .splits import ALL_ROWS, Splits, choose_split, is_split_name, preferences, split_kind, usual_spelling
 
 _SPLIT_COLUMNS = ("split", "splits", "datasplit")
 _VAGUE_SPLIT_COLUMNS = ("set", "subset", "dataset", "partition", "usage")  # which may mean something else
+_FOLDER_COLUMNS = ("relativepath", "folder", "subfolder", "directory", "dir")
 
 
 class Table(ABC):
@@ -106,9 +108,12 @@ def select(table: Table, columns: Columns, splits: Splits, image_folder: Path | 
     split_column = find_split_column(table, splits, columns.label)
     split, rows = _rows_of_split(table, split_column, splits)
     locator = Locator(image_folder or table.folder, looks_below=image_folder is not None)
-    first_rows = _first_rows(table, image_column, rows, locator) if table.is_list else {}
-    repeats = {row: first for row, first in first_rows.items() if row != first}
-    images = table.image_cells(image_column, [row for row in rows if row not in repeats], locator)
+    images = table.image_cells(image_column, rows, locator)
+    if table.is_list:
+        images.cells = _with_folders(table, images)
+    images.refuse_if_none_is_there(table.name)
+    repeats = _repeats(images) if table.is_list else {}
+    images.rows = [row for row in rows if row not in repeats]
     return Selection(table, image_column, images, repeats, split_column, split)
 
 
@@ -125,7 +130,21 @@ def find_split_column(table: Table, splits: Splits = (), label_column: str | Non
             is_asked_for = isinstance(splits, str) and usual_spelling(splits) in column.splits
             if is_asked_for or names_splits:
                 found.append(column)
-    return min(found, key=lambda column: plain(column.name) not in _SPLIT_COLUMNS, default=None)
+    return min(found, key=lambda column: plain(column.name) not in _SPLIT_COLUMNS) if found else _flags(table, labels)
+
+
+def _flags(table: Table, labels: Sequence[str]) -> SplitColumn | None:
+    """Splits as true-or-false columns, such as fastai's is_valid."""
+    words = {name: plain(name)[2:] for name in table.scalar_columns() if plain(name)[:2] == "is" and name not in labels}
+    kinds = {name: split_kind(name) or split_kind(word) for name, word in words.items() if is_split_name(word)}
+    values = ["test" if "train" in kinds.values() else "train"] * len(table)
+    for name, kind in kinds.items():
+        for row, cell in enumerate(table.cells(name)):
+            if (is_true := cell_truth(cell)) is None:
+                raise ValueError(f"{table.place(row)} needs true or false for the split {name!r}, not {cell!r:.60}.")
+            if is_true and kind:
+                values[row] = kind
+    return SplitColumn(next(iter(kinds)), values) if kinds else None
 
 
 def _rows_of_split(table: Table, column: SplitColumn | None, splits: Splits) -> tuple[str | None, Sequence[int]]:
@@ -140,14 +159,33 @@ def _rows_of_split(table: Table, column: SplitColumn | None, splits: Splits) -> 
     return split, [row for row, value in enumerate(column.values) if value == split]
 
 
-def _first_rows(table: Table, column: str, rows: Sequence[int], locator: Locator) -> dict[int, int]:
-    """For each row that names a file, the first row that names it."""
-    cells = table.cells(column)
+def _with_folders(table: Table, images: ImageCells) -> Sequence[Any]:
+    """The files, each behind its folder if another column holds that, as more of them are then found."""
+    files = images.cells
+    sample = [row for row in spread(images.rows, 20) if isinstance(files[row], str)]
+
+    def joined(folders: Sequence[Any], row: int) -> str:
+        return posixpath.join(cell_text(folders[row]), cell_text(files[row])).replace("\\", "/")
+
+    def found(folders: Sequence[Any]) -> int:
+        return sum(is_file(images.locator.folder / joined(folders, row)) for row in sample)
+
+    likeliest = sorted(table.header, key=lambda name: plain(name) not in _FOLDER_COLUMNS)
+    column = max(likeliest, key=lambda name: found(table.cells(name)))
+    folders = table.cells(column)
+    wins_a_tie = plain(column) in _FOLDER_COLUMNS
+    if not found(folders) or found(folders) + wins_a_tie <= found([""] * len(files)):
+        return files
+    return [joined(folders, row) if cell_text(files[row]) else "" for row in range(len(files))]
+
+
+def _repeats(images: ImageCells) -> dict[int, int]:
     first_of_file: dict[str, int] = {}
-    first_rows = {}
-    for row in rows:
-        if isinstance(cells[row], str | int | float | None):
-            if not (file := cell_text(cells[row])):
-                raise ValueError(f"{table.place(row)} names no file.")
-            first_rows[row] = first_of_file.setdefault(locator.locate(file), row)
-    return first_rows
+    repeats = {}
+    for row in images.rows:
+        if isinstance(cell := images.cells[row], str | int | float | None):
+            if not (file := cell_text(cell)):
+                raise ValueError(f"{images.place(row)} names no file.")
+            if (first := first_of_file.setdefault(images.locator.locate(file), row)) != row:
+                repeats[row] = first
+    return repeats

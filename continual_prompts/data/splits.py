@@ -15,7 +15,7 @@ _KINDS = {
     **{"dev": "validation", "eval": "test", "evaluation": "test"},
     **_SPELLINGS,
 }
-_SPLIT_NAME = re.compile(rf"({'|'.join(_KINDS)})([ _-]?(set|data|images)|\d{{4}})?", re.IGNORECASE)
+_SPLIT_NAME = re.compile(rf"({'|'.join(_KINDS)})([ _-]?(set|data|images?|img)|\d{{4}})?", re.IGNORECASE)
 
 
 def preferences(splits: Splits) -> Sequence[str]:

@@ -1,12 +1,14 @@
-"""Images in a `datasets.Dataset` (in memory, in Parquet, saved to disk or on the Hub), or in a pandas `DataFrame`."""
+"""Images in a `datasets.Dataset` (in memory, in shards, saved to disk or on the Hub), or in a pandas `DataFrame`."""
 
 import re
+import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pandas as pd
+from datasets.packaged_modules.webdataset.webdataset import WebDataset
 from datasets.utils.file_utils import xopen
 
 from .cells import ImageCells, Locator
@@ -114,19 +116,19 @@ def open_saved(folder: Path, splits: Splits) -> Table:
     return _table(datasets.load_from_disk(str(folder.resolve())), str(folder), "a saved data set", folder, splits)
 
 
-def open_parquet(file: Path) -> Table:
-    return DatasetTable(_from_parquet([file], file), str(file), f"the Parquet file {file.name}", file.parent)
+def open_shard(file: Path) -> Table:
+    return DatasetTable(_load([file], file), str(file), f"the {_format(file)} file {file.name}", file.parent)
 
 
 def open_shards(folder: Path, shards: dict[str, list[Path]], splits: Splits) -> Table:
-    """`shards` has the folder's Parquet files, by split. Only those of one split are loaded."""
+    """`shards` has the folder's Parquet or WebDataset files, by split. Only those of one split are loaded."""
     names = list(shards)
     is_whole = names == ["other"] or (len(names) == 1 and not isinstance(splits, str))
     split = None if is_whole else choose_split(splits, names, folder)
     files = shards[split or names[0]]
     if files[0].parent != files[-1].parent:
-        raise ValueError(f"{folder} holds several data sets in Parquet. Pass one folder, such as {files[0].parent}.")
-    table = DatasetTable(_from_parquet(files, folder), str(folder), f"{len(files)} Parquet file(s)", folder, split)
+        raise ValueError(f"{folder} holds several data sets. Pass one folder, such as {files[0].parent}.")
+    table = DatasetTable(_load(files, folder), str(folder), f"{len(files)} {_format(files[0])} file(s)", folder, split)
     if is_whole and split_kind(names[0]) and find_split_column(table) is None:
         table.split = names[0]
     return table
@@ -144,9 +146,18 @@ def _table(data: Any, name: str, kind: str, folder: Path, splits: Splits) -> Tab
     return DatasetTable(data[split], name, kind, folder, split)
 
 
-def _from_parquet(files: Sequence[Path], where: Path) -> datasets.Dataset:
+def _format(file: Path) -> str:
+    return "Parquet" if file.suffix.lower() == ".parquet" else "WebDataset"
+
+
+def _load(files: Sequence[Path], where: Path) -> datasets.Dataset:
     patterns = [re.sub(r"([*?[])", r"[\1]", str(file)) for file in files]  # it takes globs
     try:
-        return datasets.Dataset.from_parquet(patterns)
-    except (ValueError, datasets.exceptions.DatasetGenerationError) as error:
-        raise ValueError(f"Cannot read {where} as Parquet: {error.__cause__ or error}") from error
+        if _format(files[0]) == "Parquet":
+            return datasets.Dataset.from_parquet(patterns)
+        builder = WebDataset(data_files={"train": patterns})  # load_dataset would report each use to a counter
+        builder.download_and_prepare()
+        data = builder.as_dataset("train").flatten()
+        return data.rename_columns({name: name.removeprefix("json.") for name in data.column_names})
+    except (ValueError, tarfile.TarError, datasets.exceptions.DatasetGenerationError) as error:
+        raise ValueError(f"Cannot read {where} as {_format(files[0])}: {error.__cause__ or error}") from error
