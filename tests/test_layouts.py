@@ -126,6 +126,7 @@ def numbered(root, folders):
         "mask no_mask train",
         "gloves gowns masks",
         "no_label torn_label",
+        "sorted unsorted",
         "invalid valid",
         "other photo sketch unknown",
     ],
@@ -143,8 +144,10 @@ def test_ordinary_class_folders(folders, tmp_path, caplog):
         ("station-1/0 station-1/1 station-2/0 station-2/1", "folder2"),
         ("north/2024/heron north/2024/owl south/2024/heron south/2024/owl", "folder3 for heron/"),
         ("birds-v2/heron birds-v2/owl", "folder2"),
+        ("week-12/heron", "folder2"),
         ("train/heron train/owl new", "folder2"),
         ("heron owl test", "no class: test/"),
+        ("labelled unlabelled", "no class: labelled/"),
         ("img mask", "no class: img/, mask/"),
         ("scans ground_truth", "no class: ground_truth/"),
         ("images", "images/ is no class"),
@@ -157,10 +160,17 @@ def test_folders_that_may_be_no_classes(folders, cause, tmp_path):
 
 
 def test_classes_in_a_deeper_level(tmp_path):
-    write(tmp_path, "train/s1/heron/a.png", "train/s2/owl/b.png", "train/s2/no_label/c.png", "test/s1/owl/d.png")
+    write(
+        tmp_path,
+        "train/list.csv",
+        "train/s1/heron/a.png",
+        "train/s2/owl/b.png",
+        "train/s2/no_label/c.png",
+        "test/s1/owl/d.png",
+    )
     expected = [("train/s1/heron/a.png", "heron"), ("train/s2/owl/b.png", "owl")]
     assert listed(tmp_path, "train", label_column="folder2") == expected
-    assert listed(tmp_path, ".", "train", label_column="folder3") == expected
+    assert listed(tmp_path, ".", "train", label_column="folder2") == expected
 
 
 @pytest.mark.parametrize("wrapper", ["images/Images", "download/dataset"])
@@ -207,7 +217,12 @@ def test_images_whose_labels_are_elsewhere(files, named, tmp_path):
 
 @pytest.mark.parametrize(
     ("classes", "labels"),
-    [(["wren", "owl"], [1, 0]), (None, ["owl", "wren"]), (["wren", "owl"], [{"label": 1}, {"label": 0}])],
+    [
+        (["wren", "owl"], [1, 0]),
+        (["wren", "owl"], ["1", 0.0]),
+        (None, ["owl", "wren"]),
+        (["wren", "owl"], [{"label": 1}, {"label": 0}]),
+    ],
 )
 def test_fiftyones_export(classes, labels, tmp_path):
     text = json.dumps({"classes": classes, "labels": dict(zip("ab", labels, strict=True))})

@@ -271,7 +271,7 @@ def test_an_ambiguous_export_names_the_way_out(name, text, message, root):
 
 @pytest.mark.parametrize("column", ["split", "Set", "data set"])
 def test_a_split_column(column, root, caplog):
-    text = f"file,label,{column}\na b.jpg,owl,Training\n7.png,grey heron,valid\n8.png,-1,test\n"
+    text = f"file,label,{column}\na b.jpg,owl,\uff34raining\n7.png,grey heron,valid\n8.png,-1,test\n"
     file = write_list(write(root, "8.png"), "all.csv", text)
     assert listed(root, file, "train") == EXPECTED[:1]
     assert listed(root, file, "val") == EXPECTED[1:]

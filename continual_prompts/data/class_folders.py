@@ -16,7 +16,7 @@ from .names import means_unlabelled
 from .splits import ALL_ROWS, TRAINING_SPLITS, Splits, choose_split, is_split_name, preferences, split_kind
 
 _MASKS = re.compile(r"(mask|label|annotation|seg|segmentation|gt|groundtruth|depth)s?")
-_NEVER_A_CLASS = re.compile(r"imgs?|(jpeg)?images|test(ing|set|data|images)?")
+_NEVER_A_CLASS = re.compile(r"imgs?|(jpeg)?images|labell?ed|test(ing|set|data|images)?")
 
 Trail = tuple[str, ...]  # the folders on the way from the root to an image
 
@@ -51,7 +51,7 @@ def read_class_folders(root: Path, splits: Splits, chosen: int | None) -> ClassF
     counts = Counter(trails.values())
     if not chosen and (doubt := _other_level(counts) or _other_labels(root, counts, others) or _no_class(root, counts)):
         raise ValueError(
-            f"Cannot tell the classes of {root}. {doubt} If the folders directly in it are the classes, pass it with "
+            f"Cannot tell the classes of {root}. {doubt} If the folders directly in it are the classes, give "
             "label_column (--label-column) folder1."
         )
     top = Contents.of(root)
@@ -70,8 +70,10 @@ def _why_left_out(class_depth: int, folder: Path) -> str | None:
         return "it holds the masks of other images" if _holds_masks(folder) else None
     if not means_unlabelled(folder.name):
         return None
-    others = [other.name for other in Contents.of(folder.parent).folders if not means_unlabelled(other.name)]
-    is_a_class = any(plain(other).endswith("label") for other in others)  # no_label/ beside torn_label/
+    others = [other for other in Contents.of(folder.parent).folders if not means_unlabelled(other.name)]
+    names = [plain(other.name) for other in others if Contents.of(other).images]
+    # As no_label/ is beside torn_label/, and unsorted/ beside sorted/.
+    is_a_class = any(name.endswith("label") or plain(folder.name) == f"un{name}" for name in names)
     return None if is_a_class else "its name says that it is not labelled yet; rename it if it is a class"
 
 
@@ -120,7 +122,8 @@ def _other_level(counts: Counter[Trail]) -> str | None:
     shared = {name for name in uses if uses[name] > 1}
     nested_tops = {trail[0] for trail in nested}
     if len(nested_tops) == 1 and (len(tops) == 1 or is_split_name(*nested_tops)):
-        is_doubtful = len({trail[-1] for trail in nested if not split_kind(trail[-1])}) > 1
+        has_several = len({trail[-1] for trail in nested if not split_kind(trail[-1])}) > 1
+        is_doubtful = has_several or bool(words and re.search(r"\d", min(nested_tops)))
     else:
         is_doubtful = len(shared & words) > 1 or (_are_numbered(tops) and (bool(words) or len(shared) > 1))
     example = max(nested, key=len)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 CLIP_COLUMNS = ("video", "clip")
@@ -60,5 +61,6 @@ def columns_called(wanted: str, header: Sequence[str]) -> list[str]:
     return exact or [name for name in header if plain(name) == plain(wanted)]
 
 
+@lru_cache(1024)  # a JSON list repeats its columns' names in every row
 def plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()

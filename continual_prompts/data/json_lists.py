@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .cells import cell_text
 from .columns import Columns
 from .lists import read_text
 from .rows import ListTable
@@ -91,10 +92,10 @@ def _parse(text: str, where: object) -> Any:
 
 def _fiftyones(path: Path, labels: dict[str, Any], classes: Any) -> Items:
     """A label is a name or its place in `classes`, alone or in an object."""
-    names = dict(enumerate(classes)) if isinstance(classes, list) else {}
+    names = {str(number): name for number, name in enumerate(classes)} if isinstance(classes, list) else {}
     for file, value in labels.items():
         label = value.get("label") if isinstance(value, dict) else value
-        name = names.get(label) if names and isinstance(label, int) else label
+        name = names.get(cell_text(label)) if names and label not in classes and cell_text(label).isdecimal() else label
         yield f"{path}, entry {file!r:.80}", dict(zip(_FIFTYONE_COLUMNS, (file, name), strict=True))
 
 

@@ -69,10 +69,11 @@ def read_labels(selection: Selection, columns: Columns) -> Labels:
     origin = f"the column {column!r}"
     if columns.label is None and len(set(names.values())) == 1 and plain(column) in ("class", "category"):
         _refuse_better_columns(selection, column, others)
-    are_numbers = columns.label is None and table.is_list and all(map(str.isdecimal, names.values()))
-    if are_numbers and (found := class_list(Path(table.name), set(names.values()))):
+    numbers = {name: name.removesuffix(".0") for name in set(names.values())}
+    are_numbers = columns.label is None and table.is_list and all(map(str.isdecimal, numbers.values()))
+    if are_numbers and (found := class_list(Path(table.name), set(numbers.values()))):
         file, by_number = found
-        names = {row: by_number[int(number)] for row, number in names.items()}
+        names = {row: by_number[int(numbers[name])] for row, name in names.items()}
         declared, origin = list(by_number.values()), f"{origin}, with the names in {file.name}"
     return Labels(_of_first_rows(selection, names), declared, origin)
 

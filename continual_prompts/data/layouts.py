@@ -62,17 +62,17 @@ class Place(NamedTuple):
     split: str | None = None  # which it is, if it was chosen among several
 
 
-def find_data(root: Path, splits: Splits) -> Place:
-    """What to read, for a user who gave the folder `root`."""
+def find_data(root: Path, splits: Splits, has_class_folders: bool = False) -> Place:
+    """What to read, for a user who gave the folder `root`, and may have said that it `has_class_folders`."""
     top = Contents.of(root)
     # A lone folder may be a class, such as heron/, unless it is called images/ or the like.
     lone_name = top.folders[0].name if top.is_wrapper else ""
     may_be_a_class = top.is_wrapper and not (CONTAINER.fullmatch(lone_name) or is_split_name(lone_name))
     for contents in _through_wrappers(top):
         if found := _split_folders(contents, is_top=contents is top):
-            return _enter_split(contents, found, splits)
-        if len(contents.folders) > 1 and not contents.images:
-            break
+            return _enter_split(contents, found, splits, has_class_folders)
+        if has_class_folders or (len(contents.folders) > 1 and not contents.images):
+            continue
         if is_saved_dataset(contents.path) or shards_in(contents) or contents.has_label_files:
             return Place(contents.path)
         if len(contents.metadata) == 1 and (not may_be_a_class or _has_labels(contents.metadata[0])):
@@ -151,7 +151,7 @@ def _unwrapped(split: Path) -> Path:
     return split / split.name if Contents.of(split).folders == [split / split.name] else split
 
 
-def _enter_split(contents: Contents, folders: list[Path], splits: Splits) -> Place:
+def _enter_split(contents: Contents, folders: list[Path], splits: Splits, has_class_folders: bool) -> Place:
     by_name = {folder.name: _unwrapped(folder) for folder in folders}
     likeliest = Contents.of(by_name[(matching_splits(splits, by_name) or list(by_name))[0]])
     needs_list = bool(contents.lists) and not likeliest.folders and not likeliest.metadata
@@ -159,7 +159,7 @@ def _enter_split(contents: Contents, folders: list[Path], splits: Splits) -> Pla
         return _list_of_split(contents, splits)
     if isinstance(splits, str):
         name = choose_split(splits, by_name, contents.path)
-        return Place(find_data(by_name[name], [name]).path, name)
+        return Place(find_data(by_name[name], [name], has_class_folders).path, name)
     names = " and ".join(f"{name}/" for name in by_name)
     by_option = "" if splits == EVALUATION_SPLITS else ", or name it with split (--split)"  # --validation has none
     advice = f"Pass one of them, such as {likeliest.path}{by_option}."

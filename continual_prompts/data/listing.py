@@ -121,9 +121,7 @@ def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -
     path = Path(data).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {path}.")
-    if path.is_dir() and chosen_level(columns):
-        return Place(path)
-    place = find_data(path, splits) if path.is_dir() else Place(path)
+    place = find_data(path, splits, bool(chosen_level(columns))) if path.is_dir() else Place(path)
     if not place.path.is_dir():
         table = open_list(place.path, columns)
     elif is_saved_dataset(place.path):

@@ -18,6 +18,7 @@ _CLASS_LIST = re.compile(r"(labels|classes|(class|label)[_-]?names|synset_words)
 _SEPARATORS = ",;\t|"
 _HEADER_ROWS = 20  # a title or Excel's "sep=" line may stand above the header
 _FILE = rf".+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+_FILE_AND_REST = re.compile(rf'"?({_FILE})"?\s+(.+)', re.IGNORECASE)
 
 Lines = Iterator[tuple[str, list[str]]]  # where each row stands, and its cells
 
@@ -124,7 +125,7 @@ def _without_header(path: Path, text: str) -> Lines | None:
 
 def _at_spaces(line: str) -> list[str]:
     """The file and the rest. Empty unless the line has both."""
-    match = re.fullmatch(rf'"?({_FILE})"?\s+(.+)', line.strip(), re.IGNORECASE)
+    match = _FILE_AND_REST.fullmatch(line.strip())
     return list(match.groups()) if match else []
 
 

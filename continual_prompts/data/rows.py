@@ -125,7 +125,7 @@ def find_split_column(table: Table, splits: Splits = (), label_column: str | Non
         if plain(name) in (*_SPLIT_COLUMNS, *_VAGUE_SPLIT_COLUMNS) and name not in labels:
             texts = [cell_text(cell) for cell in table.cells(name)]
             column = SplitColumn(name, [usual_spelling(text) for text in texts])
-            kinds = {split_kind(text) for text in set(texts)} - {None}
+            kinds = {split_kind(text) for text in {*texts, *column.splits}} - {None}
             names_splits = len(kinds) >= (1 if plain(name) in _SPLIT_COLUMNS else 2)
             is_asked_for = isinstance(splits, str) and usual_spelling(splits) in column.splits
             if is_asked_for or names_splits:

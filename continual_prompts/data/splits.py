@@ -1,6 +1,7 @@
 """The names of splits, wherever they stand: on folders, on files, in a column or in a `DatasetDict`."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 
 TRAINING_SPLITS = ("train",)
@@ -23,7 +24,8 @@ def preferences(splits: Splits) -> Sequence[str]:
 
 
 def usual_spelling(name: str) -> str:
-    return _SPELLINGS.get(name.casefold(), name.casefold())
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return _SPELLINGS.get(folded, folded)
 
 
 def split_kind(name: str) -> str | None:
