@@ -229,6 +229,21 @@ def test_a_clip_may_be_too_long(tmp_path, monkeypatch):
         load_clip(write_clip(tmp_path / "clip.avi", numbered(3)))
 
 
+@pytest.mark.parametrize(("limit", "pixels"), [("MAX_FRAME_PIXELS", 1000), ("MAX_DECODED_PIXELS", 2000)])
+@pytest.mark.parametrize("name", ["a.mp4", "a.avi"])
+def test_a_clip_may_cost_too_much(name, limit, pixels, tmp_path, monkeypatch):
+    path = write_long_clip(tmp_path / name, "h264", {})
+    monkeypatch.setattr(clips, limit, pixels)
+    with pytest.raises(UnreadableImageError, match=f"limit of {pixels:,} pixels"):
+        load_clip(path)
+
+
+def test_a_title_that_is_no_utf_8_does_no_harm(tmp_path):
+    path = write_clip(tmp_path / "clip.avi", numbered(3))
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe4vf"))
+    assert numbers(load_clip(path)) == [0, 1, 2]
+
+
 def test_the_missing_extra_is_named(folders, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(UnreadableImageError, match=r"0\.avi: clips need av\. Install this package's \[video\] extra"):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFile
 from transformers import AutoModel
 
 from continual_prompts import ContinualModel, SimpleCILConfig, load_images
@@ -47,10 +47,10 @@ def in_display_p3(colour):
     return tuple(round(level) for level in 255 * (1.055 * (to_p3 @ linear) ** (1 / 2.4) - 0.055))
 
 
-def tiff(width, height, bits, data, samples=1, order="<", deflated=False):
+def tiff(width, height, bits, data, samples=1, order="<", deflated=False, more_tags=None):
     data = zlib.compress(data) if deflated else data
     tags = {256: width, 257: height, 258: bits, 259: 8 if deflated else 1, 262: 1 if samples == 1 else 2}
-    tags |= {273: 8, 277: samples, 278: height, 279: len(data)}
+    tags |= {273: 8, 277: samples, 278: height, 279: len(data)} | (more_tags or {})
     entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
     header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(data))
     return header + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
@@ -65,10 +65,10 @@ def colour_png(levels):
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
 
 
-def jpeg_that_claims(width, height):
+def jpeg_that_claims(width, height, progressive=False, mode="L"):
     """Grey, and with the data of a small picture: the decoder fills in the rest."""
-    content = bytearray(saved(Image.new("L", (16, 16), 128), "a.jpg").content)
-    struct.pack_into(">HH", content, content.index(b"\xff\xc0") + 5, height, width)
+    content = bytearray(saved(Image.new(mode, (16, 16), "grey"), "a.jpg", progressive=progressive).content)
+    struct.pack_into(">HH", content, content.index(b"\xff\xc2" if progressive else b"\xff\xc0") + 5, height, width)
     return bytes(content)
 
 
@@ -106,6 +106,34 @@ def test_200_megapixels_are_read_and_more_are_refused():
         load_image(jpeg_that_claims(20000, 15000))
     with pytest.raises(UnreadableImageError, match="limit of 80,000,000 pixels"):
         load_image(jpeg_that_claims(12000, 9000), FULL_SIZE)
+
+
+def test_what_costs_more_than_its_pixels_say_is_refused_undecoded(monkeypatch):
+    colour = jpeg_that_claims(15800, 15800, mode="RGB")
+    start = colour.index(b"\xff\xda")
+    by_channel = colour[:start] + b"\xff\xda\0\x08\x01\x01\0\0\x3f\0" + colour[start + 14 :]
+    small = jpeg_that_claims(64, 64, progressive=True)
+    last_scan = small[small.rindex(b"\xff\xda") : -2]
+    assert load_image(small + last_scan * 200).size == (64, 64)  # as the video after a motion photograph may hold
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)
+    for content, limit in [
+        (jpeg_that_claims(15800, 15800, progressive=True), "80,000,000 pixels"),
+        (by_channel, "80,000,000 pixels"),
+        (small[:-2] + b"\xff\xfe\0\4\xff\xd9" + last_scan * 200 + small[-2:], "100 scans"),
+        (tiff(16, 16, 8, bytes(256), deflated=True, more_tags={322: 32768, 323: 32768}), "80,000,000 pixels"),
+    ]:
+        with pytest.raises(UnreadableImageError, match=f"limit of {limit}"):
+            load_image(content)
+
+
+@pytest.mark.parametrize("kind", [None, 0, 2], ids=["not declared", "unspecified", "called alpha"])
+@pytest.mark.parametrize("bits", [8, 16])
+def test_an_infrared_band_is_no_alpha(kind, bits):
+    bands = np.dstack([COLOURS, RAMP[:, ::-1]]) * (257 if bits == 16 else 1)
+    tags = {} if kind is None else {338: kind}
+    file = tiff(256, 16, bits, bands.astype(f"<u{bits // 8}").tobytes(), 4, more_tags=tags)
+    assert np.array_equal(load_image(file), COLOURS)
+    assert np.array_equal(load_image(file, FULL_SIZE), COLOURS) == (kind == 0)
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp", "a.heic"])
@@ -208,6 +236,33 @@ def test_a_thermal_camera_is_learned_with_the_range_that_the_warning_gives(is_lo
     reloaded = ContinualModel.from_pretrained(tiny.make_base("vit"), tmp_path / "model")
     assert tiny.trainer_for(reloaded).evaluate(images).accuracy == 1
     assert "pixel_range" not in caplog.text
+
+
+def deep_pairs(label, *scales):
+    return [(saved(Image.fromarray(np.uint16(scale * RAMP)), "a.png").content, label) for scale in scales]
+
+
+@pytest.mark.parametrize("is_loaded_first", [False, True])
+def test_a_class_that_comes_out_blank_is_not_learned(is_loaded_first, tmp_path):
+    model = tiny.make_model("simplecil")
+    beside_8_bits = deep_pairs("cell", 15, 16) + [(picture, "ant") for picture in tiny.pictures("ant")]
+    for data, levels in [(write_thermal(tmp_path), "29300, 29420"), (beside_8_bits, "0, 4080")]:
+        with pytest.raises(ValueError, match=rf"learned from blank pictures.*pixel_range = \[{levels}\]"):
+            tiny.trainer_for(model).train_task(load_images(data) if is_loaded_first else data)
+    assert not model.class_names
+
+
+def test_dark_frames_among_proper_ones_are_learned_corrected_and_evaluated():
+    trainer = tiny.trainer_for(tiny.make_model("simplecil"))
+    assert trainer.train_task(deep_pairs("cell", 5, 200, 250) + deep_pairs("dust", 6, 100, 120)).images == 6
+    trainer.model.add_examples(deep_pairs("cell", 7))
+    assert trainer.evaluate(deep_pairs("cell", 8, 9)).images == 2
+
+
+def test_white_ink_may_be_16_bits_deep():
+    file = saved(Image.fromarray(np.uint16(65535 * np.eye(8))), "a.png", transparency=0)
+    assert np.array_equal(load_image(file).getchannel(0), 255 * np.eye(8))
+    assert np.min(load_image(file, FULL_SIZE)) == 255
 
 
 @pytest.mark.parametrize("levels", [(5,), (9, 9), (4095, 0), (0, 1, 2), (0, float("inf")), "0-4095"])

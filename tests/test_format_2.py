@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from continual_prompts import ContinualModel
@@ -30,6 +31,11 @@ def test_it_knows_its_images_undoes_and_learns(name):
     model.undo_task()
     tiny.teach(model, [["ibis", "jay"]], epochs=1)
     assert model.task_names[:-1] == ANSWERS[name]["tasks"][:-1] and tiny.probe(model).isfinite().all()
+
+
+def test_it_still_sees_white_ink_on_white():
+    drawing = np.uint8(np.dstack([255 * np.eye(tiny.SIZE)] * 4))
+    assert np.min(load("paper").preprocessing.frames(drawing)[0]) == 255
 
 
 @pytest.mark.parametrize("name", ["mended", "two-passes"])

@@ -1,3 +1,4 @@
+import base64
 import io
 import struct
 
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 from continual_prompts import RainbowPromptConfig
 from continual_prompts.data import images, pixels
+from continual_prompts.data.decoding import FULL_SIZE
 from continual_prompts.data.images import EncodedImage, UnreadableImageError, load_image
 from continual_prompts.data.preprocessing import Preprocessing
 
@@ -72,6 +74,87 @@ def test_transparency_becomes_white():
     assert load_image(np.uint8([[[9, 9, 9, 0], [0, 0, 0, 255]]])).tobytes() == bytes([255] * 3 + [0] * 3)
 
 
+@pytest.mark.parametrize("case", ["RGBA a.png", "LA a.png", "P a.png", "RGBA a.tif", "RGBA a.webp"])
+@pytest.mark.parametrize(("ink", "ground"), [(255, 0), (235, 0), (128, 255), (0, 255)])
+def test_ink_of_any_shade_stands_out_from_a_transparent_ground(case, ink, ground):
+    mode, name = case.split()
+    stroke = np.eye(32, dtype=bool)
+    drawing = Image.fromarray(np.uint8(np.where(stroke[..., None], [ink] * 3 + [255], [255, 255, 255, 0])))
+    file = saved(drawing.quantize() if mode == "P" else drawing.convert(mode), name, lossless=True)
+    assert np.array_equal(load_image(file).getchannel(0), np.where(stroke, ink, ground))
+    assert np.array_equal(load_image(file, FULL_SIZE).getchannel(0), np.where(stroke, ink, 255))
+
+
+def test_translucent_pixels_are_blended_as_pillow_does():
+    level, alpha = np.meshgrid(np.arange(256), np.arange(256))
+    image = Image.fromarray(np.uint8(np.stack([level, level, 255 - level, alpha], axis=-1)))
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    assert difference(load_image(saved(image, "a.png")), expected) == 0
+
+
+@pytest.mark.parametrize(
+    ("processor", "settings"),
+    [
+        ("MobileViT", {"size": {"shortest_edge": 288}}),
+        ("EfficientNet", {}),
+        ("EfficientNet", {"rescale_offset": True, "rescale_factor": 1 / 127.5, "do_center_crop": True}),
+        ("Levit", {}),
+        ("PoolFormer", {}),
+        ("Perceiver", {}),
+        ("DeiT", {}),
+    ],
+)
+def test_an_unusual_processor_gives_its_own_pixels(processor, settings):
+    processor = getattr(transformers, f"{processor}ImageProcessorPil")(**settings)
+    image = tiny.pictures("heron", 1)[0].resize((400, 600))
+    expected = processor(image, return_tensors="pt").pixel_values
+    assert_close(pixel_values(image, processor), expected, atol=0.02 * float(expected.max() - expected.min()), rtol=0)
+
+
+@pytest.mark.parametrize(("processor", "reason"), [("Siglip2", "cuts images into patches"), ("MobileViT", "pads")])
+def test_a_processor_that_we_cannot_follow_is_refused(processor, reason):
+    with pytest.raises(ValueError, match=f"{processor}ImageProcessorPil {reason}"):
+        pixel_values(PICTURE, getattr(transformers, f"{processor}ImageProcessorPil")())
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.gif", "a.webp", "a.tif", "a.bmp", "a.ppm", "a.avif", "a.heic"])
+def test_base64_and_data_uris_are_decoded(name):
+    content = saved(PICTURE, name).content
+    plain, wrapped = base64.b64encode(content).decode(), base64.encodebytes(content).decode()
+    for text in (
+        plain,
+        wrapped,
+        base64.urlsafe_b64encode(content).decode().rstrip("="),
+        f"data:image/x;base64,{plain}",
+    ):
+        assert load_image(text) == load_image(content)
+
+
+@pytest.mark.parametrize("start", ["", "iVBO", "iVBOR", "data:image/png;base64,", "data:image/svg+xml,<"])
+def test_long_text_that_is_no_image_gets_a_short_message(start):
+    with pytest.raises(UnreadableImageError) as refusal:
+        load_image(start + "abcd" * 2000)
+    assert len(str(refusal.value)) < 200
+
+
+def test_a_file_wins_over_base64_and_a_missing_one_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    PICTURE.save(name := "AAA" * 20, "PNG")
+    assert difference(load_image(name), PICTURE) == 0
+    with pytest.raises(UnreadableImageError, match="AAA/heron: No such file"):
+        load_image("AAA/heron")
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.gif"])
+def test_a_closed_pil_image_is_named(name, tmp_path):
+    PICTURE.save(tmp_path / name)
+    with Image.open(tmp_path / name) as closed, Image.open(tmp_path / name) as read:
+        read.load()
+    assert difference(load_image(read), PICTURE) < 4
+    with pytest.raises(UnreadableImageError, match=f"{name}: it was closed"):
+        load_image(closed)
+
+
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
@@ -81,6 +164,8 @@ def test_transparency_becomes_white():
         (saved(PICTURE.convert("I"), "a.tif").content, "32-bit"),
         (b"P5 9000 9000 255 ", "limit of 80,000,000 pixels"),  # a header alone, so nothing can have been decoded
         (b"P5 90000 90000 255 ", "limit of 80,000,000 pixels"),
+        (b"P5 1 70000000 255 ", "longer than the limit of 1,000,000 pixels"),
+        (b"P2 7000 7000 255 ", "limit of 40,000,000 pixels"),
     ],
 )
 def test_unreadable_images_are_named_with_the_cause(content, reason):

@@ -70,6 +70,11 @@ def test_a_row_under_the_threshold_names_its_candidate(run):
     assert [(row["label"], row["candidate"]) for row in rows[:2]] == [("ant", ""), ("", "bee")]
 
 
+def test_a_very_long_name_gets_a_short_line(capsys):
+    assert main(["predict", "model", "iVBO" * 2000]) == 1
+    assert 0 < len(capsys.readouterr().err) < 200
+
+
 def test_blank_deep_pictures_get_one_warning(run, tmp_path, caplog):
     write_thermal(tmp_path / "photos/thermal")
     run("--batch-size 2")

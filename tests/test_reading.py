@@ -30,7 +30,7 @@ from . import tiny
 from .test_images import DINO
 
 NEW = Preprocessing.from_processor(DINO, 112, None)
-OLD = replace(NEW, reduced_edge=None, colour_profiles=False, declared_depth=False)
+OLD = replace(NEW, reduced_edge=None, colour_profiles=False, declared_depth=False, judges_alpha=False)
 
 
 @pytest.fixture(scope="module")

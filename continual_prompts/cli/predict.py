@@ -1,5 +1,6 @@
 """`continual-prompts predict`."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ from ..data.batches import in_threads, progress_bar
 from ..data.depth import warn_of_faint
 from ..data.folders import find_images
 from ..data.frames import Frames
-from ..data.images import UnreadableImageError
+from ..data.images import UnreadableImageError, shortened
 from ..data.preprocessing import Preprocessing
 from ..model import ContinualModel
 from ..utils.devices import quickest_batch_size
@@ -88,8 +89,8 @@ def _readable(
 
 
 def _files(path: Path) -> list[str]:
-    if not path.exists():
-        raise FileNotFoundError(f"There is no file or folder {path}.")
+    if not os.path.exists(path):  # noqa: PTH110, since Path's raises on a very long name, and quotes it
+        raise FileNotFoundError(f"There is no file or folder {shortened(str(path))}.")
     if not (files := find_images(path) if path.is_dir() else [str(path)]):
         raise ValueError(f"{path} holds no images.")
     return files

@@ -13,10 +13,13 @@ from typing import IO, Any, NamedTuple
 from PIL import Image
 
 from ..utils.extras import require_extra
-from .images import EncodedImage, named_errors, opened, refuse_too_large
+from .costs import refuse_too_large
+from .images import EncodedImage, named_errors, opened
 
 SEGMENTS = 3
 MAX_FRAMES = 100_000
+MAX_FRAME_PIXELS = 36_000_000  # 8K
+MAX_DECODED_PIXELS = 10**10  # on the way to a wanted frame
 SHORT_FRAMES = 100  # a clip of no more is decoded whole, which costs little and finds any damage
 SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm"),
@@ -55,7 +58,7 @@ def load_clip(source: str | os.PathLike[str] | EncodedImage, rng: random.Random 
             timeline = _scan(file)
             if rng:
                 # The check has seen only a long clip's middle frames. Damage elsewhere must not stop training.
-                with suppress(av.FFmpegError):
+                with suppress(av.FFmpegError, ValueError):
                     return _pictures(file, timeline, [rng.random() for _ in range(SEGMENTS)])
             return _pictures(file, timeline, [0.5] * SEGMENTS)
 
@@ -65,7 +68,7 @@ def _pictures(file: IO[bytes], timeline: _Timeline, places: list[float]) -> list
     wanted = [int((segment + place) / SEGMENTS * timeline.length) for segment, place in enumerate(places)]
     is_long = timeline.length > SHORT_FRAMES
     frames = _by_seeking(file, timeline, wanted) if is_long and timeline.times else None
-    frames = frames or _in_order(file, wanted, stop=max(wanted) + 1 if is_long else None)
+    frames = frames or _in_order(file, wanted, stop=max(wanted) + 1 if is_long else timeline.length)
     return [frame.to_image().rotate(frame.rotation, expand=True) for frame in frames]  # phones store a turn
 
 
@@ -73,10 +76,25 @@ def _open(file: IO[bytes]) -> Any:
     import av
 
     file.seek(0)
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        return av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
+        container = av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}, **lenient)
     except (av.FFmpegError, OSError) as error:
         raise ValueError("it is damaged, or not a clip in a supported format") from error
+    for stream in container.streams.video:
+        if stream.codec_context:  # against frames that no header states. Given to av.open, this can crash PyAV.
+            stream.codec_context.options = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}
+    return container
+
+
+def _refuse_costly(frame: Any, count: int) -> None:
+    """Asked of each of the `count` frames that must be decoded, since a clip may change its resolution midway."""
+    refuse_too_large(frame.width, frame.height, MAX_FRAME_PIXELS)
+    if count * frame.width * frame.height > MAX_DECODED_PIXELS:
+        raise ValueError(
+            f"reaching its frames means decoding more than the limit of {MAX_DECODED_PIXELS:,} pixels; "
+            "shorten it, or save it as MP4 with more key frames"
+        )
 
 
 def _scan(file: IO[bytes]) -> _Timeline:
@@ -85,7 +103,7 @@ def _scan(file: IO[bytes]) -> _Timeline:
         stream = next(iter(container.streams.video), None)
         if stream is None or stream.codec_context is None:
             raise ValueError("it holds no video in a supported codec")
-        refuse_too_large(stream.width, stream.height)
+        _refuse_costly(stream, 1)
         codec = stream.codec_context.name
         times = []
         key_times = []
@@ -130,11 +148,12 @@ def _stated_seconds(container: Any) -> float:
     return float(lengths.get(container.format.name, 0))
 
 
-def _in_order(file: IO[bytes], wanted: list[int], stop: int | None) -> list[Any]:
+def _in_order(file: IO[bytes], wanted: list[int], stop: int) -> list[Any]:
     with _open(file) as container:
         found = {}
         frame = None
         for index, frame in enumerate(islice(container.decode(video=0), stop)):
+            _refuse_costly(frame, stop)
             if index in wanted:
                 found[index] = frame
         if frame is None:
@@ -170,6 +189,7 @@ def _frame_at(container: Any, time: int, times: list[int], key_times: list[int])
     expected = times[bisect_left(times, key_times[key]) : bisect_right(times, time)]
     frames = dropwhile(lambda frame: (frame.pts or 0) < expected[0], _frames_from(container, key_times, key))
     for expected_time, frame in zip(expected, frames, strict=False):
+        _refuse_costly(frame, len(expected))
         if frame.pts != expected_time:
             return None
         if frame.pts == time:

@@ -12,7 +12,8 @@ class Decoding(NamedTuple):
     colour_profiles: bool = False  # whether an ICC profile is converted to sRGB
     declared_depth: bool = False  # whether a 12-bit TIFF is scaled as one, and not as 16 bits
     pixel_range: tuple[float, ...] | None = None  # the levels of deep pixels that become black and white
+    judges_alpha: bool = False  # whether light ink gets a black ground, and a TIFF's infrared band is no alpha
 
 
 FULL_SIZE = Decoding()
-USUAL = Decoding(USUAL_EDGE, colour_profiles=True, declared_depth=True)  # of most new models, and where none is known
+USUAL = Decoding(USUAL_EDGE, colour_profiles=True, declared_depth=True, judges_alpha=True)  # of most new models

@@ -4,12 +4,14 @@ import logging
 import math
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
+from .costs import MAX_SLOW_PIXELS, refuse_too_large
 from .decoding import Decoding
 
 logger = logging.getLogger(__name__)
@@ -48,10 +50,10 @@ def from_deep_grey(image: Image.Image, decoding: Decoding, name: str) -> tuple[I
         )
     levels = np.asarray(image)
     black, white = decoding.pixel_range or (0, 2**bits - 1)
-    scaled = _scaled(levels, black, white)
+    picture = Image.fromarray(_scaled(levels, black, white))
     if "transparency" in image.info:
-        scaled[levels == image.info["transparency"]] = 255
-    return Image.fromarray(scaled), _faint(name, bits, levels, black, white)
+        picture.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return picture, _faint(name, bits, levels, black, white)
 
 
 def from_deep_colour(
@@ -61,6 +63,7 @@ def from_deep_colour(
     high_bytes = np.asarray(image)[..., :3]
     if not decoding.pixel_range and not _is_faint(*_extent(high_bytes)):
         return image, None
+    refuse_too_large(*image.size, MAX_SLOW_PIXELS)
     levels = high_bytes.astype(np.uint16) << 8 | _low_bytes(file)[..., :3]
     black, white = decoding.pixel_range or (0, 2**16 - 1)
     if decoding.pixel_range:
@@ -70,13 +73,28 @@ def from_deep_colour(
 
 def warn_of_faint(pictures: Sequence[Faint]) -> None:
     """One warning for all of them."""
-    if not pictures:
-        return
+    if pictures:
+        logger.warning(_described(pictures))
+
+
+def refuse_faint_classes(pictures: Sequence[Faint | None], labels: Sequence[str]) -> None:
+    """With an entry for each image. A few dark frames are part of a class, but not most of it."""
+    found = [faint for faint in pictures if faint]
+    sizes = Counter(labels)
+    for label, count in Counter(label for label, faint in zip(labels, pictures, strict=True) if faint).items():
+        if 2 * count > sizes[label] and len(found) > 1:
+            raise ValueError(
+                f"The class {label!r} would be learned from blank pictures. {_described(found)} "
+                "To teach a model that exists, convert the pictures to 8 bits."
+            )
+
+
+def _described(pictures: Sequence[Faint]) -> str:
     first = pictures[0]
     more = f", as do {len(pictures) - 1:,} more" if len(pictures) > 1 else ""
     low = min(picture.low for picture in pictures)
     high = max(picture.high for picture in pictures)
-    logger.warning(
+    return (
         f"The {first.bits}-bit picture {first.name} comes out blank or nearly black{more}: the levels lie between "
         f"{low:g} and {high:g}. Give a model the levels of black and white when you create it, "
         f"as in pixel_range = [{low:g}, {high:g}]."
@@ -91,8 +109,10 @@ def _bits(image: Image.Image, decoding: Decoding) -> int:
 
 
 def _scaled(levels: np.ndarray, black: float, white: float) -> np.ndarray:
-    scaled = (levels.astype(np.float32) - black) * (255 / (white - black))
-    return np.nan_to_num(scaled, copy=False).clip(0, 255).round().astype(np.uint8)
+    scaled = levels.astype(np.float32)  # the only copy of that size
+    scaled -= black
+    scaled *= 255 / (white - black)
+    return np.fmax(scaled, 0, out=scaled).clip(max=255, out=scaled).round(out=scaled).astype(np.uint8)  # NaN is black
 
 
 def _faint(name: str, bits: int, levels: np.ndarray, black: float, white: float) -> Faint | None:

@@ -1,5 +1,6 @@
 """Anything that holds an image, decoded to upright 8-bit RGB."""
 
+import base64
 import io
 import os
 import re
@@ -15,11 +16,11 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from . import depth
 from .colour import in_srgb
+from .costs import MAX_PIXELS, refuse_costly, refuse_too_large
 from .decoding import USUAL, Decoding
 from .streams import content_of, lock_of
+from .transparency import has_measured_band, on_ground
 
-MAX_PIXELS = 80_000_000
-MAX_JPEG_PIXELS = 250_000_000  # where it is decoded at reduced scale
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".tif", ".tiff"),
@@ -29,6 +30,11 @@ FAINT = "faint"  # the key in a decoded image's `info` of its `depth.Faint`, if 
 _FORMATS = ["PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM"]
 _JPEG_START = b"\xff\xd8\xff"
 _HEIC_START = re.compile(rb"....ftyp(hei|hev|mif|msf)", re.DOTALL)
+# A data URI, or base64 that starts as JPEG, PNG, GIF, RIFF, TIFF, BMP, PNM, MP4 and its kin, or Matroska do.
+_BASE64 = re.compile(
+    r"\s*(?:data:[^,]*;base64,|(?=[/_]9j|iVBO|R0lG|UklG|SUk|TU0A|Qk|UD|AAA|GkXf)(?=\S{32}))([\w\s+/=-]*)", re.ASCII
+)
+_QUOTED = 300  # characters of a name or a reason
 _JPEG_BLOCK = 2**24  # bytes; between Pillow's usual small blocks, a thread would wait for the GIL
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -73,7 +79,10 @@ class UnreadableImageError(ValueError):
 
 
 def plain_source(source: Any) -> PlainSource:
-    """`source`, with bytes and file objects as an `EncodedImage`."""
+    """`source`, with bytes, base64 text and file objects as an `EncodedImage`."""
+    if isinstance(source, str) and (text := _BASE64.fullmatch(source)) and not os.path.lexists(source):
+        with named_errors("the given base64 text"):
+            return EncodedImage("the given base64 text", base64.urlsafe_b64decode(text[1] + "=="))
     if isinstance(source, str | os.PathLike | Image.Image | np.ndarray | EncodedImage):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
@@ -95,6 +104,9 @@ def load_image(source: ImageSource, decoding: Decoding = USUAL) -> Image.Image:
     if isinstance(source, Image.Image):
         name = getattr(source, "filename", "") or "an image"
         with named_errors(name), lock_of(source):
+            if getattr(source, "tile", None) and getattr(source, "fp", None) is None:
+                raise ValueError("it was closed before its pixels were read; pass its path, or keep it open")
+            refuse_costly(source)
             return _upright_rgb(source, decoding, name)
     name = source.name if isinstance(source, EncodedImage) else os.fspath(source)
     with named_errors(name), opened(source) as file, _identified(file, decoding) as image:
@@ -113,23 +125,18 @@ def named_errors(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # decoders raise many kinds on damaged files
-        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-        raise UnreadableImageError(f"Cannot read {name}: {reason}.") from error
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__
+        raise UnreadableImageError(f"Cannot read {shortened(name)}: {shortened(reason)}.") from error
 
 
-def refuse_too_large(width: int, height: int, limit: int = MAX_PIXELS) -> None:
-    if width * height > limit:
-        raise _too_large(limit)
+def shortened(text: str) -> str:
+    return text if len(text) <= _QUOTED else f"{text[:60]}...{text[-60:]}"
 
 
 def reduced(picture: Image.Image, decoding: Decoding) -> Image.Image:
     """By averaging blocks of pixels. That is a coarse filter, so it leaves twice the edge for the fine one."""
     factor = min(picture.size) // (2 * decoding.reduced_edge) if decoding.reduced_edge else 1
     return picture.reduce(factor) if factor > 1 else picture
-
-
-def _too_large(limit: int) -> ValueError:
-    return ValueError(f"it has more than the limit of {limit:,} pixels")
 
 
 def _from_array(array: np.ndarray, decoding: Decoding) -> Image.Image:
@@ -148,21 +155,20 @@ def _identified(file: IO[bytes], decoding: Decoding) -> ImageFile.ImageFile:
     start = file.read(16)
     file.seek(0)
     try:
-        return _jpeg(file, decoding) if start.startswith(_JPEG_START) else Image.open(file, formats=_FORMATS)
+        # Image.open would refuse a JPEG of 200 megapixels, at whatever scale it is to be read.
+        image = JpegImageFile(file) if start.startswith(_JPEG_START) else Image.open(file, formats=_FORMATS)
     except Image.DecompressionBombError as error:
-        raise _too_large(MAX_PIXELS) from error
+        raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels") from error
     except (UnidentifiedImageError, SyntaxError) as error:
         if _HEIC_START.match(start) and "HEIF" not in _FORMATS:
             raise ValueError("HEIC files need this package's [heic] extra") from error
         raise ValueError("it is not an image in a supported format") from error
-
-
-def _jpeg(file: IO[bytes], decoding: Decoding) -> JpegImageFile:
-    image = JpegImageFile(file)  # Image.open would refuse 200 megapixels, at whatever scale they are to be read
-    image.decodermaxblock = _JPEG_BLOCK
-    if decoding.reduced_edge:
-        refuse_too_large(*image.size, MAX_JPEG_PIXELS)
-        image.draft(None, (decoding.reduced_edge, decoding.reduced_edge))
+    refuse_costly(image, is_reduced=bool(decoding.reduced_edge))
+    if isinstance(image, JpegImageFile):
+        image.decodermaxblock = _JPEG_BLOCK
+        if decoding.reduced_edge:
+            image.draft(None, (decoding.reduced_edge, decoding.reduced_edge))
+            refuse_too_large(*image.size)
     return image
 
 
@@ -170,24 +176,19 @@ def _upright_rgb(
     image: Image.Image, decoding: Decoding, name: str, deep_colour_file: IO[bytes] | None = None
 ) -> Image.Image:
     """A new image, with none of the tags that would have it turned or converted again."""
-    refuse_too_large(*image.size)  # known from the header, before any decoding
     image.load()  # which turns a TIFF upright by itself
     # Not ImageOps.exif_transpose, which also rewrites the other tags, and fails on those that cameras mistype.
     turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     profile = image.info.get("icc_profile") if decoding.colour_profiles else None
+    ignores_alpha = decoding.judges_alpha and has_measured_band(image)
     faint = None
     if depth.is_deep_grey(image):
         image, faint = depth.from_deep_grey(image, decoding, name)
     elif deep_colour_file:
         image, faint = depth.from_deep_colour(image, deep_colour_file, decoding, name)
-    picture = in_srgb(reduced(_opaque(image), decoding), profile)
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"  # as its profile's
+    if image.has_transparency_data and not ignores_alpha:
+        image = on_ground(image, may_be_black=decoding.judges_alpha)
+    picture = in_srgb(reduced(image if image.mode == mode else image.convert(mode), decoding), profile)
     picture.info = {FAINT: faint} if faint else {}
     return picture if turn is None else picture.transpose(turn)
-
-
-def _opaque(image: Image.Image) -> Image.Image:
-    """As grey, RGB or CMYK, whichever its colour profile would describe."""
-    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
-    if image.has_transparency_data:  # what hides under a transparent pixel is arbitrary
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)

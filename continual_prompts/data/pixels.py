@@ -37,8 +37,9 @@ def normalised(preprocessing: Preprocessing, squares: Sequence[np.ndarray], devi
     length = max(map(len, squares), default=1)
     shape = (len(squares), length, preprocessing.size, preprocessing.size, 3)
     stacked = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+    channels = slice(None, None, -1 if preprocessing.bgr else 1)
     if squares:  # in one call, during which the workers may have the GIL
-        np.stack([np.broadcast_to(frames, shape[1:]) for frames in squares], out=stacked.numpy())
+        np.stack([np.broadcast_to(frames[..., channels], shape[1:]) for frames in squares], out=stacked.numpy())
     statistics = torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32, device="cpu")
     mean, std = send(statistics, device)[..., None, None]
     pixels = send(stacked, device).movedim(-1, -3).contiguous().float()

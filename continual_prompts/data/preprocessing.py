@@ -33,10 +33,12 @@ class Preprocessing(Settings):
     mean: tuple[float, ...]  # by channel, on the scale 0 to 255
     std: tuple[Positive, ...]
     keep_long_edge: bool = False  # whether a wide or tall image is squeezed into the square, and not cut to it
-    reduced_edge: Count | None = None  # these four are the fields of `Decoding`
+    reduced_edge: Count | None = None  # these five are the fields of `Decoding`
     colour_profiles: bool = False
     declared_depth: bool = False
     pixel_range: tuple[float, ...] | None = None
+    judges_alpha: bool = False
+    bgr: bool = False  # whether the base reads blue first. `mean` and `std` are in its order.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,13 +66,15 @@ class Preprocessing(Settings):
             resize=resize,
             keep_aspect=crops and steps.keep_aspect,
             resample=steps.resample,
-            mean=tuple(steps.mean),
-            std=tuple(steps.std),
+            mean=_rounded(steps.mean),
+            std=_rounded(steps.std),
             keep_long_edge=center_crop is None,
             reduced_edge=max(USUAL_EDGE, round(_SPARE * resize)),
             colour_profiles=True,
             declared_depth=True,
             pixel_range=None if pixel_range is None else tuple(pixel_range),
+            judges_alpha=True,
+            bgr=steps.bgr,
         )
 
     @property
@@ -82,7 +86,7 @@ class Preprocessing(Settings):
         edge = self.reduced_edge
         if edge and augmentation == "crop":
             edge = max(edge, _SPARE_FOR_CROPS * self.size)
-        return Decoding(edge, self.colour_profiles, self.declared_depth, self.pixel_range)
+        return Decoding(edge, self.colour_profiles, self.declared_depth, self.pixel_range, self.judges_alpha)
 
     def frames(
         self, source: ImageSource | Frames, augmentation: Augmentation = "none", rng: random.Random | None = None
@@ -123,6 +127,11 @@ def check_pixel_range(levels: Sequence[float] | None) -> None:
     if levels is not None and (len(levels) != 2 or levels[0] >= levels[1]):
         given = ", ".join(f"{level:g}" for level in levels)
         raise ValueError(f"pixel_range must be a low and a higher level, such as [0, 4095], not [{given:.80}].")
+
+
+def _rounded(measured: Sequence[float]) -> tuple[float, ...]:
+    """To the digits that float32 can tell, so that one processor gives the same settings on every machine."""
+    return tuple(float(f"{value:.6g}") + 0 for value in measured)  # adding 0 turns -0.0 into 0.0
 
 
 def _random_box(width: int, height: int, rng: random.Random) -> Box:

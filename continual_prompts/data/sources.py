@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .batches import in_threads, progress_bar
-from .depth import warn_of_faint
+from .depth import refuse_faint_classes, warn_of_faint
 from .images import UnreadableImageError
 from .labelled import LabelledImages
 from .listing import TRAINING_SPLITS, Listing, list_images
@@ -69,11 +69,16 @@ def load_images(
     return check_images(list_images(data, split, image_column, label_column, image_folder), skip_unreadable)
 
 
-def images_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str] = TRAINING_SPLITS) -> LabelledImages:
-    """`load_images`, for a model with this `preprocessing`."""
+def images_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str] | None = None) -> LabelledImages:
+    """`load_images`, for a model with this `preprocessing`. Without `splits`, they are to be learned."""
     if isinstance(data, LabelledImages):
-        return data.checked_for(preprocessing)
-    return check_images(list_images(data, splits), preprocessing=preprocessing)
+        images = data.checked_for(preprocessing)
+    else:
+        images = check_images(list_images(data, splits or TRAINING_SPLITS), preprocessing=preprocessing)
+    if not splits and not preprocessing.pixel_range:
+        places = map(images._place, range(len(images)))
+        refuse_faint_classes([reader.check(row, preprocessing).faint for reader, row in places], images.labels)
+    return images
 
 
 def check_images(

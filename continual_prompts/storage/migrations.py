@@ -19,7 +19,8 @@ def _from_format_1(values: dict[str, Any]) -> None:
 
 
 def _from_format_2(values: dict[str, Any]) -> None:
-    """Every field that format 3 added has a default."""
+    """The other fields that format 3 added have defaults."""
+    values["preprocessing"] |= {"judges_alpha": False, "bgr": False}
 
 
 _MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_format_1, 2: _from_format_2}
