@@ -1,6 +1,8 @@
 import copy
 import json
 import logging
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -21,7 +23,7 @@ from continual_prompts import (
 from continual_prompts.backbones import Backbone, Prefix, vision
 from continual_prompts.backbones.architectures import role_paths
 from continual_prompts.backbones.attention import prefixed
-from continual_prompts.backbones.identity import load_base
+from continual_prompts.backbones.identity import load_again, load_base
 from continual_prompts.backbones.linear import speed_up_linears
 from continual_prompts.data.pixels import pixel_values
 from continual_prompts.data.preprocessing import Preprocessing
@@ -30,6 +32,7 @@ from continual_prompts.methods.registry import METHODS
 from continual_prompts.serving.grad_cam import grad_cams
 
 from . import tiny
+from .loopback_hub import TOKEN
 
 KINDS = ["vit", "deit", "dinov2", "registers", "dinov3", "clip", "siglip"]
 PIXELS = torch.randn(3, 3, tiny.SIZE, tiny.SIZE, generator=torch.Generator().manual_seed(0))
@@ -207,13 +210,70 @@ def test_dinov3_loads_without_torchvision(tmp_path):
     assert_close(model.preprocess([Image.new("RGB", (20, 30), "white")]), torch.full((1, 3, 16, 16), 2.0))
 
 
-def test_an_encoder_whose_checkpoint_lacks_weights_is_refused(tmp_path):
-    config = transformers.ViTMSNConfig(**tiny.VISION, intermediate_size=48)
-    encoder = transformers.ViTMSNModel(config)
-    weights = {name: weight for name, weight in encoder.state_dict().items() if name != "layernorm.bias"}
-    encoder.save_pretrained(tmp_path, state_dict=weights)
-    with pytest.raises(ValueError, match=r"lacks weights of its encoder, such as layernorm\.bias"):
+def saved_without(part, encoder, folder):
+    weights = {name: weight for name, weight in encoder.state_dict().items() if part not in name}
+    encoder.save_pretrained(folder, state_dict=weights)
+    return str(folder)
+
+
+@pytest.mark.parametrize("way", ["missing", "copied", "other size", "from its config", "another encoder"])
+def test_a_base_with_newly_initialised_weights_is_refused(way, tmp_path):
+    encoder = tiny.make_base("vit")
+    if way == "another encoder":
+        encoder = transformers.ViTMSNModel(transformers.ViTMSNConfig(**tiny.VISION, intermediate_size=48))
+    folder = saved_without("pooler" if way in ("other size", "from its config") else "projection", encoder, tmp_path)
+    options = {"image_size": 24, "ignore_mismatched_sizes": True} if way == "other size" else {}
+    torch.manual_seed(0)
+    base = transformers.AutoModel.from_pretrained(folder, **options)
+    if way == "from its config":
+        base = transformers.AutoModel.from_config(base.config)
+    torch.manual_seed(0)
+    with pytest.raises(ValueError, match=r"lacks weights of this encoder, such as embeddings\."):
+        tiny.make_model("simplecil", copy.deepcopy(base) if way == "copied" else base)
+
+
+def test_a_copied_base_with_a_new_pooler_loads_again(tmp_path):
+    base = copy.deepcopy(load_base(saved_without("pooler", tiny.make_base("vit"), tmp_path / "base")))
+    model = tiny.teach(tiny.make_model("simplecil", base))
+    model.save_pretrained(tmp_path / "model")
+    assert_close(tiny.probe(AutoContinualModel.from_pretrained(tmp_path / "model")), tiny.probe(model))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_git_lfs_pointer_is_named(name, tmp_path):
+    tiny.base_config("vit").save_pretrained(tmp_path)
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 88249960\n")
+    with pytest.raises(OSError, match=f"{name} is only a Git LFS pointer.*git lfs pull"):
         load_base(str(tmp_path))
+
+
+def test_a_base_that_has_moved_names_both_ways_out(base_folders, tmp_path):
+    base = load_base(str(shutil.copytree(base_folders["vit"], tmp_path / "old")))
+    tiny.make_model("simplecil", base).save_pretrained(tmp_path / "model")
+    (tmp_path / "old").rename(tmp_path / "new")
+    with pytest.raises(FileNotFoundError, match=r"--base.*from_pretrained\(base, path\)"):
+        AutoContinualModel.from_pretrained(tmp_path / "model")
+
+
+def test_the_token_reaches_a_private_bases_weights_processor_and_tokenizer(hub, base_folders, tmp_path):
+    commit = hub.commit("me/private-clip", tiny.files_in(Path(base_folders["clip"])))
+    hub.private.add("me/private-clip")
+    base = transformers.AutoModel.from_pretrained("me/private-clip", token=TOKEN, cache_dir=tmp_path / "cache")
+    config = METHODS["zero-shot"].config_class()
+    with pytest.raises(OSError, match=r"\A.*If it is private, pass token=.*\Z"):
+        get_continual_model(base, config)
+    model = tiny.teach(get_continual_model(base, config, token=TOKEN))
+    model.save_pretrained(tmp_path / "model")
+    assert model.method.backbone.revision == commit
+    assert not any(TOKEN.encode() in content for content in tiny.files_in(tmp_path / "model").values())
+    assert_close(tiny.probe(AutoContinualModel.from_pretrained(tmp_path / "model", token=TOKEN)), tiny.probe(model))
+
+
+def test_siglip_2_naflex_is_refused():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    base = transformers.Siglip2VisionModel(transformers.Siglip2VisionConfig(**sizes))
+    with pytest.raises(ValueError, match="Siglip2VisionModel is not supported"):
+        get_continual_model(base, SimpleCILConfig(), transformers.Siglip2ImageProcessorPil())
 
 
 @pytest.mark.parametrize("error", [RuntimeError("Unknown model (vit_new)"), ImportError("\nIt requires timm.\nMore.")])
@@ -228,7 +288,7 @@ def test_loading_a_classifiers_encoder_writes_nothing_to_a_log(tmp_path, capsys,
     monkeypatch.setattr(transformers.utils.logging, "_tqdm_active", True)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     with caplog.at_level(logging.WARNING, "transformers"):
-        Backbone(load_base(str(tmp_path)), reads_text=False).identity.load()
+        load_again(Backbone(load_base(str(tmp_path)), reads_text=False).identity)
         assert not caplog.text and not capsys.readouterr().err
         transformers.AutoModel.from_pretrained(tmp_path)  # the user's own loading is as loud as ever
     assert "classifier" in caplog.text and "Loading weights" in capsys.readouterr().err

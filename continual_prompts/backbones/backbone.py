@@ -1,6 +1,6 @@
 """The user's model, as the methods see it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from ..utils.lazy import Lazy
 from ..utils.modules import shallow_copy
 from .architectures import FAMILIES, architecture_named, find_encoder, frozen_view
 from .families import Opaque
-from .identity import fingerprint
+from .identity import Token, fingerprint, load_again
 from .linear import speed_up_linears
 from .lora import with_merged_loras, with_trainable_lora
 from .origin import find_commit, name_of
@@ -76,8 +76,16 @@ class Backbone(nn.Module):
             revision=getattr(original.config, "_commit_hash", None),
             fingerprint=fingerprint(parts),
         )
+        # transformers marks what it has read from a checkpoint. A copy loses the marks, so this is only a suspicion.
+        used = {id(weight) for part in parts for weight in part.parameters()}
+        self._unmarked_weights = [
+            name
+            for (name, theirs), ours in zip(original.named_parameters(), model.parameters(), strict=True)
+            if id(ours) in used and not getattr(theirs, "_is_hf_initialized", False)
+        ]
+        self._has_our_weights = partial(_has_weights_of, self._identity, reads_text)
         # Finding the commit may ask the Hub, which loading a saved model never needs.
-        self._revision = Lazy(partial(_commit, self.name, self._identity, reads_text))
+        self._revision = Lazy(partial(_commit, self.name, self._identity, self._has_our_weights))
 
     @property
     def revision(self) -> str | None:
@@ -99,6 +107,20 @@ class Backbone(nn.Module):
             raise ValueError(
                 f"{purpose} needs one of {', '.join(FAMILIES)}. A {self._identity.architecture} only gives features. "
                 f"{way_out}"
+            )
+
+    def pin_origin(self, token: Token) -> None:
+        """For a new model: find the base's commit, and refuse weights that its name would not bring back."""
+        self._revision = Lazy.of(_commit(self.name, self._identity, self._has_our_weights, token))
+        if not (self._identity.name and self._unmarked_weights):
+            return
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.seed()  # or the user's seed might repeat newly initialised weights
+            again = load_again(self.identity, token)
+        if not self._has_our_weights(again):
+            raise ValueError(
+                f"{self.name} lacks weights of this encoder, such as {self._unmarked_weights[0]}, so a saved model "
+                "could never load. Save the encoder and its processor to a folder, and load the base from there."
             )
 
     def adopt_identity(self, saved: BaseIdentity) -> None:
@@ -145,10 +167,13 @@ class Backbone(nn.Module):
         return backbone
 
 
-def _commit(name: str | None, identity: BaseIdentity, reads_text: bool) -> str | None:
-    def has_our_weights(candidate: nn.Module) -> bool:
-        return Backbone(candidate, reads_text=reads_text)._identity.fingerprint.matches(identity.fingerprint)
+def _has_weights_of(identity: BaseIdentity, reads_text: bool, candidate: nn.Module) -> bool:
+    return Backbone(candidate, reads_text=reads_text)._identity.fingerprint.matches(identity.fingerprint)
 
+
+def _commit(
+    name: str | None, identity: BaseIdentity, has_our_weights: Callable[[nn.Module], bool], token: Token = None
+) -> str | None:
     if name is None or Path(name).is_absolute():
         return None
-    return identity.revision or find_commit(name, architecture_named(identity.architecture), has_our_weights)
+    return identity.revision or find_commit(name, architecture_named(identity.architecture), has_our_weights, token)

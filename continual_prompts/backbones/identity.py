@@ -13,9 +13,13 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast, ViTImageProcessorPil
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # the top-level one needs torchvision
 
-from .architectures import FAMILIES, architecture_named, image_encoders_for
+from .architectures import architecture_named, image_encoders_for
 from .quiet import loading_quietly
 from .records import BaseIdentity, Fingerprint
+
+Token = str | bool | None
+GIVE_THE_BASE = "give it to a command as --base, or load it and call ContinualModel.from_pretrained(base, path)"
+_IF_PRIVATE = "If it is private, pass token= or set HF_TOKEN."
 
 
 def fingerprint(parts: Sequence[nn.Module]) -> Fingerprint:
@@ -24,55 +28,42 @@ def fingerprint(parts: Sequence[nn.Module]) -> Fingerprint:
     return Fingerprint(signs=hashlib.sha256(b"".join(signs)).hexdigest(), magnitudes=magnitudes)
 
 
-def load_again(base: BaseIdentity, token: str | bool | None) -> nn.Module:
+def load_again(base: BaseIdentity, token: Token = None) -> nn.Module:
     if base.name is None:
         raise ValueError(
             "This model's base has no name to load it by: it was built in memory, is a PeftModel, or was a folder on "
-            "its author's machine. Get that base, and call ContinualModel.from_pretrained(base, path)."
+            f"its author's machine. Get that base, and {GIVE_THE_BASE}."
         )
     architecture = architecture_named(base.architecture)
     if Path(base.name).is_absolute() and not Path(base.name).is_dir():
-        raise FileNotFoundError(
-            f"This model's base was in {base.name}, which is gone. Put it back, or load it "
-            "from its new place and call ContinualModel.from_pretrained(base, path)."
-        )
+        raise FileNotFoundError(f"This model's base was in {base.name}, which is gone. Find it, and {GIVE_THE_BASE}.")
     with loading_quietly(base.name):
         return architecture.from_pretrained(base.name, revision=base.revision, token=token, dtype=torch.float32)
 
 
-def load_base(name: str) -> nn.Module:
+def load_base(name: str, token: Token = None) -> nn.Module:
     name = os.path.expanduser(name)  # noqa: PTH111 - a Hub name is no path
     with loading_quietly(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, token=token, trust_remote_code=False)
     if not image_encoders_for(config):
         raise ValueError(f"{name} is a {config.model_type} model, which is no image encoder.")
     with loading_quietly(name):
-        base, found = AutoModel.from_pretrained(
-            name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-        )
-    if found["missing_keys"] and type(base).__name__ not in FAMILIES:  # of a family we use only some parts
-        raise ValueError(
-            f"{name} lacks weights of its encoder, such as {min(found['missing_keys'])}, which would differ at each "
-            "load. Load it with AutoModel, save it with its processor to a folder, and use that folder."
-        )
-    return base
+        return AutoModel.from_pretrained(name, token=token, trust_remote_code=False, dtype=torch.float32)
 
 
-def load_processor(name: str | None, revision: str | None) -> Any:
+def load_processor(name: str | None, revision: str | None, token: Token = None) -> Any:
     if name is None:
         raise ValueError("This base model was built in memory, so it has no image processor. Pass processor=.")
-    # DINOv3's own processor needs torchvision. We read only its settings, which are those of ViT's.
-    loader = ViTImageProcessorPil if _model_type(name, revision).startswith("dinov3") else AutoImageProcessor
-    return loader.from_pretrained(name, revision=revision, trust_remote_code=False)
+    # DINOv3's own processor needs torchvision, and does with its settings what ViT's does.
+    return _load_part(name, revision, token, AutoImageProcessor, dinov3_vit=ViTImageProcessorPil)
 
 
-def load_tokenizer(processor: Any, name: str | None, revision: str | None) -> str:
+def load_tokenizer(processor: Any, name: str | None, revision: str | None, token: Token = None) -> str:
     """The processor's tokenizer, or else the named model's, as JSON that also tells its padding token."""
     tokenizer: Any = getattr(processor, "tokenizer", None)
     if not hasattr(tokenizer, "backend_tokenizer") and name is not None:
         # SigLIP's own class needs sentencepiece and has no JSON, but its checkpoints hold the same as tokenizer.json.
-        loader = PreTrainedTokenizerFast if _model_type(name, revision) == "siglip" else AutoTokenizer
-        tokenizer = loader.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer = _load_part(name, revision, token, AutoTokenizer, siglip=PreTrainedTokenizerFast)
     # Of no files at all, transformers makes a tokenizer with only the special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("This method needs the base model's tokenizer. Pass a processor= that has a fast one.")
@@ -82,8 +73,11 @@ def load_tokenizer(processor: Any, name: str | None, revision: str | None) -> st
     return backend.to_str()
 
 
-def _model_type(name: str, revision: str | None) -> str:
-    return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False).model_type
+def _load_part(name: str, revision: str | None, token: Token, loader: Any, **loaders_by_model_type: Any) -> Any:
+    options = {"revision": revision, "token": token, "trust_remote_code": False}
+    with loading_quietly(name, "" if Path(name).is_absolute() else _IF_PRIVATE):
+        model_type = AutoConfig.from_pretrained(name, **options).model_type
+        return loaders_by_model_type.get(model_type, loader).from_pretrained(name, **options)
 
 
 def _weights(part: nn.Module) -> Iterator[Tensor]:

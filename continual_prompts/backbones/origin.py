@@ -10,6 +10,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from torch import nn
 
+from .identity import Token
 from .quiet import loading_quietly
 
 
@@ -21,13 +22,13 @@ def name_of(model: Any) -> str | None:
     return name or None
 
 
-def find_commit(name: str, architecture: Any, has_our_weights: Callable[[nn.Module], bool]) -> str | None:
+def find_commit(name: str, architecture: Any, has_our_weights: Callable[[nn.Module], bool], token: Token) -> str | None:
     """The commit that a base was loaded from, of which newer transformers keep no record.
 
     It is the default branch's, unless the cache holds another commit and the weights are that one's.
     """
     try:
-        newest = Path(hf_hub_download(name, "config.json")).parent.name
+        newest = Path(hf_hub_download(name, "config.json", token=token)).parent.name
     except (OSError, HFValidationError):  # it is private, or we are offline
         newest = None
     snapshots = sorted(_snapshots_with_weights(name), key=lambda snapshot: snapshot.name != newest)

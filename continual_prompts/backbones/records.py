@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any, Self
+from typing import Self
 
 from ..utils.settings import Settings
 
@@ -35,8 +35,3 @@ class BaseIdentity(Settings):
         """`name`, unless it is a folder of some machine, which is never published."""
         name = self.name or ""
         return None if PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute() else self.name
-
-    def load(self, token: str | bool | None = None) -> Any:
-        from .identity import load_again
-
-        return load_again(self, token)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..backbones import Backbone
-from ..backbones.identity import load_processor, load_tokenizer
+from ..backbones.identity import load_again, load_processor, load_tokenizer
 from ..data.preprocessing import Preprocessing
 from ..methods.base import Method
 from ..methods.config import Classifier, MethodConfig
@@ -131,23 +131,27 @@ class AutoContinualModel:
         """
         manifest = hub.open_model(path_or_repo, revision, token).manifest
         method_named(manifest.method)  # fail before the base is downloaded
-        base = manifest.base.load(token)
+        base = load_again(manifest.base, token)
         return ContinualModel.from_pretrained(base, path_or_repo, revision=revision, token=token, device=device)
 
 
-def get_continual_model(model: nn.Module, config: MethodConfig, processor: Any = None) -> ContinualModel:
+def get_continual_model(
+    model: nn.Module, config: MethodConfig, processor: Any = None, *, token: hub.Token = None
+) -> ContinualModel:
     """Make a model that knows no classes yet.
 
     Args:
         model: An image encoder of transformers, such as DINOv2, ViT, CLIP or SigLIP. It stays unchanged.
         config: Chooses the method and its settings, such as `RainbowPromptConfig()`.
         processor: Says how images are resized and normalised. By default, the one that was published with `model`.
+        token: For a private base, whose processor and tokenizer are then loaded with it.
 
     Returns:
         The model, on the device that `model` is on.
 
     Raises:
-        ValueError: If the method or the image size does not suit the encoder.
+        ValueError: If the method, the processor or the image size does not suit the encoder, or some of its weights
+            were newly initialised.
 
     Example:
         ```python
@@ -157,9 +161,10 @@ def get_continual_model(model: nn.Module, config: MethodConfig, processor: Any =
     """
     method = _build_method(model, config)
     backbone = method.backbone
-    processor = load_processor(backbone.name, backbone.revision) if processor is None else processor
+    backbone.pin_origin(token)
+    processor = load_processor(backbone.name, backbone.revision, token) if processor is None else processor
     if method.reads_text:
-        backbone.text.set_tokenizer(load_tokenizer(processor, backbone.name, backbone.revision))
+        backbone.text.set_tokenizer(load_tokenizer(processor, backbone.name, backbone.revision, token))
     preprocessing = Preprocessing.from_processor(processor, config.image_size, config.center_crop, config.pixel_range)
     backbone.image.check_size(preprocessing.size)
     method.config.image_size = preprocessing.size
