@@ -253,7 +253,7 @@ def test_a_class_that_comes_out_blank_is_not_learned(is_loaded_first, tmp_path):
 
 
 def test_dark_frames_among_proper_ones_are_learned_corrected_and_evaluated():
-    trainer = tiny.trainer_for(tiny.make_model("simplecil"))
+    trainer = tiny.trainer_for(tiny.make_model("simplecil", classifier="gaussian"))
     assert trainer.train_task(deep_pairs("cell", 5, 200, 250) + deep_pairs("dust", 6, 100, 120)).images == 6
     trainer.model.add_examples(deep_pairs("cell", 7))
     assert trainer.evaluate(deep_pairs("cell", 8, 9)).images == 2
