@@ -242,7 +242,7 @@ def write_tar(path, members):
 @pytest.mark.parametrize(("suffix", "form"), [("cls", "{}"), ("json", '{{"label": {}, "width": 8}}')])
 def test_webdataset_shards(suffix, form, tmp_path):
     for name, label in [("train-000000", 3), ("train-000001", 7), ("test-000000", 5)]:
-        write_tar(tmp_path / f"{name}.tar", {"a.jpg": name, f"a.{suffix}": form.format(label)})
+        write_tar(tmp_path / f"{name}.tar", {"a.jpg": name, "a.json": '{"cls": 0}', f"a.{suffix}": form.format(label)})
     listing = list_images(tmp_path)
     assert [image.content for image in listing.sources] == [b"train-000000", b"train-000001"]
     assert listing.labels == ["3", "7"]
@@ -337,7 +337,7 @@ def rows(*labels):
 @pytest.mark.parametrize(
     "pattern", ["{}-0000{}-of-00002.parquet", "data/{}-0000{}-of-00002-1f.parquet", "{}/{}.parquet"]
 )
-def test_parquet_shards(pattern, tmp_path):
+def test_parquet_shards(pattern, tmp_path, monkeypatch):
     root = write(tmp_path / "birds [2]", "README.md")
     for split, number, label in [("train", 1, "owl"), ("train", 0, "wren"), ("test", 0, "heron")]:
         (file := root / pattern.format(split, number)).parent.mkdir(exist_ok=True)
@@ -347,7 +347,8 @@ def test_parquet_shards(pattern, tmp_path):
     assert [image.content for image in listing.sources] == [b"wren", b"owl"]
     assert listing.labels == ["wren", "owl"]
     assert listing.layout.startswith("2 Parquet file(s)") and listing.layout.endswith("of the split 'train'")
-    assert list_images(root, EVALUATION_SPLITS).labels == ["heron"]
+    monkeypatch.chdir(root)
+    assert list_images(".", EVALUATION_SPLITS).labels == ["heron"]
 
 
 def test_a_lone_split_that_was_not_meant(tmp_path, caplog):

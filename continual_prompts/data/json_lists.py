@@ -45,7 +45,7 @@ def open_json(path: Path, columns: Columns) -> ListTable:
             "or name a field of the tasks' data with label_column (--label-column)."
         )
     header = list(dict.fromkeys(name for record in records for name in record))
-    rows = [[record.get(name) for name in header] for record in records]
+    rows = [tuple(map(record.get, header)) for record in records]
     is_fiftyones = header == list(_FIFTYONE_COLUMNS)
     folder = path.parent / "data" if is_fiftyones else path.parent
     roles = {"image": header[:1]} if is_fiftyones else {"label": choices}

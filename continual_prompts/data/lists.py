@@ -85,7 +85,7 @@ def _table(path: Path, kind: str, columns: Columns, header: list[str], lines: Li
             cells += [""] * (len(header) - len(cells))
             if any("\n" in cells[index] for index in one_liners):
                 raise ValueError(f"{where} has a line break inside a cell. Is a closing quote missing?")
-            rows.append(cells)
+            rows.append(tuple(cells))
             places.append(where)
     roles = {"image": header[:1]} if path.name == ROBOFLOW_LIST and header[0] == "filename" else {}
     return ListTable(str(path), kind, header, path.parent, rows, places, roles)
@@ -107,26 +107,23 @@ def _without_header(path: Path, text: str) -> Lines | None:
         _, cells = next(_cells(path, text, separator), ("", []))
         if len(cells) > 1 and not any(cells[2:]) and re.fullmatch(_FILE, cells[0], re.IGNORECASE):
             return _cells(path, text, separator)
-    numbered = enumerate(text.split("\n"), start=1)
-    lines = [(f"{path}, line {number}", _at_spaces(line)) for number, line in numbered if line.strip()]
-    if not lines or not lines[0][1]:
-        return None
-    for where, cells in lines:
-        if not cells:
+    return _at_spaces(path, text) if _FILE_AND_REST.fullmatch(text.strip().partition("\n")[0].strip()) else None
+
+
+def _at_spaces(path: Path, text: str) -> Lines:
+    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
+        if not line:
+            continue
+        where = f"{path}, line {number}"
+        if not (match := _FILE_AND_REST.fullmatch(line)):
             raise ValueError(f"{where} must be a file and one label, such as 'heron.jpg 0', as the first line is.")
-        if not re.fullmatch(r'"[^"]+"|[^\s,;|]+', cells[1]):
+        file, label = match.groups()
+        if not re.fullmatch(r'"[^"]+"|[^\s,;|]+', label):
             raise ValueError(
-                f"{where} has {cells[1]!r:.60} after the file. Put quotes around it if it is one label. A list with "
+                f"{where} has {label!r:.60} after the file. Put quotes around it if it is one label. A list with "
                 "more columns needs a header, such as 'file,label,split', and commas between its cells."
             )
-        cells[1] = cells[1].strip('"')
-    return iter(lines)
-
-
-def _at_spaces(line: str) -> list[str]:
-    """The file and the rest. Empty unless the line has both."""
-    match = _FILE_AND_REST.fullmatch(line.strip())
-    return list(match.groups()) if match else []
+        yield where, [file, label.strip('"')]
 
 
 def _refuse_what_are_no_labels(path: Path, cells: list[str]) -> None:

@@ -151,13 +151,16 @@ def _format(file: Path) -> str:
 
 
 def _load(files: Sequence[Path], where: Path) -> datasets.Dataset:
-    patterns = [re.sub(r"([*?[])", r"[\1]", str(file)) for file in files]  # it takes globs
+    patterns = [re.sub(r"([*?[])", r"[\1]", str(file.absolute())) for file in files]  # it takes globs
     try:
         if _format(files[0]) == "Parquet":
             return datasets.Dataset.from_parquet(patterns)
         builder = WebDataset(data_files={"train": patterns})  # load_dataset would report each use to a counter
         builder.download_and_prepare()
         data = builder.as_dataset("train").flatten()
-        return data.rename_columns({name: name.removeprefix("json.") for name in data.column_names})
+        fields = {name: name.removeprefix("json.") for name in data.column_names}
+        return data.rename_columns({name: field for name, field in fields.items() if field not in fields})
     except (ValueError, tarfile.TarError, datasets.exceptions.DatasetGenerationError) as error:
-        raise ValueError(f"Cannot read {where} as {_format(files[0])}: {error.__cause__ or error}") from error
+        advice = "" if _format(files[0]) == "Parquet" else ". Unpack it, and pass the folder."
+        cause = str(error.__cause__ or error).rstrip(".")
+        raise ValueError(f"Cannot read {where} as {_format(files[0])}: {cause}{advice}") from error
