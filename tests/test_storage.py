@@ -222,6 +222,9 @@ def test_a_base_that_moved_is_named_and_can_be_given(tmp_path):
     (tmp_path / "old").rename(tmp_path / "new")
     with pytest.raises(FileNotFoundError, match="old, which is gone"):
         AutoContinualModel.from_pretrained(tmp_path / "model")
+    for name, flags in {"told": ["--base", str(tmp_path / "new")], "untold": []}.items():
+        assert main(["export", str(tmp_path / "model"), str(tmp_path / name), "--inference-only", *flags]) == 0
+    assert_close(probe(AutoContinualModel.from_pretrained(tmp_path / "told")), probe(model))
     moved = ContinualModel.from_pretrained(AutoModel.from_pretrained(tmp_path / "new"), tmp_path / "model")
     moved.save_pretrained(tmp_path / "model")
     assert_close(probe(AutoContinualModel.from_pretrained(tmp_path / "model")), probe(model))

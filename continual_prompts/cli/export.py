@@ -26,9 +26,15 @@ def export(options: Namespace) -> None:
         raise ValueError(f"The file's name must end in .onnx, and is {path}. For a folder, add --inference-only.")
 
 
+def _loaded(options: Namespace) -> ContinualModel:
+    if options.base:
+        return ContinualModel.from_pretrained(load_base(options.base), options.model)
+    return AutoContinualModel.from_pretrained(options.model)
+
+
 def _export_folder(options: Namespace, folder: Path) -> None:
     saved = open_model(options.model)
-    bundle = for_inference(saved)  # so the base model is not loaded
+    bundle = _loaded(options).bundle(inference_only=True) if options.base else for_inference(saved)  # needs no base
     write_folder(folder, bundle, saved.card())
     result = {"folder": str(folder), "bytes": sum(file.size for file in bundle.manifest.files)}
     summary = f"Wrote {folder}. It predicts as the model does, and cannot learn more."
@@ -37,11 +43,7 @@ def _export_folder(options: Namespace, folder: Path) -> None:
 
 def _export_onnx(options: Namespace, path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    if options.base:
-        model = ContinualModel.from_pretrained(load_base(options.base), options.model)
-    else:
-        model = AutoContinualModel.from_pretrained(options.model)
-    difference = export_onnx(model, path, preprocess=options.preprocess is not False, int8=options.int8)
+    difference = export_onnx(_loaded(options), path, preprocess=options.preprocess is not False, int8=options.int8)
     result = {"file": str(path), "bytes": path.stat().st_size, "largest_difference": difference}
     summary = f"Wrote {path}. In onnxruntime its logits are within {difference:.1g} of ours."
     show(options.format, result, [result] if options.format == "csv" else [], summary)

@@ -82,7 +82,7 @@ def export_onnx(
         path: The file to write.
         preprocess: Whether the input is `images`, uint8 [images, height, width, 3] of any size. Otherwise it is
             `pixel_values`, as `model.preprocess` makes them.
-        int8: Whether the base's transformer layers compute in 8 bits. On a CPU that is faster, and a few answers
+        int8: Whether the base's transformer layers compute in 8 bits. On a CPU that is faster, and several answers
             in a hundred change. The file then takes one image at a time, and lacks `calibrate`'s promise.
 
     Returns:

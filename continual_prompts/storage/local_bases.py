@@ -17,7 +17,8 @@ def without_base_folder(manifest: Manifest) -> Manifest:
     if base.name is None or base.hub_name:
         return manifest
     with suppress(OSError):  # with a read-only cache, the copy needs its base given here too
-        write_atomically(_note(manifest), os.fsencode(base.name))
+        if Path(base.name).is_dir():  # or it might replace a note that is right
+            write_atomically(_note(manifest), os.fsencode(base.name))
     return replace(manifest, base=replace(base, name=None))
 
 
