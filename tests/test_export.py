@@ -137,7 +137,9 @@ def test_far_and_unsure_images_get_no_label_after_any_change(tmp_path):
 def test_the_default_file_takes_images_of_any_size(tmp_path):
     shallow_base("vit").save_pretrained(tmp_path / "base")
     base = transformers.AutoModel.from_pretrained(tmp_path / "base")
-    model = tiny.teach(tiny.make_model("simplecil", base, classifier="gaussian", priors="empirical"))
+    model = tiny.make_model("simplecil", base, classifier="gaussian", priors="empirical")
+    model.preprocessing = replace(model.preprocessing, bgr=True)  # as MobileViT reads; the file still takes RGB
+    tiny.teach(model)
     model.save_pretrained(tmp_path / "model")
     base_folder = (tmp_path / "base").rename(tmp_path / "moved")
     assert main(["export", str(tmp_path / "model"), str(tmp_path / "model.onnx"), "--base", str(base_folder)]) == 0

@@ -27,8 +27,8 @@ MAX_BYTES = 2**31  # of a protocol buffer
 
 _IMAGES = "RGB, uint8 [images, height, width, 3], of any size. The graph frames, resizes and normalises them."
 _PIXEL_VALUES = (
-    "RGB, float32 [images, 3, size, size], as (level - mean) / std. The levels, and the mean and std in the entry "
-    "preprocessing, are all on the scale 0 to 255: do not divide by 255."
+    "Float32 [images, 3, size, size], as (level - mean) / std. The levels, and the mean and std in the entry "
+    "preprocessing, are all on the scale 0 to 255: do not divide by 255. RGB, unless that entry's bgr is true."
 )
 
 

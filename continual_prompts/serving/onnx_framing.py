@@ -46,6 +46,7 @@ class Framing(nn.Module):
         levels = images.permute(0, 3, 1, 2).float()
         levels = _whole_levels(levels @ self._weights(width, short_edge).T)
         levels = _whole_levels(self._weights(height, short_edge) @ levels)
+        levels = levels.flip(1) if self.preprocessing.bgr else levels
         return (levels - self.mean) / self.std
 
     def _weights(self, edge: int, short_edge: Tensor) -> Tensor:
