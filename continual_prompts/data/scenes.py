@@ -1,0 +1,105 @@
+"""Which images show the same scene: resized and recompressed copies, and the frames of a burst.
+
+All is told from perceptual hashes. Each bit of one is the side of a fixed random plane on which the picture's outlines
+lie, so the share of bits in which two hashes differ is the angle between the pictures (Charikar's SimHash).
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from .frames import Frames
+
+HASH_BYTES = 32
+
+# In how many of the 256 bits two hashes may differ. Those of unrelated pictures differ in about 110.
+SAME_PICTURE = 4  # one file, decoded at two sizes
+COPY = 24
+SCENE = 48
+
+_LEAD = 2.5  # times as far as the match must its nearest rival be, or the hash does not show what tells them apart
+_NEIGHBOURS = 8  # that are compared with each hash, in each order
+
+_EDGE = 32  # of the thumbnail
+_COSINES = np.cos(np.pi / _EDGE * np.outer(np.arange(16), np.arange(_EDGE) + 0.5))  # [frequencies, pixels]
+_COSINES[0] /= np.sqrt(2)
+_FREQUENCIES = np.hypot(*np.indices((16, 16)))  # a photograph's amplitudes fall with them, so this evens them out
+_COLOUR_FREQUENCIES = 6  # compression blurs the higher ones
+_COEFFICIENTS = 16**2 + 2 * _COLOUR_FREQUENCIES**2
+# Saved hashes depend on the planes, and NumPy does not promise that a seed will always give the same numbers.
+_PLANES = np.unpackbits(np.frombuffer(hashlib.shake_256(b"scenes").digest(_COEFFICIENTS * HASH_BYTES), np.uint8))
+_PLANES = _PLANES.reshape(8 * HASH_BYTES, _COEFFICIENTS) - 0.5
+
+
+def perceptual_hash(frames: Frames) -> bytes:
+    thumbnails = [frame.resize((_EDGE, _EDGE), Image.Resampling.BOX).convert("YCbCr") for frame in frames]
+    spectra = _FREQUENCIES * (_COSINES @ np.mean(thumbnails, axis=0).transpose(2, 0, 1) @ _COSINES.T)
+    colour = spectra[1:, :_COLOUR_FREQUENCIES, :_COLOUR_FREQUENCIES]
+    outlines = np.concatenate([spectra[0].ravel(), 2 * colour.ravel()])
+    if np.abs(outlines).max() < 1:  # a blank picture has none, and is like nothing but itself
+        return hashlib.shake_256(frames[0].tobytes()).digest(HASH_BYTES)
+    return np.packbits(_PLANES @ outlines > 0).tobytes()
+
+
+def as_array(hashes: Sequence[bytes]) -> np.ndarray:
+    """Uint8 [images, HASH_BYTES]."""
+    return np.frombuffer(bytearray().join(hashes), np.uint8).reshape(-1, HASH_BYTES)
+
+
+def scenes(hashes: np.ndarray, labels: Sequence[str]) -> np.ndarray:
+    """A number for each image, which the images of one scene share.
+
+    They have one label, and are far more like each other than like any image with another. So the pictures of a fixed
+    camera stay apart where a small detail decides their class.
+    """
+    count = len(hashes)
+    _, classes = np.unique(labels, return_inverse=True)
+    reach = np.full(count, float(SCENE))
+    for one, other, distances in _near_pairs(hashes):
+        are_rivals = (classes[one] != classes[other]) & (distances > 0)  # at 0 it is one picture, labelled twice
+        np.minimum.at(reach, one[are_rivals], distances[are_rivals] / _LEAD)
+    numbers = np.arange(count)
+    for one, other, distances in _near_pairs(hashes):
+        is_link = (classes[one] == classes[other]) & (distances <= np.minimum(reach[one], reach[other]))
+        links = coo_array((is_link[is_link], (numbers[one[is_link]], numbers[other[is_link]])), shape=(count, count))
+        numbers = connected_components(links, directed=False)[1][numbers]
+    return numbers
+
+
+def originals(hashes: np.ndarray, candidates: np.ndarray, within: int) -> np.ndarray:
+    """For each of the `hashes`, the one candidate that is `within` so many bits, and far nearer than the rest. Or -1."""
+    count = len(hashes)
+    nearest = np.full((2, count), 8 * HASH_BYTES * len(candidates))  # the best two, as distance × candidates + index
+    if len(candidates) == 0:
+        return np.full(count, -1)
+    for one, other, distances in _near_pairs(np.concatenate([hashes, candidates])):
+        is_across = (one < count) & (other >= count)
+        rows = np.concatenate([np.arange(count), one[is_across]])
+        found = np.concatenate([nearest[0], distances[is_across] * len(candidates) + other[is_across] - count])
+        np.minimum.at(nearest[0], rows, found)
+        is_second = found > nearest[0, rows]
+        np.minimum.at(nearest[1], rows[is_second], found[is_second])
+    (best, second), (index, _) = np.divmod(nearest, len(candidates))
+    return np.where((best <= within) & (second >= _LEAD * np.maximum(best, 2 * SAME_PICTURE)), index, -1)
+
+
+def _near_pairs(hashes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Pairs of indices, both ways round, with their distances in bits. Nearly all near pairs are among them.
+
+    The hashes are sorted by their bits from each byte on, and neighbours are compared. Near ones begin alike in some
+    of these orders, and the time stays linear however many are alike.
+    """
+    words = np.ascontiguousarray(hashes).view(np.uint64)
+    for start in range(HASH_BYTES):
+        keys = hashes.take(range(start, start + 8), axis=1, mode="wrap").view(">u8")
+        order = keys.ravel().argsort(kind="stable")
+        ordered = words[order].T.copy()  # [words, images]
+        steps = range(1, _NEIGHBOURS + 1)
+        earlier = np.concatenate([order[:-step] for step in steps])
+        later = np.concatenate([order[step:] for step in steps])
+        differences = [np.bitwise_count(ordered[:, step:] ^ ordered[:, :-step]).sum(axis=0, dtype=int) for step in steps]
+        yield np.concatenate([earlier, later]), np.concatenate([later, earlier]), np.concatenate(2 * differences)
