@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .adaptation import EXPLANATIONS, Adaptation, Outcome, held_out_images, helps
@@ -19,7 +20,8 @@ from .data.names import refuse_lookalikes, refuse_respellings
 from .data.passes import TaskData, TaskImages
 from .data.preprocessing import Preprocessing
 from .methods.base import Batch, Learner, Method
-from .methods.predictor import same_task
+from .methods.predictor import Predictor, same_task
+from .reused_names import refuse_reused_names
 from .state import known_images
 from .state.model_state import ADAPTED, ModelState
 from .state.task import Task
@@ -75,7 +77,8 @@ class ActiveTask(nn.Module):
         self.data = data
         self.trainable = trainable
         self.adaptation = adaptation
-        self.training_data = _training_data(data, adaptation)
+        self.is_held_out = _held_out(data, adaptation)
+        self.training_data = data.where(~self.is_held_out)
         self.outcome: Outcome | None = None
         may_be_dropped = self.trains and method.config.adapt_every_task
         self._untrained = copy.deepcopy(self.learner.state_dict()) if may_be_dropped else {}
@@ -88,6 +91,7 @@ class ActiveTask(nn.Module):
         images: LabelledImages,
         name: str | None,
         processes: Processes,
+        same_classes: bool,
     ) -> Self:
         """Encode the queries, and make the learner and the LoRA."""
         before = method.state
@@ -101,13 +105,15 @@ class ActiveTask(nn.Module):
 
         device = method.backbone.device
         task_images = TaskImages(images, _labels(task, images), preprocessing, device, processes)
+        if not same_classes:
+            refuse_reused_names(Predictor(method), task_images, is_new)
         state, queries = _choose_queries(method, task, task_images, is_new)
         data = task_images.with_queries(queries, is_new)
 
         config = method.config
         adaptation = Adaptation.of(method, task) if config.adapt_every_task and method.adapts_features(task) else None
         working = method.with_state(state, open_task=task)
-        learner = working.begin_task(task, _training_data(data, adaptation))
+        learner = working.begin_task(task, data.where(~_held_out(data, adaptation)))
         lora: dict[str, nn.Parameter] = {}
         if learner is not None and (adaptation or working.trains_lora(task)):
             roles = ATTENTION_AND_MLP if adaptation else ATTENTION
@@ -134,18 +140,38 @@ class ActiveTask(nn.Module):
     def reads_pixels(self) -> bool:
         return self.learner.reads_pixels or len(self.trainable.lora) > 0
 
-    def forward(self, batch: Batch, earlier_features: Tensor | None = None) -> tuple[Tensor, Tensors]:
-        """Logits and losses. `earlier_features` are the images' queries before the task, where the caller has them."""
+    def forward(self, batch: Batch, earlier_features: Tensor) -> tuple[Tensor, Tensors]:
+        """Logits and losses. `earlier_features` are the images' queries from before the task."""
         backbone = self.method.backbone
-        if not (self.adaptation and self.adaptation.distillation and batch.labels is not None):
+        if not (self.adaptation and self.adaptation.distillation):
             return self.learner(backbone, batch)
-        if earlier_features is None:
-            assert batch.pixel_values is not None
-            with torch.no_grad():
-                earlier_features = self.adaptation.earlier_features(batch.pixel_values)
         with backbone.recording_features() as passes:
             logits, losses = self.learner(backbone, batch)
         return logits, losses | {"distillation": self.adaptation.loss(passes[0], earlier_features)}
+
+    def own_loop_step(self, pixel_values: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensors]:
+        """`forward` for a user's loop, which also passes the held-out images. Those get logits, but add no loss.
+
+        An image is taken for the one whose query is nearest to its own, so it may have been augmented.
+        """
+        backbone = self.method.backbone
+        if not self.adaptation or labels is None:
+            return self.learner(backbone, Batch(pixel_values, labels))
+        with torch.no_grad():
+            earlier = self.adaptation.earlier_features(pixel_values)
+        nearest = (earlier.float().cpu() @ F.normalize(self.data.queries).T).argmax(dim=1)
+        is_held_out = self.is_held_out[nearest].to(labels.device)
+        if is_held_out.all():
+            logits, losses = self(Batch(pixel_values, labels), earlier)
+            return logits, {name: 0 * loss for name, loss in losses.items()}
+        trains = ~is_held_out
+        trained, losses = self(Batch(pixel_values[trains], labels[trains]), earlier[trains])
+        logits = trained.new_zeros(len(labels), trained.shape[1]).index_put((trains,), trained)
+        if is_held_out.any():
+            with torch.no_grad():
+                held_out, _ = self.learner(backbone, Batch(pixel_values[is_held_out], None))
+            logits = logits.index_put((is_held_out,), held_out)
+        return logits, losses
 
     def set_progress(self, share: float) -> None:
         if self.trains:
@@ -210,7 +236,7 @@ class ActiveTask(nn.Module):
         tensors |= scaled_lora(self._trained_lora(), share) | {ADAPTED: torch.tensor(True)}
         state = self._with_task(trial, tensors, data)
         moved = _encode(trial.with_state(state), data, self.task.index)
-        if not helps(data.queries, moved, data.labels):
+        if not helps(data.queries, moved, data.labels, _held_out(data, self.adaptation)):
             return None
         assert state.classifier is not None
         drift = Drift.fit(data.queries, moved) if self.before.tasks else None
@@ -251,8 +277,8 @@ def sum_losses(losses: Tensors) -> Tensor:
     return torch.stack([loss.float() for loss in losses.values()]).sum()
 
 
-def _training_data(data: TaskData, adaptation: Adaptation | None) -> TaskData:
-    return data.where(~held_out_images(data.labels)) if adaptation else data
+def _held_out(data: TaskData, adaptation: Adaptation | None) -> Tensor:
+    return held_out_images(data) if adaptation else torch.zeros_like(data.is_new)
 
 
 def _require_finite(tensors: Iterable[Tensor], kind: str) -> None:

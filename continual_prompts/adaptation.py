@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .classifiers.gaussian import Gaussians
 from .classifiers.moments import Moments
+from .data.passes import TaskImages
+from .data.scenes import as_array, scene_numbers
 from .methods.base import Method
 from .methods.predictor import Predictor
 from .state.task import Task
@@ -17,7 +19,7 @@ from .state.task import Task
 Outcome = Literal["adapted", "too small", "no gain"]
 
 EXPLANATIONS: dict[Outcome, str] = {
-    "adapted": "It improved the features of all classes.",
+    "adapted": "It adapted the features, which helped on its own held-out images.",
     "too small": "It is too small to adapt the features safely, so they stay as they were.",
     "no gain": "Adapting the features did not help on its held-out images, so they stay as they were.",
 }
@@ -25,7 +27,7 @@ EXPLANATIONS: dict[Outcome, str] = {
 DISTILLATION = 2.0
 BROAD_TASK = 8  # classes; left to itself, a narrower task flattens all that does not tell its own classes apart
 HELD_OUT_SHARE = 1 / 8
-HELD_OUT_RANGE = (8, 200)  # images
+HELD_OUT_RANGE = (8, 200)  # scenes
 
 
 @dataclass(frozen=True)
@@ -55,23 +57,26 @@ class Adaptation:
         return self.distillation * (1 - F.cosine_similarity(features, earlier)).mean()
 
 
-def held_out_count(images: int, classes: int) -> int:
+def held_out_count(scenes: int, classes: int) -> int:
     least, most = HELD_OUT_RANGE
-    return min(max(round(HELD_OUT_SHARE * images), least), most, images - classes)
+    return min(max(round(HELD_OUT_SHARE * scenes), least), most, scenes // 2, scenes - classes)
 
 
-def held_out_images(labels: Tensor) -> Tensor:
-    """A mask of the images that do not train, but judge the result. They are spread evenly over the classes."""
-    ordered, rows = labels.sort(stable=True)
-    spare = rows[1:][ordered[1:] == ordered[:-1]]  # each class keeps its first image
-    count = held_out_count(len(labels), len(labels.unique()))
-    places = (torch.arange(count) + 0.5) * len(spare) / max(1, count)
-    return torch.zeros_like(labels, dtype=torch.bool).index_fill(0, spare[places.long()], True)
+def held_out_images(data: TaskImages) -> Tensor:
+    """A mask of the images that do not train, but judge the result: whole scenes, spread evenly over the classes."""
+    numbers = torch.from_numpy(scene_numbers(as_array(data.images.perceptual_hashes), data.images.labels)).long()
+    sizes = numbers.bincount()
+    scene_labels = torch.zeros_like(sizes).scatter(0, numbers, data.labels)
+    by_size = sizes.argsort(descending=True, stable=True)
+    ordered, places = scene_labels[by_size].sort(stable=True)
+    spare = by_size[places][1:][ordered[1:] == ordered[:-1]]  # each class keeps its largest scene
+    count = held_out_count(len(sizes), len(data.labels.unique()))
+    chosen = spare[((torch.arange(count) + 0.5) * len(spare) / max(1, count)).long()]
+    return torch.isin(numbers, chosen)
 
 
-def helps(before: Tensor, after: Tensor, labels: Tensor) -> bool:
-    """Whether the features `after` tell a task's held-out images apart better than those `before`."""
-    held_out = held_out_images(labels)
+def helps(before: Tensor, after: Tensor, labels: Tensor, held_out: Tensor) -> bool:
+    """Whether the features `after` tell a task's `held_out` images apart better than those `before`."""
     _, own_labels = labels.unique(return_inverse=True)
     gains = _margins(after, own_labels, held_out) - _margins(before, own_labels, held_out)
     return bool(gains.sum() > 0)

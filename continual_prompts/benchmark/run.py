@@ -98,7 +98,7 @@ class Run:
         resumes = any(self.checkpoints.glob("*"))
 
         trained_on = images_to_train_on(images, model.state)
-        report = trainer.train_task(images, name)
+        report = trainer.train_task(images, name, same_classes=True)
         facts = asdict(report) | model.method.describe_task(model.method.tasks[-1])
         epochs = 1.0
         dtype = torch.float32

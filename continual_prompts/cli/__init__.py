@@ -11,6 +11,8 @@ from importlib import import_module
 from .arguments import build_parser
 from .output import complain
 
+SHARED_COMMANDS = ("learn", "evaluate", "benchmark")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)  # before any slow import
@@ -21,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     module, function = options.run.split(":")
     try:
+        if os.environ.get("WORLD_SIZE", "1") != "1" and function not in SHARED_COMMANDS:
+            raise ValueError(f"Only {', '.join(SHARED_COMMANDS)} run in several processes. Start this command by itself.")
         return getattr(import_module(module, __name__), function)(options) or 0
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -22,5 +22,5 @@ def calibrate(options: Namespace) -> None:
     ]
     if report.unknown_images:
         lines.append(f"Of {report.unknown_images} images of other classes, {report.unknown_accepted} still get one.")
-    lines.append("predict uses it until the model changes.")
+    lines.append("predict now uses it. After any change of the model, calibrate again to renew the promise.")
     show(options.format, asdict(report), [asdict(report)] if options.format == "csv" else [], "\n".join(lines))

@@ -16,7 +16,6 @@ from ..api import (
     ContinualModel,
     ContinualTrainer,
     RainbowPromptConfig,
-    TrainingConfig,
     get_continual_model,
 )
 from ..utils.extras import require_extra
@@ -36,7 +35,7 @@ def demo(options: Namespace) -> None:
     require_extra("demo", "sklearn", "The demo's digits")
     base = AutoModel.from_pretrained(BASE)
     model = get_continual_model(base, RainbowPromptConfig(image_size=IMAGE_SIZE))
-    trainer = ContinualTrainer(model, TrainingConfig(augmentation="none"))  # digits do not mirror
+    trainer = ContinualTrainer(model)
     stock_training = stock_features(base, model, digits(NAMES, TRAINING_IMAGES))
     stock_test = stock_features(base, model, digits(NAMES, TEST_IMAGES))
     rows = []

@@ -7,10 +7,10 @@ from pathlib import Path
 from PIL.PngImagePlugin import PngInfo
 
 from ..data.names import clean_name
-from ..model import AutoContinualModel
 from ..serving.grad_cam import draw, grad_cams
 from ..storage.files import write_atomically
 from ..utils.settings import refuse_unknown
+from .models import opened_model
 from .output import show
 
 
@@ -19,7 +19,7 @@ def explain(options: Namespace) -> None:
     output = Path(options.output or f"{source.stem}-explained.png").expanduser()
     if output.suffix.lower() != ".png" or (output.exists() and output.samefile(source)):
         raise ValueError(f"--output must be a .png file other than the image, and is {output}.")
-    model = AutoContinualModel.from_pretrained(options.model)
+    model = opened_model(options)
     frames = model.preprocessing.frames(source)
     image = frames[len(frames) // 2]  # of a clip, the middle frame
     (ranking,) = model.predict([source], top_k=len(model.class_names) or 1, threshold=0)  # 0 withholds no label

@@ -62,7 +62,7 @@ def learn(options: Namespace) -> None:
             show_plan(options, listing, images, model.class_names, accelerator.device)
         if options.dry_run:
             return
-        report, validation = _train(ContinualTrainer(model, config, accelerator), images, held_out, options.name)
+        report, validation = _train(ContinualTrainer(model, config, accelerator), images, held_out, options)
         objection = _objection(validation, options.max_drop)
         is_saved = bool(report.images) and not objection
         if is_saved:
@@ -109,7 +109,7 @@ def _read_validation(
 
 
 def _train(
-    trainer: ContinualTrainer, images: LabelledImages, held_out: LabelledImages | None, name: str | None
+    trainer: ContinualTrainer, images: LabelledImages, held_out: LabelledImages | None, options: Namespace
 ) -> tuple[TaskReport, Validation]:
     model = trainer.model
 
@@ -123,7 +123,7 @@ def _train(
         report = TaskReport("", [], [], images=0, steps=0, seconds=0.0, losses={}, known_images=len(images))
         return report, Validation(unchanged, unchanged)
     before = validate(model.class_names)  # named, so that the new classes are left out without a warning
-    report = trainer.train_task(images, name)
+    report = trainer.train_task(images, options.name, same_classes=options.same_classes)
     return report, Validation(before, validate(None))
 
 

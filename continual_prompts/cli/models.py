@@ -36,7 +36,10 @@ def accelerator_for(options: Namespace, **settings: Any) -> Accelerator:
 
 def opened_model(options: Namespace) -> ContinualModel:
     """The command's saved model, on the device that it should use."""
-    return AutoContinualModel.from_pretrained(options.model, device=accelerator_for(options).device)
+    device = accelerator_for(options).device if "device" in options else None
+    if options.base:
+        return ContinualModel.from_pretrained(load_base(options.base), options.model, device=device)
+    return AutoContinualModel.from_pretrained(options.model, device=device)
 
 
 def name_device(model: ContinualModel) -> None:
@@ -50,7 +53,7 @@ def changed_model(options: Namespace) -> Iterator[ContinualModel]:
     folder = Path(options.model).expanduser()
     open_folder(folder)  # a mistyped name must not become a folder
     with locked(folder):
-        model = opened_model(options) if "device" in options else AutoContinualModel.from_pretrained(folder)
+        model = opened_model(options)
         history = model.state.history
         yield model
         if model.state.history != history:

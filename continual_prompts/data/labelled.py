@@ -18,6 +18,8 @@ from .images import ImageSource
 from .preprocessing import Augmentation, Preprocessing
 from .reader import Checked, Reader
 
+_COLUMNS = ("labels", "checksums", "hashes", "perceptual_hashes")
+
 
 @dataclass(frozen=True, repr=False)
 class LabelledImages:
@@ -28,6 +30,7 @@ class LabelledImages:
     labels: Sequence[str]  # one for each of `rows`, as are the checksums of the pixels
     checksums: Sequence[int]
     hashes: Sequence[int]  # of each one's content, as it was when it was checked
+    perceptual_hashes: Sequence[bytes]
     class_names: Sequence[str]
     name: str | None = None  # of the file, folder or Hub data set, with no folders above it
     decoding: Decoding = USUAL  # by which the checksums were made
@@ -70,7 +73,9 @@ class LabelledImages:
 
         checked = list(progress_bar(in_threads(check, range(len(self))), "checking images", len(self)))
         warn_of_faint([one.faint for one in checked if one.faint])
-        return replace(self, checksums=[one.checksum for one in checked], decoding=preprocessing.decoding())
+        checksums = [one.checksum for one in checked]
+        perceptual = [one.perceptual_hash for one in checked]
+        return replace(self, checksums=checksums, perceptual_hashes=perceptual, decoding=preprocessing.decoding())
 
     @cached_property
     def digest(self) -> str:
@@ -86,9 +91,7 @@ class LabelledImages:
 
     def where(self, keep: Iterable[bool]) -> Self:
         kept = [index for index, wanted in enumerate(keep) if wanted]
-        columns: dict[str, Any] = {
-            name: [getattr(self, name)[index] for index in kept] for name in ("rows", "labels", "checksums", "hashes")
-        }
+        columns: dict[str, Any] = {name: [getattr(self, name)[index] for index in kept] for name in ("rows", *_COLUMNS)}
         present = set(columns["labels"])
         return replace(self, **columns, class_names=[name for name in self.class_names if name in present])
 
@@ -101,12 +104,11 @@ class LabelledImages:
 
     @classmethod
     def joined(cls, parts: Sequence["LabelledImages"]) -> Self:
-        labels = [label for part in parts for label in part.labels]
-        checksums = [checksum for part in parts for checksum in part.checksums]
-        hashes = [one for part in parts for one in part.hashes]
+        columns: dict[str, Any] = {name: [one for part in parts for one in getattr(part, name)] for name in _COLUMNS}
         class_names = list(dict.fromkeys(name for part in parts for name in part.class_names))
+        sources = _Chain(parts)
         decoding = parts[0].decoding if parts else USUAL
-        return cls(_Chain(parts), range(len(labels)), labels, checksums, hashes, class_names, decoding=decoding)
+        return cls(sources, range(len(sources)), **columns, class_names=class_names, decoding=decoding)
 
     def _place(self, index: int) -> tuple[Reader, int]:
         """The reader that has checked the image, and its row there."""

@@ -16,6 +16,7 @@ from .frames import Frames, load_frames
 from .hashes import content_hash, pixel_checksum
 from .images import ImageSource, UnreadableImageError, named_errors, plain_source
 from .preprocessing import Augmentation, Preprocessing, draws_mirror
+from .scenes import perceptual_hash
 
 Stamp = tuple[int, ...]
 
@@ -25,6 +26,7 @@ class Checked(NamedTuple):
 
     checksum: int
     hash: int
+    perceptual_hash: bytes
     faint: Faint | None
 
 
@@ -47,7 +49,7 @@ class Reader:
         self._refuse_changed(row)
         if row not in self._checked[decoding]:
             frames, file_hash = self._decode_and_watch(row, decoding)
-            self._checked[decoding][row] = Checked(pixel_checksum(frames), file_hash, frames.take_faint())
+            self._checked[decoding][row] = Checked(pixel_checksum(frames), file_hash, perceptual_hash(frames), frames.take_faint())
             if preprocessing and not _is_small(frames, preprocessing):
                 self._cache.put(preprocessing.key, row, preprocessing.frames(frames).to_array())
             else:

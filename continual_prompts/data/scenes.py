@@ -21,7 +21,7 @@ SAME_PICTURE = 4  # one file, decoded at two sizes
 COPY = 24
 SCENE = 48
 
-_LEAD = 2.5  # times as far as the match must its nearest rival be, or the hash does not show what tells them apart
+_LEAD = 2.75  # times as far as the match must its nearest rival be, or the hash does not show what tells them apart
 _NEIGHBOURS = 8  # that are compared with each hash, in each order
 
 _EDGE = 32  # of the thumbnail
@@ -50,7 +50,7 @@ def as_array(hashes: Sequence[bytes]) -> np.ndarray:
     return np.frombuffer(bytearray().join(hashes), np.uint8).reshape(-1, HASH_BYTES)
 
 
-def scenes(hashes: np.ndarray, labels: Sequence[str]) -> np.ndarray:
+def scene_numbers(hashes: np.ndarray, labels: Sequence[str]) -> np.ndarray:
     """A number for each image, which the images of one scene share.
 
     They have one label, and are far more like each other than like any image with another. So the pictures of a fixed

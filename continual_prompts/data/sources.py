@@ -96,11 +96,12 @@ def check_images(
     rows = list(readable)
     checksums = [checked.checksum for checked in readable.values()]
     hashes = [checked.hash for checked in readable.values()]
+    perceptual = [checked.perceptual_hash for checked in readable.values()]
     labels = [cleaned[raw_labels[row]] for row in rows]
     position = {cleaned[name]: index for index, name in enumerate(order) if name in cleaned}
     class_names = sorted(in_natural_order(labels), key=lambda name: position.get(name, 0))
     decoding = decoding_for(preprocessing)
-    return LabelledImages(sources, rows, labels, checksums, hashes, class_names, listing.name, decoding, reader)
+    return LabelledImages(sources, rows, labels, checksums, hashes, perceptual, class_names, listing.name, decoding, reader)
 
 
 def _check_all(reader: Reader, preprocessing: Preprocessing | None, skip_unreadable: bool) -> dict[int, Checked]:

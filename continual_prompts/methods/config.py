@@ -112,4 +112,4 @@ class Recipe:
     rate_batch_size: int | None = None
     weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
-    augmentation: Augmentation = "flip"
+    augmentation: Augmentation = "none"  # a flip would make classes alike that mirror each other, such as b and d

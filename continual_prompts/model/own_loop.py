@@ -10,12 +10,15 @@ from .core import ModelCore
 
 
 class OwnLoop(ModelCore):
-    def begin_task(self, data: Any, name: str | None = None, *, processes: Processes | None = None) -> None:
+    def begin_task(
+        self, data: Any, name: str | None = None, *, same_classes: bool = False, processes: Processes | None = None
+    ) -> None:
         """Add a task's classes and its trainable parameters. `ContinualTrainer` does this for you.
 
         Args:
             data: The task's labelled images: anything that `load_images` reads.
             name: By default "task-1", "task-2" and so on.
+            same_classes: As for `ContinualTrainer.train_task`.
             processes: This process's rank and the number of processes, if several share the work.
 
         Raises:
@@ -30,7 +33,7 @@ class OwnLoop(ModelCore):
         """
         with self.changing("begin another"):
             images = images_for(self.preprocessing, data)
-            active = ActiveTask.begin(self.method, self.preprocessing, images, name, processes or Processes())
+            active = ActiveTask.begin(self.method, self.preprocessing, images, name, processes or Processes(), same_classes)
             self.active_task = active.train(self.training)
 
     def set_progress(self, share: float) -> None:

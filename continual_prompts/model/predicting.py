@@ -17,7 +17,7 @@ from ..active_task import sum_losses
 from ..data.images import ImageSource
 from ..data.names import clean_name
 from ..data.pixels import pixel_batches, pixel_values
-from ..methods.base import Batch
+from ..data.references import sources_in
 from ..methods.predictor import Predictor
 from ..state.acceptance import STALE
 from ..state.task import ids_of
@@ -28,6 +28,8 @@ from ..utils.tensors import Tensors
 from .core import ModelCore
 
 logger = logging.getLogger(__name__)
+
+Images = Sequence[ImageSource] | str | os.PathLike[str]  # a list, or a folder
 
 
 class Prediction(TypedDict):
@@ -74,7 +76,7 @@ class Predicting(ModelCore):
     @torch.no_grad()
     def predict(
         self,
-        images: Sequence[ImageSource],
+        images: Images,
         top_k: int = 1,
         threshold: float | None = None,
         batch_size: int | None = None,
@@ -85,7 +87,8 @@ class Predicting(ModelCore):
         """Name the class of each image.
 
         Args:
-            images: Paths of images or clips, PIL images, uint8 arrays, bytes or open files.
+            images: Paths of images or clips, PIL images, uint8 arrays in RGB, bytes or open files. Or a folder, whose
+                images are taken in the order of their paths.
             top_k: How many classes to give for each image.
             threshold: A class with a lower score gets no label. By default, the one that `calibrate` chose, if any.
                 A calibrated model also withholds the labels of an image that is far from all classes, unless this is 0.
@@ -126,7 +129,7 @@ class Predicting(ModelCore):
 
     @torch.no_grad()
     def embed(
-        self, images: Sequence[ImageSource], batch_size: int | None = None, *, precision: Precision = "fp32"
+        self, images: Images, batch_size: int | None = None, *, precision: Precision = "fp32"
     ) -> Tensor:
         """The features by which the model tells images apart, for searching, clustering or a classifier of your own.
 
@@ -156,7 +159,7 @@ class Predicting(ModelCore):
                 features.append(F.normalize(predictor.queries(batch).float()).cpu())
         return torch.cat(features)
 
-    def preprocess(self, images: Sequence[ImageSource]) -> Tensor:
+    def preprocess(self, images: Images) -> Tensor:
         """Turn images into what the model takes when it is called.
 
         Args:
@@ -203,7 +206,7 @@ class Predicting(ModelCore):
         pixel_values = pixel_values.to(self.device, torch.float32)
         if active := self.active_task:
             own_labels = None if labels is None else active.own_labels(labels)
-            own_logits, losses = active(Batch(pixel_values, own_labels))
+            own_logits, losses = active.own_loop_step(pixel_values, own_labels)
             logits = active.among_all_classes(own_logits)
         else:
             logits = self.classify(pixel_values)["logits"]
@@ -225,6 +228,8 @@ def is_one_image(images: Any) -> bool:
 
 
 def listed(images: Any) -> list[ImageSource]:
+    if isinstance(images, str | os.PathLike) and os.path.isdir(images):  # noqa: PTH112, as Path fails on long text
+        return sources_in([images])
     if is_one_image(images):
         raise TypeError("Pass a list of images, even for one: [image].")
     return list(images)

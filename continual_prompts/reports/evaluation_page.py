@@ -51,7 +51,9 @@ def summary_of(report: EvaluationReport) -> list[str]:
             f"The saved threshold labels {point.coverage:.1%} of them, with {point.error:.1%} errors{counted}."
         )
     if report.learned_images:
-        lines.append(f"The model has learned {report.learned_images} of these images, which flatters it.")
+        lines.append(f"The model has learned {report.learned_images} of these scenes, which flatters it.")
+    if report.repeated_images:
+        lines.append(f"Left out: {report.repeated_images} more image(s) of the same scenes.")
     if report.unknown_classes:
         lines.append(
             f"Left out of the accuracy: the images of {len(report.unknown_classes)} class(es) that it has not learned."

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..data import scenes
 from ..data.labelled import LabelledImages
 from ..utils.tensors import Tensors
 from .model_state import DATA_DIGEST, FinishedTask, ModelState
@@ -22,11 +24,12 @@ class Match(NamedTuple):
 
 
 def record(images: LabelledImages, class_names: Sequence[str]) -> Tensors:
-    """The hashes of each image's file and pixels, and its label as a place in its task's `class_names`."""
+    """Each image's three hashes, and its label as a place in its task's `class_names`."""
     places = {name: place for place, name in enumerate(class_names)}
     return {
         "hashes": torch.tensor(images.hashes, dtype=torch.int64),
         "pixels": torch.tensor(images.checksums, dtype=torch.int64),
+        "perceptual": torch.tensor(scenes.as_array(images.perceptual_hashes)),
         "labels": torch.tensor([places[label] for label in images.labels], dtype=torch.int32),
     }
 
@@ -39,8 +42,21 @@ def without_retired(known: Tensors, class_ids: Tensor) -> Tensors:
     return known and where(known, class_ids[known["labels"]] >= 0)
 
 
-def matches(images: LabelledImages, state: ModelState) -> list[Match]:
-    """Wherever the model holds one of the `images`, under any label. Each place is listed for each image that fits."""
+def matches(images: LabelledImages, state: ModelState, within: int = scenes.SAME_PICTURE) -> list[Match]:
+    """Wherever the model holds one of the `images`, under any label. Each place is listed for each image that fits.
+
+    An image that is nowhere exactly may be a copy, whose perceptual hash is `within` so many bits of a learned one.
+    """
+    found = _exact_matches(images, state)
+    exact = {match.index_given for match in found}
+    hashes, places = _perceptual_hashes(state)
+    for index, original in enumerate(scenes.originals(scenes.as_array(images.perceptual_hashes), hashes, within)):
+        if original >= 0 and index not in exact:
+            found.append(Match(index, *places[original]))
+    return found
+
+
+def _exact_matches(images: LabelledImages, state: ModelState) -> list[Match]:
     by_hash = defaultdict(set)  # a file and its decoded image have different hashes, but the same pixels
     for index, (file_hash, pixel_hash) in enumerate(zip(images.hashes, images.checksums, strict=True)):
         by_hash[file_hash].add(index)
@@ -62,7 +78,8 @@ def new_among(images: LabelledImages, state: ModelState) -> list[bool]:
     """For each image, whether this is the first time that it comes under its label."""
     if any(_repeats_unrecorded_task(images, finished) for finished in state.finished):
         return [False] * len(images)
-    known = {match.index_given for match in matches(images, state) if match.label == images.labels[match.index_given]}
+    copies = matches(images, state, scenes.COPY)
+    known = {match.index_given for match in copies if match.label == images.labels[match.index_given]}
     first_copies: dict[tuple[int, str], int] = {}
     for index, image in enumerate(zip(images.checksums, images.labels, strict=True)):
         first_copies.setdefault(image, index)
@@ -70,17 +87,35 @@ def new_among(images: LabelledImages, state: ModelState) -> list[bool]:
     return [index in new for index in range(len(images))]
 
 
-def learned_among(images: LabelledImages, state: ModelState) -> list[bool]:
-    """For each image, whether the model has learned it, under whatever label."""
+def scenes_among(images: LabelledImages, state: ModelState) -> tuple[Tensor, Tensor]:
+    """For each image, whether it is the first of its scene, and whether the model has learned that scene."""
+    hashes, places = _perceptual_hashes(state)
+    labels = [*images.labels, *(label for *_, label in places)]
+    numbers = scenes.scene_numbers(np.concatenate([scenes.as_array(images.perceptual_hashes), hashes]), labels)
+    own, learned = np.split(numbers, [len(images)])
+    is_first = torch.zeros(len(images), dtype=torch.bool)
+    is_first[np.unique(own, return_index=True)[1]] = True
+    exact = own[[match.index_given for match in _exact_matches(images, state)]]
     is_whole_task = any(_repeats_unrecorded_task(images, finished) for finished in state.finished)
-    learned = {match.index_given for match in matches(images, state)}
-    return [is_whole_task or index in learned for index in range(len(images))]
+    return is_first, torch.from_numpy(np.isin(own, [*learned, *exact]) | is_whole_task)
 
 
 def images_to_train_on(images: LabelledImages, state: ModelState) -> LabelledImages:
     """The new ones. But a method's own head needs all the classes that it was given to compete, if it trains at all."""
     new_images = images.where(new_among(images, state))
     return images if len(new_images) and state.classifier is None else new_images
+
+
+def _perceptual_hashes(state: ModelState) -> tuple[np.ndarray, list[tuple[int, int, str]]]:
+    """Those of the learned images, and each one's position, row and label. Formats 1 and 2 kept none."""
+    hashes = [scenes.as_array([])]
+    places = []
+    for position, entry in enumerate(state.finished):
+        if "perceptual" in (known := entry.known_images.get()):
+            hashes.append(known["perceptual"].numpy())
+            names = entry.task.class_names
+            places += [(position, row, names[label]) for row, label in enumerate(known["labels"].tolist())]
+    return np.concatenate(hashes), places
 
 
 def _repeats_unrecorded_task(images: LabelledImages, finished: FinishedTask) -> bool:

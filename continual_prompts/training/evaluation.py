@@ -13,7 +13,7 @@ from ..data.references import file_of
 from ..methods.cache import FeatureCache
 from ..methods.predictor import Predictor
 from ..model.predicting import known_classes
-from ..state.known_images import learned_among
+from ..state.known_images import scenes_among
 from ..state.task import ids_of
 from ..utils.metrics import risk_curve, wilson_interval
 from .evaluation_report import Confusion, Coverage, EvaluationReport, WrongAnswer
@@ -39,7 +39,9 @@ def evaluate(
     known = set(names)
     unknown = [name for name in images.class_names if name not in known]
     chosen = ids_of(names if classes is None else known_classes(classes, names), names)
-    rows = torch.isin(data.labels, chosen).nonzero().flatten().tolist()
+    is_first, is_learned = scenes_among(images, state)
+    is_chosen = torch.isin(data.labels, chosen)
+    rows = (is_chosen & is_first).nonzero().flatten().tolist()
     if not rows:
         raise ValueError(f"None of the data's classes is among the model's. The data has {images.class_names!r:.200}.")
     if unknown and classes is None:
@@ -56,7 +58,7 @@ def evaluate(
     by_group = _tallies([groups[images.rows[row]] for row in rows], is_right) if groups else {}
     errors = _errors(data, rows, found, names)
     confusions = Counter((error.label, error.answer) for error in errors)
-    is_learned = learned_among(images, state)
+    untaught_rows = (is_first & (data.labels < 0)).nonzero().flatten().tolist()
     return EvaluationReport(
         accuracy=int(is_right.sum()) / len(rows),
         images=len(rows),
@@ -70,11 +72,12 @@ def evaluate(
         images_per_task=_counts(by_task),
         per_group=_accuracies(by_group),
         images_per_group=_counts(by_group),
-        learned_images=sum(is_learned[row] for row in rows),
+        learned_images=int(is_learned[rows].sum()),
+        repeated_images=int(is_chosen.sum()) - len(rows),
         errors=errors,
         confusions=[Confusion(*pair, count) for pair, count in confusions.most_common()],
         coverage_curve=_coverage_curve(found.scores, is_right),
-        calibrated=None if classes else _calibrated(predictor, cache, data, found, is_right),
+        calibrated=None if classes else _calibrated(predictor, cache, data, untaught_rows, found, is_right),
     )
 
 
@@ -113,7 +116,7 @@ def _coverage_curve(scores: Tensor, is_right: Tensor) -> list[Coverage]:
 
 
 def _calibrated(
-    predictor: Predictor, cache: FeatureCache | None, data: TaskImages, found: Verdicts, is_right: Tensor
+    predictor: Predictor, cache: FeatureCache | None, data: TaskImages, untaught_rows: list[int], found: Verdicts, is_right: Tensor
 ) -> Coverage | None:
     """As in calibrating, a label for an image of an untaught class is an error."""
     acceptance = predictor.acceptance
@@ -121,7 +124,7 @@ def _calibrated(
         return None
     accepted = is_right[acceptance.accepts(found.scores, found.distances)]
     untaught_accepted = 0
-    if untaught_rows := (data.labels < 0).nonzero().flatten().tolist():
+    if untaught_rows:
         untaught = verdicts(predictor, cache, data, untaught_rows)
         untaught_accepted = int(acceptance.accepts(untaught.scores, untaught.distances).sum())
     errors = int((~accepted).sum()) + untaught_accepted

@@ -75,7 +75,7 @@ class EvaluationReport:
 
     Attributes:
         accuracy: Over all `images`.
-        images: Those of the classes that the model knows.
+        images: Those of the classes that the model knows. Only the first image of each scene counts.
         per_class: Each class's accuracy. Classes without images are absent.
         per_task: Over all images of each task's classes, wherever they came from. All classes still compete.
         per_classifier: Of each of the method's partial classifiers alone, if it has any.
@@ -86,7 +86,8 @@ class EvaluationReport:
         images_per_task: The counts behind `per_task`.
         per_group: The accuracy for each value of the column `by`.
         images_per_group: The counts behind `per_group`.
-        learned_images: Of `images`, those that the model has learned. They flatter it.
+        learned_images: Of `images`, those whose scene the model has learned. They flatter it.
+        repeated_images: Left out, as further copies or frames of a scene.
         errors: Every wrong image, the surest first. Each has a `file`, `row`, `label`, `answer` and `score`.
         confusions: Every pair of classes that was confused, the most frequent first. Each has a `label`, an
             `answer` and a number of `images`.
@@ -115,6 +116,7 @@ class EvaluationReport:
     per_group: dict[str, float] = field(default_factory=dict, compare=False)
     images_per_group: dict[str, int] = field(default_factory=dict, compare=False)
     learned_images: int = field(default=0, compare=False)
+    repeated_images: int = field(default=0, compare=False)
     errors: list[WrongAnswer] = field(default_factory=list, repr=False, compare=False)
     confusions: list[Confusion] = field(default_factory=list, repr=False, compare=False)
     coverage_curve: list[Coverage] = field(default_factory=list, repr=False, compare=False)

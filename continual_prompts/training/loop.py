@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -27,16 +28,21 @@ LEAST_LOSS_SCALE = 2**-8  # gradients that overflow float16 even at this scale h
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adam": Adam, "sgd": partial(SGD, momentum=0.9)}
 
 
+def _options(handler: Any) -> dict[str, Any]:
+    """What the user has set in one of the Accelerator's kwargs handlers."""
+    return handler.to_kwargs() if handler else {}
+
+
 class _Objective(nn.Module):
-    def __init__(self, active: ActiveTask, dtype: torch.dtype) -> None:
+    def __init__(self, active: ActiveTask, dtype: torch.dtype, autocast_options: dict[str, Any]) -> None:
         super().__init__()
         self.trainable = active.trainable
         self.run_task = active.forward  # not the task itself, whose frozen modules would be wrapped too
-        self.device = active.data.device
-        self.dtype = dtype
+        options = {"enabled": dtype != torch.float32} | autocast_options
+        self.autocast = partial(torch.autocast, active.data.device.type, dtype, **options)
 
     def forward(self, batch: Batch, earlier_features: Tensor) -> tuple[Tensor, Tensors]:
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with self.autocast():
             _, losses = self.run_task(batch, earlier_features)
         # Distributed training waits for every parameter's gradient, so the unused ones get zeros.
         unused = sum(parameter.flatten()[0] for parameter in self.parameters())
@@ -60,7 +66,8 @@ class TrainingLoop:
         self.optimizer = _OPTIMIZERS[recipe.optimizer](groups, weight_decay=recipe.weight_decay, fused=True)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         # Not the Accelerator's, which has one precision for good, and would carry its scale from task to task.
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        scaling = _options(accelerator.scaler_handler)
+        self.scaler = torch.amp.GradScaler(device.type, **{"enabled": self.dtype == torch.float16} | scaling)
         self.recent_losses: list[Tensors] = []
 
     def run(self) -> dict[str, float]:
@@ -156,10 +163,17 @@ class TrainingLoop:
     def _prepared(self) -> Iterator[nn.Module]:
         config = self.config
         encoder = self.active.method.backbone.image
-        objective = _Objective(self.active, self.dtype).train()
+        objective = _Objective(self.active, self.dtype, _options(self.accelerator.autocast_handler)).train()
         with encoder.training_steps(gradient_checkpointing=config.gradient_checkpointing, compiled=config.compile):
-            # Not `accelerator.prepare`, which keeps every task's parameters, and saves them with the caller's state.
-            yield DistributedDataParallel(objective) if self.processes.size > 1 else objective
+            yield self._distributed(objective) if self.processes.size > 1 else objective
+
+    def _distributed(self, objective: nn.Module) -> nn.Module:
+        """Not by `accelerator.prepare`, which keeps every task's parameters, and saves them with the caller's state."""
+        handler = self.accelerator.ddp_handler
+        wrapped = DistributedDataParallel(objective, **_options(handler))
+        if handler:
+            handler.register_comm_hook(wrapped)
+        return wrapped
 
     def _run_digest(self) -> str:
         active = self.active

@@ -2,10 +2,14 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy.special import bdtr
 from torch import Tensor
 
 from ..data.names import refuse_lookalikes
@@ -13,14 +17,16 @@ from ..data.passes import TaskImages
 from ..methods.cache import FeatureCache
 from ..methods.predictor import Predictor
 from ..state.acceptance import Acceptance
-from ..state.known_images import learned_among
-from ..utils.metrics import chance_of_at_most, risk_curve
+from ..state.known_images import scenes_among
+from ..utils.metrics import risk_curve
 from .verdicts import verdicts
 
 logger = logging.getLogger(__name__)
 
 DOUBT = 0.05  # the chance that a threshold which does not keep the promise passes for one that does
-NEAR_SHARES = (0.95, 0.9, 0.8, 0.6, 0.4)  # of the right answers, that lie within each limit on the distance
+NEAR_SHARES = (0.95, 0.7, 0.4)  # of the right answers, that lie within each limit on the distance
+STEP = 1.01  # each threshold in a sequence accepts so many times as many images as the one before
+RESTART = 4  # a sequence starts afresh whenever they have grown by this factor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +38,11 @@ class CalibrationReport:
         max_error: The share of labels that may be wrong, as it was asked for.
         coverage: The share of the taught classes' images that get a label.
         error: The share of all given labels that were wrong. It is under `max_error`, to allow for luck.
-        images: The held-out images that were used.
+        images: The held-out images that were used: the first of each scene.
         unknown_images: Of those, the images of classes that were never taught.
         unknown_accepted: Of those, the ones that still get a label.
-        learned_images: Left out, because the model has learned them.
+        learned_images: Left out, because the model has learned their scenes.
+        repeated_images: Left out, as further copies or frames of a scene.
 
     Example:
         ```python
@@ -52,6 +59,7 @@ class CalibrationReport:
     unknown_images: int
     unknown_accepted: int
     learned_images: int
+    repeated_images: int
 
 
 class Limits(NamedTuple):
@@ -64,22 +72,26 @@ def calibrate(
     predictor: Predictor, cache: FeatureCache | None, data: TaskImages, max_error: float
 ) -> tuple[Acceptance, CalibrationReport]:
     refuse_lookalikes([*predictor.state.class_names, *data.images.class_names])
-    is_learned = learned_among(data.images, predictor.state)
-    first_copies = {pixels: row for row, pixels in reversed(list(enumerate(data.images.checksums)))}
-    rows = sorted(row for row in first_copies.values() if not is_learned[row])
+    is_first, is_learned = scenes_among(data.images, predictor.state)
+    rows = (is_first & ~is_learned).nonzero().flatten().tolist()
+    learned = int(is_learned.sum())
+    repeated = len(data) - len(rows) - learned
     is_taught = data.labels[rows] >= 0
-    _refuse_too_few(int(is_taught.sum()), sum(is_learned), max_error)
-    if any(is_learned):
-        logger.warning("Leaving out %d image(s) that the model has learned, since they flatter it.", sum(is_learned))
+    left_out = f" Left out: {learned} image(s) of scenes that the model has learned, and {repeated} repeat(s) of a scene."
+    left_out = left_out if learned or repeated else ""
+    if not is_taught.any():
+        raise ValueError(f"Calibrating takes held-out images of the model's classes, and there are 0.{left_out}")
 
     answers, scores, distances, _ = verdicts(predictor, cache, data, rows)
     is_right = answers == data.labels[rows]
-    limits = widest_limits(scores, distances, is_right, max_error)
+    # Only against images of untaught classes is a tighter limit on the distance worth its share of the doubt.
+    limits_for = partial(widest_limits, scores, distances, is_right, NEAR_SHARES[: 1 if is_taught.all() else None])
+    limits = limits_for(max_error)
     if limits is None:
-        raise ValueError(
-            f"No threshold can promise at most {100 * max_error:g}% errors on these {len(rows)} images, "
-            f"of which {int(is_right.sum())} are right. Allow more errors, or give more images."
-        )
+        rates = (percent / 100 for percent in range(math.floor(100 * max_error) + 1, 100))
+        raise ValueError(_refusal(max_error, is_taught, is_right, next(filter(limits_for, rates), None)) + left_out)
+    if left_out:
+        logger.warning(left_out.strip())
     is_accepted = (scores >= limits.score) & (distances <= limits.distance)
     report = CalibrationReport(
         threshold=limits.score,
@@ -89,7 +101,8 @@ def calibrate(
         images=len(rows),
         unknown_images=int((~is_taught).sum()),
         unknown_accepted=int(is_accepted[~is_taught].sum()),
-        learned_images=sum(is_learned),
+        learned_images=learned,
+        repeated_images=repeated,
     )
     acceptance = Acceptance(
         score=limits.score,
@@ -102,34 +115,68 @@ def calibrate(
     return acceptance, report
 
 
-def widest_limits(scores: Tensor, distances: Tensor, is_right: Tensor, max_error: float) -> Limits | None:
-    """The limits that accept most images and still keep the promise, if any do."""
+def widest_limits(
+    scores: Tensor, distances: Tensor, is_right: Tensor, near_shares: Sequence[float], max_error: float
+) -> Limits | None:
+    """The limits that accept most images and still keep the promise, if any do.
+
+    Each limit on the distance gets an equal part of the doubt, if the images suffice for that.
+    """
     if not is_right.any():
         return None
+    farthest = distances[is_right].quantile(torch.tensor(near_shares), interpolation="higher").tolist()
+    counts = [int((distances <= distance).sum()) for distance in farthest]
+    parts = max(1, sum(count >= _fewest_images(max_error, DOUBT / len(counts)) for count in counts))
     found = []
-    for distance in distances[is_right].quantile(torch.tensor(NEAR_SHARES), interpolation="higher").tolist():
+    for distance in farthest[:parts]:
         is_near = distances <= distance
         thresholds, accepted, wrong = risk_curve(scores[is_near], is_right[is_near])
-        # Between two errors, the lowest threshold is the best.
-        is_candidate = (wrong < wrong.roll(-1)).index_fill(0, torch.tensor(-1), True) & (wrong < max_error * accepted)
-        for place in reversed(is_candidate.nonzero().flatten().tolist()):
-            if _keeps_promise(int(wrong[place]), int(accepted[place]), max_error):
-                found.append(Limits(int(accepted[place]), float(thresholds[place]), distance))
-                break
+        for place in _proven(accepted.numpy(), wrong.numpy(), max_error, DOUBT / parts)[-1:]:
+            found.append(Limits(int(accepted[place]), float(thresholds[place]), distance))
     return max(found, default=None)
 
 
-def _keeps_promise(wrong: int, accepted: int, max_error: float) -> bool:
-    """By the exact binomial test. The next images have luck of their own, so errors count a deviation more."""
-    return chance_of_at_most(wrong + round(math.sqrt(wrong)), accepted, max_error) <= DOUBT
+def _proven(accepted: np.ndarray, wrong: np.ndarray, max_error: float, doubt: float) -> list[int]:
+    """The thresholds whose error rate is at most `max_error`. The chance that any of them is not is at most `doubt`.
+
+    This is the fallback procedure (Wiens, 2003). Thresholds take the exact binomial test in a sequence that the errors
+    do not affect, from the highest down. One that passes hands its doubt on, and one that fails uses it up. A single
+    start would end at the first unlucky error, so the doubt is shared among several.
+    """
+    total = int(accepted[-1])
+    starts = [min(total, _fewest_images(max_error, doubt))]
+    while (later := _starts(len(starts) + 1, max_error, doubt))[-1] <= total:
+        starts = later
+    sizes = np.unique([*starts, *np.geomspace(starts[0], total, 2 + int(math.log(total / starts[0], STEP))).round()])
+    proven = []
+    at_stake = 0.0
+    for size in sizes:
+        place = int(accepted.searchsorted(size))
+        at_stake += doubt / len(starts) * (size in starts)
+        if at_stake and bdtr(wrong[place], accepted[place], max_error) <= at_stake:
+            proven.append(place)
+        else:
+            at_stake = 0.0
+    return proven
 
 
-def _refuse_too_few(images: int, learned: int, max_error: float) -> None:
-    without_error = math.ceil(math.log(DOUBT) / math.log1p(-max_error))
-    needed = math.floor((without_error - 2) / NEAR_SHARES[0]) + 2  # a few are beyond the limit on the distance
-    if images < needed:
-        others = f" The model has learned {learned} more, which do not count." if learned else ""
-        raise ValueError(
-            f"Too few images to promise at most {100 * max_error:g}% errors: that takes at least {needed} held-out "
-            f"images of the model's classes, and there are {images}.{others} Give more, or allow more errors."
+def _starts(count: int, max_error: float, doubt: float) -> list[int]:
+    return [_fewest_images(max_error, doubt / count) * RESTART**power for power in range(count)]
+
+
+def _fewest_images(max_error: float, doubt: float) -> int:
+    """That prove an error rate, if none of them is wrong."""
+    return math.ceil(math.log(doubt) / math.log1p(-max_error))
+
+
+def _refusal(max_error: float, is_taught: Tensor, is_right: Tensor, lowest_error: float | None) -> str:
+    promise = f"promise at most {100 * max_error:g}% errors"
+    needed = math.floor((_fewest_images(max_error, DOUBT) - 2) / NEAR_SHARES[0]) + 2  # a few are beyond the limit
+    cause = f"No threshold can {promise} on these {len(is_right)} images, of which {int(is_right.sum())} are right."
+    if (images := int(is_taught.sum())) < needed:
+        cause = (
+            f"Too few images to {promise}: that takes at least {needed} held-out images of the model's classes, "
+            f"and there are {images}."
         )
+    offer = f", or allow more errors: the lowest max_error that these can promise is {lowest_error}" * bool(lowest_error)
+    return f"{cause} Give more images{offer}."

@@ -103,13 +103,15 @@ class ContinualTrainer:
     ) -> None:
         if not isinstance(model, ContinualModel):
             raise TypeError(f"model must come from get_continual_model(), and is a {type(model).__name__}.")
+        if not isinstance(config, TrainingConfig | None):
+            raise TypeError(f"config must be a continual_prompts.TrainingConfig, and is a {type(config).__name__}.")
         self.accelerator = accelerator or default_accelerator()
         self.processes = _processes_of(self.accelerator)
         self.model = model.to(self.accelerator.device)
         self.config = config or TrainingConfig()
         self._caches: dict[int, FeatureCache] = {}
 
-    def train_task(self, data: Any, name: str | None = None) -> TaskReport:
+    def train_task(self, data: Any, name: str | None = None, *, same_classes: bool = False) -> TaskReport:
         """Learn one task. If that fails or is interrupted, the model stays as it was.
 
         An image that the model knows under the same label does not count again. Other threads can go on predicting.
@@ -117,12 +119,14 @@ class ContinualTrainer:
         Args:
             data: Labelled images, such as a folder with one folder per class: anything that `load_images` reads.
             name: By default "task-1", "task-2" and so on.
+            same_classes: Whether known names are sure to mean the same things, however different their images look.
 
         Returns:
             What was learned, and which labels look wrong.
 
         Raises:
-            ValueError: If the data cannot be read or does not suit the method, or the name is taken.
+            ValueError: If the data cannot be read or does not suit the method, the name is taken, or a known class's
+                name seems to be used for something else.
             FloatingPointError: If the loss stops being finite.
 
         Example:
@@ -138,7 +142,7 @@ class ContinualTrainer:
             new_images = images.where(new_among(images, before))
             suspects = contradictions(images, before)
             if new_images:
-                learned = self._learn(images_to_train_on(images, before), name)
+                learned = self._learn(images_to_train_on(images, before), name, same_classes)
             else:
                 learned = _Learned(with_empty_task(before, name, images), {}, None, [])
             self.model.commit(learned.state)
@@ -204,7 +208,7 @@ class ContinualTrainer:
         """Choose the threshold that labels most images while at most `max_error` of the labels are wrong.
 
         `predict` then uses it, and also withholds the label of an image that is far from all classes. It is saved
-        with the model, and holds until the model changes.
+        with the model. After a change of the model it still applies, but promises nothing until you calibrate again.
 
         Args:
             data: Held-out images like those that the model will meet. An image of a class that was never taught
@@ -241,14 +245,16 @@ class ContinualTrainer:
         labels = ids_of(images.labels, state.class_names)
         return TaskImages(images, labels, preprocessing, self.model.device, self.processes)
 
-    def _learn(self, images: LabelledImages, name: str) -> _Learned:
+    def _learn(self, images: LabelledImages, name: str, same_classes: bool) -> _Learned:
         config = replace(self.config)  # checked again, since it may have been edited
         method = self.model.method
         key = (config.seed, len(method.state.tasks))
         with seeded(*key, "begin"):
-            active = ActiveTask.begin(method, self.model.preprocessing, images, name, self.processes)
+            active = ActiveTask.begin(method, self.model.preprocessing, images, name, self.processes, same_classes)
         suspects = misfits(active)
         loop = TrainingLoop(active, config, self.accelerator) if active.is_worth_training else None
+        if self.accelerator.log_with and not self.accelerator.trackers:
+            self.accelerator.init_trackers("continual-prompts")
         losses = loop.run() if loop else {}
         with seeded(*key, "end"):
             after = active.finish(images, steps=loop.step_count if loop else 0)

@@ -43,13 +43,6 @@ def wilson_interval(right: int, total: int) -> tuple[float, float]:
     return max(0.0, (centre - reach) / (total + z**2)), min(1.0, (centre + reach) / (total + z**2))
 
 
-def chance_of_at_most(errors: int, total: int, rate: float) -> float:
-    """The binomial distribution's sum from 0 to `errors`."""
-    counts = torch.arange(min(errors, total) + 1, dtype=torch.float64)
-    distribution = torch.distributions.Binomial(total, torch.tensor(rate, dtype=torch.float64))
-    return float(distribution.log_prob(counts).exp().sum())
-
-
 def risk_curve(scores: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each distinct score from the highest down, the answers that reach it, and the wrong ones among those."""
     ordered, order = scores.sort(descending=True)
