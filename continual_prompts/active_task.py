@@ -112,8 +112,10 @@ class ActiveTask(nn.Module):
 
         config = method.config
         adaptation = Adaptation.of(method, task) if config.adapt_every_task and method.adapts_features(task) else None
+        is_held_out = _held_out(data, adaptation)
+        adaptation = adaptation if is_held_out.any() else None  # as when each class is a single scene
         working = method.with_state(state, open_task=task)
-        learner = working.begin_task(task, data.where(~_held_out(data, adaptation)))
+        learner = working.begin_task(task, data.where(~is_held_out))
         lora: dict[str, nn.Parameter] = {}
         if learner is not None and (adaptation or working.trains_lora(task)):
             roles = ATTENTION_AND_MLP if adaptation else ATTENTION

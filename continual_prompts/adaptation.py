@@ -64,7 +64,8 @@ def held_out_count(scenes: int, classes: int) -> int:
 
 def held_out_images(data: TaskImages) -> Tensor:
     """A mask of the images that do not train, but judge the result: whole scenes, spread evenly over the classes."""
-    numbers = torch.from_numpy(scene_numbers(as_array(data.images.perceptual_hashes), data.images.labels)).long()
+    images = data.images
+    numbers = torch.from_numpy(scene_numbers(as_array(images.perceptual_hashes), images.checksums, images.labels))
     sizes = numbers.bincount()
     scene_labels = torch.zeros_like(sizes).scatter(0, numbers, data.labels)
     by_size = sizes.argsort(descending=True, stable=True)

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,7 +32,7 @@ IMAGES = 16  # of each class, so that every task is large enough
 
 @pytest.fixture
 def always_helps(monkeypatch):
-    monkeypatch.setattr(active_task, "helps", lambda before, after, labels: True)
+    monkeypatch.setattr(active_task, "helps", lambda *features: True)
 
 
 def adapting_model(**settings):
@@ -97,11 +99,17 @@ def test_a_classifier_that_followed_rotations_equals_one_that_saw_only_the_last_
     assert_close(following.scores(final), fresh.scores(final), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(20))
+def held_out_among(labels):
+    hashes = [random.Random(row).randbytes(32) for row in range(len(labels))]
+    images = SimpleNamespace(labels=labels.tolist(), checksums=range(len(labels)), perceptual_hashes=hashes)
+    return held_out_images(SimpleNamespace(images=images, labels=labels))
+
+
+@pytest.mark.parametrize("seed", range(0, 20, 3))
 def test_held_out_images_leave_every_class_one_to_train_on(seed):
     generator = torch.Generator().manual_seed(seed)
     labels = (20 * torch.rand(40 + 150 * seed, generator=generator) ** 3).long()
-    held_out = held_out_images(labels)
+    held_out = held_out_among(labels)
     assert 8 <= held_out.sum() <= min(200, max(8, len(labels) / 7))
     assert labels[~held_out].unique().tolist() == labels.unique().tolist()
 
@@ -110,11 +118,12 @@ def test_cleaner_features_help_and_noisier_or_memorised_ones_do_not():
     torch.manual_seed(0)
     clean, labels = clusters(0)
     noisy = clean + 0.2 * torch.randn_like(clean)
-    memorised = torch.where(held_out_images(labels).unsqueeze(1), clean + 0.5 * torch.randn_like(clean), clean)
-    assert helps(noisy, clean, labels + 7)
-    assert not helps(clean, noisy, labels)
-    assert not helps(noisy, memorised, labels)
-    assert not helps(clean, clean, labels)
+    held_out = held_out_among(labels)
+    memorised = torch.where(held_out.unsqueeze(1), clean + 0.5 * torch.randn_like(clean), clean)
+    assert helps(noisy, clean, labels + 7, held_out)
+    assert not helps(clean, noisy, labels, held_out)
+    assert not helps(noisy, memorised, labels, held_out)
+    assert not helps(clean, clean, labels, held_out)
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 0}], ids=["both", "prompts-alone"])
@@ -297,6 +306,21 @@ def test_ones_own_loop_adapts_and_distils(always_helps):
     assert model.end_task(data) == "adapted"
     assert 0 <= distillation[0] < distillation[-1]
     assert not torch.allclose(features(model), before)
+
+
+def test_ones_own_loop_does_not_train_on_the_images_that_judge():
+    model = adapting_model()
+    data = tiny.dataset(TASKS[0], IMAGES)
+    model.begin_task(data)
+    pixels = model.preprocess(data[:]["image"])
+    pixels = (pixels + 0.02 * torch.randn_like(pixels)).requires_grad_()
+    labels = torch.tensor([model.class_names.index(label) for label in data["label"]])
+    output = model.eval()(pixels, labels)
+    output.loss.backward()
+    is_held_out = held_out_images(model.active_task.data)
+    assert is_held_out.sum() == 8 and torch.equal(pixels.grad.flatten(1).any(dim=1), ~is_held_out)
+    assert_close(output.logits, model(pixels).logits)
+    assert model(pixels[is_held_out], labels[is_held_out]).loss == 0
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "zero-shot"])

@@ -22,7 +22,7 @@ from continual_prompts.classifiers.gaussian import whitening_of
 from continual_prompts.classifiers.moments import Moments
 from continual_prompts.cli import main
 from continual_prompts.training.thresholds import widest_limits
-from continual_prompts.utils.metrics import chance_of_at_most, wilson_interval
+from continual_prompts.utils.metrics import wilson_interval
 
 from . import tiny
 from .test_mending import learned, pairs, reloaded
@@ -106,7 +106,6 @@ def test_the_same_picture_under_two_labels_is_named(model):
 def test_the_statistics_are_scipys(right, total):
     expected = stats.binomtest(right, total).proportion_ci(method="wilson")
     assert wilson_interval(right, total) == pytest.approx(expected, abs=1e-4)
-    assert chance_of_at_most(right, total, 0.7) == pytest.approx(stats.binom.cdf(right, total, 0.7))
 
 
 def test_the_details_are_those_of_predicting_each_image(model):
@@ -147,17 +146,41 @@ def test_a_lower_precision_is_used_and_gives_nearly_the_same(model):
 # Thresholds
 
 
+@pytest.mark.parametrize("errors_are_untaught", [False, True])
+@pytest.mark.parametrize(("images", "max_error"), [(45, 0.1), (200, 0.3)])
+def test_a_promise_that_is_barely_false_is_seldom_made(images, max_error, errors_are_untaught):
+    """The hardest case: every pair of limits errs a hair too often, so any that passes is a false promise."""
+    generator = torch.Generator().manual_seed(0)
+    false_promises = 0
+    for _ in range(1000):
+        scores, distances, luck = torch.rand(3, images, generator=generator)
+        is_right = luck > 1.001 * max_error
+        is_taught = is_right if errors_are_untaught else torch.ones_like(is_right)
+        false_promises += widest_limits(scores, distances, is_right, is_taught, max_error) is not None
+    assert 0 < false_promises <= 50
+
+
 @pytest.mark.parametrize(("images", "max_error"), [(300, 0.1), (1000, 0.05), (3000, 0.02)])
 def test_the_promise_holds_and_is_not_much_too_careful(images, max_error):
     """A score here is the true chance of being right, so a threshold's true error rate is known."""
     generator = torch.Generator().manual_seed(0)
     errors = []
-    for _ in range(20):
+    for _ in range(100):
         scores = 1 - 0.5 * torch.rand(images, generator=generator) ** 4
         is_right = torch.rand(images, generator=generator) < scores
-        limits = widest_limits(scores, torch.rand(images, generator=generator), is_right, max_error)
+        limits = widest_limits(scores, torch.rand(images, generator=generator), is_right, scores > 0, max_error)
         errors.append((1 - limits.score) / 5)
-    assert sum(error > max_error for error in errors) <= 1 and sum(errors) / 20 > 0.3 * max_error
+    assert sum(error > max_error for error in errors) <= 5 and sum(errors) / 100 > 0.5 * max_error
+
+
+def test_a_refusal_names_the_lowest_error_that_can_be_promised(model):
+    held_out = pairs(TASKS[0], 10, seed=1) + mislabelled("ant", "bee", 6)
+    with pytest.raises(ValueError, match="the lowest max_error") as refusal:
+        trainer_for(model).calibrate(held_out, max_error=0.05)
+    lowest = float(str(refusal.value).split()[-1].rstrip("."))
+    assert trainer_for(model).calibrate(held_out, max_error=lowest).error < lowest
+    with pytest.raises(ValueError, match="promise"):
+        trainer_for(model).calibrate(held_out, max_error=lowest - 0.01)
 
 
 @pytest.mark.parametrize("classes", [["ant"], ["ant", "bee"]])
@@ -192,7 +215,7 @@ def test_images_of_untaught_classes_count_as_errors(model):
     [
         (pairs(TASKS[0], 20, seed=1), 0.02, "at least 156 held-out images .* there are 60"),
         (pairs(TASKS[0], 1, seed=1) * 40, 0.1, "there are 3"),
-        (pairs(TASKS[0] + TASKS[1]), 0.2, "there are 0. The model has learned 30"),
+        (pairs(TASKS[0] + TASKS[1]), 0.2, "there are 0. Left out: 30 image"),
         (pairs(TASKS[0]), 2, "a share between 0 and 1"),
     ],
 )
@@ -304,6 +327,26 @@ def test_a_wrong_label_is_found_corrected_and_forgotten(run):
     assert all(part in described for part in ("stale", "removed:   task-1", " kB")) and "ant" not in described.split()
     model = AutoContinualModel.from_pretrained("model", device="cpu")
     assert model.id2label == {0: "dog", 1: "eel"} and "classes=2, tasks=1" in repr(model) and "\n" not in repr(model)
+
+
+def test_a_folder_can_be_predicted_in_python(run):
+    model = AutoContinualModel.from_pretrained("model")
+    assert [best["label"] for (best,) in model.predict("spring")] == [name for name in TASKS[0] for _ in range(6)]
+    assert len(model.embed(Path("spring"))) == 18
+
+
+def test_a_reused_name_saves_nothing_without_its_flag(run):
+    Path("autumn/dog").rename("autumn/bee")
+    Path("held-out/ant").rename("autumn/cat")
+    before = files_in(Path("model"))
+    assert "'cat'" in run("learn model autumn", status=1).err and files_in(Path("model")) == before
+    run("learn model autumn --same-classes")
+
+
+@pytest.mark.parametrize("line", ["calibrate model held-out", "undo model", "predict model spring", "push model me/x"])
+def test_a_command_for_one_process_refuses_several(line, run, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "by itself" in run(line, status=1).err
 
 
 def test_merging_says_how_to_go_back(model, caplog):

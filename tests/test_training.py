@@ -1,4 +1,5 @@
 import json
+import random
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -7,11 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from accelerate import Accelerator
+import transformers
+from accelerate import Accelerator, AutocastKwargs
 from datasets import concatenate_datasets
+from PIL import Image
 from torch.testing import assert_close
 
 from continual_prompts import ContinualTrainer, MethodConfig, RainbowPromptConfig, TrainingConfig
+from continual_prompts.methods.registry import METHODS
 from continual_prompts.training.config import training_dtype
 from continual_prompts.training.loop import TrainingLoop
 
@@ -304,3 +308,36 @@ def test_a_methods_recipe_sets_the_optimiser(method, settings, optimizer, rates,
     monkeypatch.setattr(TrainingLoop, "_step", record)
     teach(tiny.make_model(method), TASKS[:1], epochs=None, steps=5, **settings)
     assert seen == [pytest.approx(one, rel=1e-3) for one in rates]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_method_mirrors_images_unless_it_is_asked_to(method):
+    """That would make b and d one class. Whatever is cropped out of this picture is brighter on its right."""
+    model = tiny.make_model(method)
+    ramp = Image.linear_gradient("L").rotate(90)
+    for seed in range(10):
+        (square,) = model.preprocessing.frames(ramp, model.method.recipe.augmentation, random.Random(seed)).to_array()
+        assert square[:, 0].mean() < square[:, -1].mean()
+
+
+def test_transformers_training_arguments_are_refused_at_once(tmp_path):
+    with pytest.raises(TypeError, match="TrainingConfig"):
+        ContinualTrainer(tiny.make_model(), transformers.TrainingArguments(tmp_path, report_to="none"))
+
+
+def test_an_accelerators_tracker_logs_without_being_started(tmp_path):
+    accelerator = Accelerator(log_with="tensorboard", project_dir=tmp_path)
+    ContinualTrainer(tiny.make_model(), TrainingConfig(steps=2), accelerator).train_task(tiny.dataset(tiny.TASKS[0]))
+    accelerator.end_training()
+    assert any(b"loss/total" in path.read_bytes() for path in tmp_path.rglob("events*"))
+
+
+def test_an_accelerators_kwargs_handlers_are_honoured():
+    def logits(precision, *handlers):
+        config = TrainingConfig(steps=3, precision=precision)
+        trainer = ContinualTrainer(tiny.make_model(), config, Accelerator(kwargs_handlers=list(handlers)))
+        trainer.train_task(tiny.dataset(tiny.TASKS[0]))
+        return probe(trainer.model)
+
+    assert torch.equal(logits("bf16", AutocastKwargs(enabled=False)), logits("fp32"))
+    assert not torch.equal(logits("bf16"), logits("fp32"))

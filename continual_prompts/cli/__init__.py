@@ -24,7 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     module, function = options.run.split(":")
     try:
         if os.environ.get("WORLD_SIZE", "1") != "1" and function not in SHARED_COMMANDS:
-            raise ValueError(f"Only {', '.join(SHARED_COMMANDS)} run in several processes. Start this command by itself.")
+            raise ValueError(
+                f"Only {', '.join(SHARED_COMMANDS)} run in several processes. Start this command by itself."
+            )
         return getattr(import_module(module, __name__), function)(options) or 0
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

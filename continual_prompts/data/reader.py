@@ -49,7 +49,9 @@ class Reader:
         self._refuse_changed(row)
         if row not in self._checked[decoding]:
             frames, file_hash = self._decode_and_watch(row, decoding)
-            self._checked[decoding][row] = Checked(pixel_checksum(frames), file_hash, perceptual_hash(frames), frames.take_faint())
+            self._checked[decoding][row] = Checked(
+                pixel_checksum(frames), file_hash, perceptual_hash(frames), frames.take_faint()
+            )
             if preprocessing and not _is_small(frames, preprocessing):
                 self._cache.put(preprocessing.key, row, preprocessing.frames(frames).to_array())
             else:

@@ -19,9 +19,8 @@ HASH_BYTES = 32
 # In how many of the 256 bits two hashes may differ. Those of unrelated pictures differ in about 110.
 SAME_PICTURE = 4  # one file, decoded at two sizes
 COPY = 24
-SCENE = 48
+SCENE = 42
 
-_LEAD = 2.75  # times as far as the match must its nearest rival be, or the hash does not show what tells them apart
 _NEIGHBOURS = 8  # that are compared with each hash, in each order
 
 _EDGE = 32  # of the thumbnail
@@ -42,7 +41,8 @@ def perceptual_hash(frames: Frames) -> bytes:
     outlines = np.concatenate([spectra[0].ravel(), 2 * colour.ravel()])
     if np.abs(outlines).max() < 1:  # a blank picture has none, and is like nothing but itself
         return hashlib.shake_256(frames[0].tobytes()).digest(HASH_BYTES)
-    return np.packbits(_PLANES @ outlines > 0).tobytes()
+    softened = np.sign(outlines) * np.abs(outlines) ** 0.7  # or a few strong edges would decide every bit
+    return np.packbits(_PLANES @ softened > 0).tobytes()
 
 
 def as_array(hashes: Sequence[bytes]) -> np.ndarray:
@@ -50,7 +50,7 @@ def as_array(hashes: Sequence[bytes]) -> np.ndarray:
     return np.frombuffer(bytearray().join(hashes), np.uint8).reshape(-1, HASH_BYTES)
 
 
-def scene_numbers(hashes: np.ndarray, labels: Sequence[str]) -> np.ndarray:
+def scene_numbers(hashes: np.ndarray, checksums: Sequence[int], labels: Sequence[str]) -> np.ndarray:
     """A number for each image, which the images of one scene share.
 
     They have one label, and are far more like each other than like any image with another. So the pictures of a fixed
@@ -60,18 +60,21 @@ def scene_numbers(hashes: np.ndarray, labels: Sequence[str]) -> np.ndarray:
     _, classes = np.unique(labels, return_inverse=True)
     reach = np.full(count, float(SCENE))
     for one, other, distances in _near_pairs(hashes):
-        are_rivals = (classes[one] != classes[other]) & (distances > 0)  # at 0 it is one picture, labelled twice
-        np.minimum.at(reach, one[are_rivals], distances[are_rivals] / _LEAD)
-    numbers = np.arange(count)
+        are_rivals = classes[one] != classes[other]
+        np.minimum.at(reach, one[are_rivals], _reach(distances[are_rivals]))
+    _, firsts, repeats = np.unique(
+        np.column_stack([checksums, classes]), axis=0, return_index=True, return_inverse=True
+    )
+    numbers = firsts[repeats.ravel()]
     for one, other, distances in _near_pairs(hashes):
         is_link = (classes[one] == classes[other]) & (distances <= np.minimum(reach[one], reach[other]))
         links = coo_array((is_link[is_link], (numbers[one[is_link]], numbers[other[is_link]])), shape=(count, count))
         numbers = connected_components(links, directed=False)[1][numbers]
-    return numbers
+    return np.unique(numbers, return_inverse=True)[1]
 
 
 def originals(hashes: np.ndarray, candidates: np.ndarray, within: int) -> np.ndarray:
-    """For each of the `hashes`, the one candidate that is `within` so many bits, and far nearer than the rest. Or -1."""
+    """For each of the `hashes`, the one candidate that is `within` so many bits and far nearer than the rest, or -1."""
     count = len(hashes)
     nearest = np.full((2, count), 8 * HASH_BYTES * len(candidates))  # the best two, as distance × candidates + index
     if len(candidates) == 0:
@@ -84,7 +87,12 @@ def originals(hashes: np.ndarray, candidates: np.ndarray, within: int) -> np.nda
         is_second = found > nearest[0, rows]
         np.minimum.at(nearest[1], rows[is_second], found[is_second])
     (best, second), (index, _) = np.divmod(nearest, len(candidates))
-    return np.where((best <= within) & (second >= _LEAD * np.maximum(best, 2 * SAME_PICTURE)), index, -1)
+    return np.where(best <= np.minimum(within, _reach(second)), index, -1)
+
+
+def _reach(rival: np.ndarray) -> np.ndarray:
+    """A match must be far nearer than its nearest `rival`, or the hash does not show what tells the pictures apart."""
+    return (rival - 3 * SAME_PICTURE) / 2.3
 
 
 def _near_pairs(hashes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -101,5 +109,7 @@ def _near_pairs(hashes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np
         steps = range(1, _NEIGHBOURS + 1)
         earlier = np.concatenate([order[:-step] for step in steps])
         later = np.concatenate([order[step:] for step in steps])
-        differences = [np.bitwise_count(ordered[:, step:] ^ ordered[:, :-step]).sum(axis=0, dtype=int) for step in steps]
+        differences = [
+            np.bitwise_count(ordered[:, step:] ^ ordered[:, :-step]).sum(axis=0, dtype=int) for step in steps
+        ]
         yield np.concatenate([earlier, later]), np.concatenate([later, earlier]), np.concatenate(2 * differences)

@@ -101,7 +101,9 @@ def check_images(
     position = {cleaned[name]: index for index, name in enumerate(order) if name in cleaned}
     class_names = sorted(in_natural_order(labels), key=lambda name: position.get(name, 0))
     decoding = decoding_for(preprocessing)
-    return LabelledImages(sources, rows, labels, checksums, hashes, perceptual, class_names, listing.name, decoding, reader)
+    return LabelledImages(
+        sources, rows, labels, checksums, hashes, perceptual, class_names, listing.name, decoding, reader
+    )
 
 
 def _check_all(reader: Reader, preprocessing: Preprocessing | None, skip_unreadable: bool) -> dict[int, Checked]:

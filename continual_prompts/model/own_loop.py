@@ -33,7 +33,9 @@ class OwnLoop(ModelCore):
         """
         with self.changing("begin another"):
             images = images_for(self.preprocessing, data)
-            active = ActiveTask.begin(self.method, self.preprocessing, images, name, processes or Processes(), same_classes)
+            active = ActiveTask.begin(
+                self.method, self.preprocessing, images, name, processes or Processes(), same_classes
+            )
             self.active_task = active.train(self.training)
 
     def set_progress(self, share: float) -> None:

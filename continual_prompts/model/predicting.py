@@ -128,9 +128,7 @@ class Predicting(ModelCore):
         return predictions
 
     @torch.no_grad()
-    def embed(
-        self, images: Images, batch_size: int | None = None, *, precision: Precision = "fp32"
-    ) -> Tensor:
+    def embed(self, images: Images, batch_size: int | None = None, *, precision: Precision = "fp32") -> Tensor:
         """The features by which the model tells images apart, for searching, clustering or a classifier of your own.
 
         They change whenever a task adapts the model, so compare only those from one state of it.

@@ -91,7 +91,10 @@ def scenes_among(images: LabelledImages, state: ModelState) -> tuple[Tensor, Ten
     """For each image, whether it is the first of its scene, and whether the model has learned that scene."""
     hashes, places = _perceptual_hashes(state)
     labels = [*images.labels, *(label for *_, label in places)]
-    numbers = scenes.scene_numbers(np.concatenate([scenes.as_array(images.perceptual_hashes), hashes]), labels)
+    checksums = [*images.checksums, *range(len(places))]  # the learned ones are distinct
+    numbers = scenes.scene_numbers(
+        np.concatenate([scenes.as_array(images.perceptual_hashes), hashes]), checksums, labels
+    )
     own, learned = np.split(numbers, [len(images)])
     is_first = torch.zeros(len(images), dtype=torch.bool)
     is_first[np.unique(own, return_index=True)[1]] = True

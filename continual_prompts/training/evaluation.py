@@ -116,7 +116,12 @@ def _coverage_curve(scores: Tensor, is_right: Tensor) -> list[Coverage]:
 
 
 def _calibrated(
-    predictor: Predictor, cache: FeatureCache | None, data: TaskImages, untaught_rows: list[int], found: Verdicts, is_right: Tensor
+    predictor: Predictor,
+    cache: FeatureCache | None,
+    data: TaskImages,
+    untaught_rows: list[int],
+    found: Verdicts,
+    is_right: Tensor,
 ) -> Coverage | None:
     """As in calibrating, a label for an image of an untaught class is an error."""
     acceptance = predictor.acceptance

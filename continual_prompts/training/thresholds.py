@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -24,7 +23,7 @@ from .verdicts import verdicts
 logger = logging.getLogger(__name__)
 
 DOUBT = 0.05  # the chance that a threshold which does not keep the promise passes for one that does
-NEAR_SHARES = (0.95, 0.7, 0.4)  # of the right answers, that lie within each limit on the distance
+NEAR_SHARES = (0.95, 0.7, 0.4)  # of the taught classes' images, that lie within each limit on the distance
 STEP = 1.01  # each threshold in a sequence accepts so many times as many images as the one before
 RESTART = 4  # a sequence starts afresh whenever they have grown by this factor
 
@@ -77,15 +76,14 @@ def calibrate(
     learned = int(is_learned.sum())
     repeated = len(data) - len(rows) - learned
     is_taught = data.labels[rows] >= 0
-    left_out = f" Left out: {learned} image(s) of scenes that the model has learned, and {repeated} repeat(s) of a scene."
+    left_out = f" Left out: {learned} image(s) of learned scenes, and {repeated} repeat(s) of a scene."
     left_out = left_out if learned or repeated else ""
     if not is_taught.any():
         raise ValueError(f"Calibrating takes held-out images of the model's classes, and there are 0.{left_out}")
 
     answers, scores, distances, _ = verdicts(predictor, cache, data, rows)
     is_right = answers == data.labels[rows]
-    # Only against images of untaught classes is a tighter limit on the distance worth its share of the doubt.
-    limits_for = partial(widest_limits, scores, distances, is_right, NEAR_SHARES[: 1 if is_taught.all() else None])
+    limits_for = partial(widest_limits, scores, distances, is_right, is_taught)
     limits = limits_for(max_error)
     if limits is None:
         rates = (percent / 100 for percent in range(math.floor(100 * max_error) + 1, 100))
@@ -116,22 +114,16 @@ def calibrate(
 
 
 def widest_limits(
-    scores: Tensor, distances: Tensor, is_right: Tensor, near_shares: Sequence[float], max_error: float
+    scores: Tensor, distances: Tensor, is_right: Tensor, is_taught: Tensor, max_error: float
 ) -> Limits | None:
-    """The limits that accept most images and still keep the promise, if any do.
-
-    Each limit on the distance gets an equal part of the doubt, if the images suffice for that.
-    """
-    if not is_right.any():
-        return None
-    farthest = distances[is_right].quantile(torch.tensor(near_shares), interpolation="higher").tolist()
-    counts = [int((distances <= distance).sum()) for distance in farthest]
-    parts = max(1, sum(count >= _fewest_images(max_error, DOUBT / len(counts)) for count in counts))
+    """The limits that accept most images and still keep the promise, if any do."""
+    # Only against images of untaught classes is a tighter limit on the distance worth its part of the doubt.
+    shares = torch.tensor(NEAR_SHARES[:1] if is_taught.all() else NEAR_SHARES)
     found = []
-    for distance in farthest[:parts]:
+    for distance in distances[is_taught].quantile(shares, interpolation="higher").tolist():
         is_near = distances <= distance
         thresholds, accepted, wrong = risk_curve(scores[is_near], is_right[is_near])
-        for place in _proven(accepted.numpy(), wrong.numpy(), max_error, DOUBT / parts)[-1:]:
+        for place in _proven(accepted.numpy(), wrong.numpy(), max_error, DOUBT / len(shares))[-1:]:
             found.append(Limits(int(accepted[place]), float(thresholds[place]), distance))
     return max(found, default=None)
 
@@ -178,5 +170,7 @@ def _refusal(max_error: float, is_taught: Tensor, is_right: Tensor, lowest_error
             f"Too few images to {promise}: that takes at least {needed} held-out images of the model's classes, "
             f"and there are {images}."
         )
-    offer = f", or allow more errors: the lowest max_error that these can promise is {lowest_error}" * bool(lowest_error)
+    offer = f", or allow more errors: the lowest max_error that these can promise is {lowest_error}" * bool(
+        lowest_error
+    )
     return f"{cause} Give more images{offer}."
