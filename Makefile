@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Files go out in their own order. Otherwise those with few tests go last, and some of them are the slowest.
+PYTEST := pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Setup compiles nothing, since most installed modules are never imported. Python must then keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo docs lint pytest test test-gpu
+.PHONY: setup demo docs lint pytest test test-gpu test-oldest test-newest
 
 setup: .venv/.installed
 
@@ -27,12 +29,18 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Files go out in their own order. Otherwise those with few tests go last, and some of them are the slowest.
 pytest: setup
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/$(PYTEST)
 
 test: setup
 	$(MAKE) --no-print-directory --jobs 2 --keep-going pytest lint docs
 
 test-gpu: setup
 	$(BIN)/pytest -q -m gpu
+
+test-oldest: VERSIONS := --python 3.11 --resolution lowest-direct
+test-newest: VERSIONS := --python 3.14 --upgrade
+test-oldest test-newest:
+	uv venv --allow-existing $(wordlist 1,2,$(VERSIONS)) .venv-$@
+	VIRTUAL_ENV=.venv-$@ uv pip install $(VERSIONS) --all-extras --requirements pyproject.toml --editable .
+	.venv-$@/bin/$(PYTEST)

@@ -123,4 +123,4 @@ def test_sorting_finds_what_comparing_all_pairs_would():
 
 def test_the_hash_never_changes_since_models_keep_it():
     ramp = Image.fromarray((np.indices((32, 32, 3)).prod(axis=0) % 251).astype(np.uint8))
-    assert scenes.perceptual_hash([ramp]).hex() == "XXXX"
+    assert scenes.perceptual_hash([ramp]).hex() == "4681728babc0e883279dbb8adadcd7a8ca0e52368996eb95556d12df8b09333b"

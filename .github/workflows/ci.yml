@@ -16,3 +16,17 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: bash .ci/run
+
+  versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        dependencies: [oldest, newest]
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      UV_TORCH_BACKEND: cpu
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx install uv
+      - run: make test-${{ matrix.dependencies }}

@@ -19,7 +19,7 @@ HASH_BYTES = 32
 # In how many of the 256 bits two hashes may differ. Those of unrelated pictures differ in about 110.
 SAME_PICTURE = 4  # one file, decoded at two sizes
 COPY = 24
-SCENE = 42
+SCENE = 38
 
 _NEIGHBOURS = 8  # that are compared with each hash, in each order
 
@@ -92,7 +92,7 @@ def originals(hashes: np.ndarray, candidates: np.ndarray, within: int) -> np.nda
 
 def _reach(rival: np.ndarray) -> np.ndarray:
     """A match must be far nearer than its nearest `rival`, or the hash does not show what tells the pictures apart."""
-    return (rival - 3 * SAME_PICTURE) / 2.3
+    return (rival - 2 * SAME_PICTURE) / 2.5
 
 
 def _near_pairs(hashes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

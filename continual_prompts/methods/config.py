@@ -92,7 +92,7 @@ class Recipe:
         rate_batch_size: If set, the rate is meant for a step of so many images, and scales with the step's size.
         weight_decay: The optimiser's.
         max_grad_norm: The gradient's norm is clipped to this, if it is set.
-        augmentation: "none", "flip" (left to right) or "crop" (a random resized crop, and a flip).
+        augmentation: "none", "flip" (left to right), "zoom" (a random resized crop), or "crop" for both.
 
     Example:
         ```python

@@ -21,7 +21,7 @@ class TrainingConfig(Settings):
         batch_size: Images in each forward pass of each process.
         learning_rate: The optimiser's highest rate. For most methods it falls to 0 along a cosine.
         lora_learning_rate: The same for a LoRA.
-        augmentation: "none", "flip" (left to right) or "crop" (a random resized crop, and a flip).
+        augmentation: "none", "flip" (left to right), "zoom" (a random resized crop), or "crop" for both.
         seed: With the data and the settings, it decides the result: exactly on a CPU, up to rounding on a GPU.
         precision: Of training steps: "fp32", "bf16" or "fp16". "auto" follows the `Accelerator`, else the hardware.
         gradient_accumulation_steps: Forward passes in each optimiser step. By default, the `Accelerator`'s.

@@ -170,7 +170,6 @@ def _refusal(max_error: float, is_taught: Tensor, is_right: Tensor, lowest_error
             f"Too few images to {promise}: that takes at least {needed} held-out images of the model's classes, "
             f"and there are {images}."
         )
-    offer = f", or allow more errors: the lowest max_error that these can promise is {lowest_error}" * bool(
-        lowest_error
-    )
-    return f"{cause} Give more images{offer}."
+    if lowest_error is None:
+        return f"{cause} Give more images."
+    return f"{cause} Give more images, or allow more errors: the lowest max_error that works is {lowest_error}."

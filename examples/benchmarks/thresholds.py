@@ -2,6 +2,7 @@
 
 python examples/benchmarks/thresholds.py path/to/test.parquet --model MODEL_DIR
 python examples/benchmarks/thresholds.py path/to/test.parquet --two-classes path/to/train.parquet
+python examples/benchmarks/thresholds.py --simulate
 """
 
 import argparse
@@ -18,10 +19,12 @@ from continual_prompts import (
     get_continual_model,
     load_images,
 )
+from continual_prompts.training.thresholds import widest_limits
 from continual_prompts.utils.metrics import auroc, sureness
 
 HALVES = 20
 PAIRS = 5
+TRIALS = 10_000
 
 
 def judged(model, images):
@@ -58,6 +61,7 @@ def saved_model(options, test):
     if not is_taught.all():
         for name, values in {"score": scores, "distance": -distances, "both": sureness(scores, distances)}.items():
             print(f"Unknown AUROC by {name}: {auroc(values[is_taught], values[~is_taught]):.1%}")
+    print(f"At most 10% errors, on all images: coverage {trainer.calibrate(test, 0.1).coverage:.1%}")
     for max_error in (0.02, 0.05, 0.1):
         promises(trainer, test.where(is_taught.tolist()), max_error)
 
@@ -81,14 +85,29 @@ def two_class_models(options, test):
         )
 
 
+def simulate():
+    """Every pair of limits errs a hair too often, so any that passes is a false promise."""
+    generator = torch.Generator().manual_seed(0)
+    for images, max_error in [(30, 0.1), (200, 0.3), (1000, 0.05)]:
+        false_promises = 0
+        for _ in range(TRIALS):
+            scores, distances, luck = torch.rand(3, images, generator=generator)
+            is_right = luck > 1.001 * max_error
+            false_promises += widest_limits(scores, distances, is_right, luck >= 0, max_error) is not None
+        print(f"{images} images, at most {max_error:.0%} errors: {false_promises / TRIALS:.1%} false promises")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("test")
+    parser.add_argument("test", nargs="?")
     subject = parser.add_mutually_exclusive_group(required=True)
     subject.add_argument("--model", help="a saved model; the images of classes that it lacks are the unknown ones")
     subject.add_argument("--two-classes", metavar="TRAIN", help="learn random pairs of these classes")
+    subject.add_argument("--simulate", action="store_true", help="count false promises in the hardest case")
     parser.add_argument("--base", default="facebook/dinov2-small")
     options = parser.parse_args()
+    if options.simulate:
+        return simulate()
     (saved_model if options.model else two_class_models)(options, load_images(options.test))
 
 
