@@ -95,7 +95,7 @@ class ActiveTask(nn.Module):
     ) -> Self:
         """Encode the queries, and make the learner and the LoRA."""
         before = method.state
-        refuse_lookalikes([*before.class_names, *images.class_names])
+        refuse_lookalikes(images.class_names, known=before.class_names)
         refuse_respellings(set(images.class_names).difference(before.class_names), before.named_classes)
         before.training.get()  # a damaged file must stop us now, and not after training
         is_new = torch.tensor(known_images.new_among(images, before))

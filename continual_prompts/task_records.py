@@ -61,7 +61,7 @@ def with_named_classes(method: Method[Any], names: Iterable[str], task_name: str
     """The method's state after a task of class `names` alone."""
     before = method.state
     class_names = _class_names(names)
-    refuse_lookalikes([*before.class_names, *class_names])
+    refuse_lookalikes(class_names, known=before.class_names)
     refuse_respellings(set(class_names).difference(before.class_names), [*before.class_names, *class_names])
     task = Task.following(before.entries, name_for_task(before.task_names, task_name), class_names, images=0)
     with torch.autocast(method.backbone.device.type, enabled=False):

@@ -136,7 +136,9 @@ def _add_data(parser: ArgumentParser, split: str) -> None:
     parser.add_argument("data", metavar="DATA", help=_DATA)
     parser.add_argument("--split", help=f"which split to read (default: {split})")
     parser.add_argument("--image-column", metavar="NAME", help="where its name is unusual")
-    parser.add_argument("--label-column", metavar="NAME", help="where its name is unusual")
+    parser.add_argument(
+        "--label-column", metavar="NAME", help="where its name is unusual; of a folder, folder1 or folder2"
+    )
     parser.add_argument("--image-folder", metavar="DIR", help="where a list's paths start (default: beside the list)")
     _add_reading(parser)
 

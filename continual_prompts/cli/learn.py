@@ -49,7 +49,7 @@ def learn(options: Namespace) -> None:
     so_far = saved or created
     assert so_far is not None
     images = check_images(listing, options.skip_unreadable, so_far.preprocessing)
-    refuse_lookalikes([*so_far.class_names, *images.class_names])
+    refuse_lookalikes(images.class_names, known=so_far.class_names)
     held_out = _read_validation(options, so_far.preprocessing, so_far.class_names, images)
 
     # The lock spans loading to saving, so that a second command builds on this one's task.
@@ -95,7 +95,7 @@ def _read_validation(
     own_options = Namespace(**vars(options) | {"image_folder": options.validation_image_folder})
     held_out = read_data(own_options, options.validation, EVALUATION_SPLITS, preprocessing)
     names = [*classes, *images.class_names]
-    refuse_lookalikes([*names, *held_out.class_names])
+    refuse_lookalikes(held_out.class_names, known=names)
     if set(names).isdisjoint(held_out.class_names):
         raise ValueError(f"{options.validation} has none of the model's classes, nor of the new task's.")
     unguarded = set(classes).difference(held_out.class_names)

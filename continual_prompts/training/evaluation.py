@@ -35,7 +35,7 @@ def evaluate(
     state = predictor.state
     images = data.images
     names = state.class_names
-    refuse_lookalikes([*names, *images.class_names])
+    refuse_lookalikes(images.class_names, known=names)
     known = set(names)
     unknown = [name for name in images.class_names if name not in known]
     chosen = ids_of(names if classes is None else known_classes(classes, names), names)

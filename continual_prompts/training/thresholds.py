@@ -70,7 +70,7 @@ class Limits(NamedTuple):
 def calibrate(
     predictor: Predictor, cache: FeatureCache | None, data: TaskImages, max_error: float
 ) -> tuple[Acceptance, CalibrationReport]:
-    refuse_lookalikes([*predictor.state.class_names, *data.images.class_names])
+    refuse_lookalikes(data.images.class_names, known=predictor.state.class_names)
     is_first, is_learned = scenes_among(data.images, predictor.state)
     rows = (is_first & ~is_learned).nonzero().flatten().tolist()
     learned = int(is_learned.sum())

@@ -30,7 +30,7 @@ def int8_session(model):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
     with tempfile.TemporaryDirectory() as folder:
-        export_onnx(model, Path(folder, "model.onnx"), int8=True)
+        export_onnx(model, Path(folder, "model.onnx"), preprocess=False, int8=True)
         return onnxruntime.InferenceSession(Path(folder, "model.onnx"), settings)
 
 
