@@ -2,6 +2,7 @@
 
 import json
 import random
+import struct
 import sys
 import zipfile
 
@@ -28,13 +29,12 @@ CODECS = {".mp4": "h264", ".mov": "mjpeg", ".avi": "mpeg4", ".mkv": "h264", ".we
 STEP = 8  # grey levels from one numbered frame to the next
 
 
-def write_clip(path, frames, rate=25, turn=0, sound_seconds=0):
+def write_clip(path, frames, rate=25, sound_seconds=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         codec = CODECS[path.suffix.lower()]
         stream = container.add_stream(codec, rate, width=frames[0].width, height=frames[0].height)
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
-        stream.set_display_rotation(turn)
         if sound_seconds:
             sound = container.add_stream("pcm_s16le", 8000, layout="mono")
             silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound_seconds), np.int16), layout="mono")
@@ -164,7 +164,11 @@ def test_all_frames_are_augmented_alike(tmp_path):
 def test_a_phones_turn_is_applied(tmp_path):
     stored = np.zeros((32, 64, 3), np.uint8)
     stored[:, :32] = 255
-    frame = load_clip(write_clip(tmp_path / "clip.mp4", [Image.fromarray(stored)], turn=-90))[0]
+    path = write_clip(tmp_path / "clip.mp4", [Image.fromarray(stored)])
+    content = bytearray(path.read_bytes())
+    struct.pack_into(">5i", content, content.index(b"tkhd") + 44, 0, 2**16, 0, -(2**16), 0)  # its matrix, clockwise
+    path.write_bytes(content)
+    frame = load_clip(path)[0]
     assert np.array_equal(np.asarray(frame) > 127, np.rot90(stored, -1) > 127)
 
 

@@ -103,7 +103,7 @@ def _scan(file: IO[bytes]) -> _Timeline:
         stream = next(iter(container.streams.video), None)
         if stream is None or stream.codec_context is None:
             raise ValueError("it holds no video in a supported codec")
-        _refuse_costly(stream, 1)
+        _refuse_costly(stream.codec_context, 1)
         codec = stream.codec_context.name
         times = []
         key_times = []
