@@ -12,6 +12,10 @@ from PIL import Image
 from torch.testing import assert_close
 
 from continual_prompts import AutoContinualModel, ContinualModel
+from continual_prompts.classifiers.base import TaskFeatures
+from continual_prompts.classifiers.gaussian import GaussianClassifier
+from continual_prompts.classifiers.ridge import RidgeClassifier, random_signs
+from continual_prompts.classifiers.two_pass import TwoPassClassifier
 from continual_prompts.cli import main
 
 from . import tiny
@@ -69,11 +73,40 @@ def test_corrections_are_no_sample_of_the_accuracy(variant, at_once):
 
 
 @pytest.mark.parametrize("variant", CALIBRATED)
-def test_a_retired_class_takes_its_errors_with_it(variant):
-    model, mixed = copy.deepcopy(first_model(variant)), hard_images(NAMES, 40, seed=3)
-    trainer_for(model, epochs=1).train_task(mixed.remove_columns("label").add_column("label", ["other"] * 400))
+@pytest.mark.parametrize("came", ["later", "with the others"])
+def test_a_retired_look_alike_takes_its_errors_with_it(variant, came):
+    data = hard_images(NAMES, 40, seed=3).remove_columns("label").add_column("label", ["other"] * 400)
+    model = copy.deepcopy(first_model(variant)) if came == "later" else new_model(variant)
+    data = data if came == "later" else concatenate_datasets([hard_images(NAMES, 20, seed=0), data])
+    trainer_for(model, epochs=1).train_task(data)
     model.retire_class("other")
     assert_honest(model)
+
+
+def domain(first_id, classes, spread, count, seed):
+    """Features of classes that lie within `spread` of their own centre. The smaller that is, the harder they are."""
+    shape = torch.Generator().manual_seed(first_id)
+    means = 3 * torch.randn(32, generator=shape) + spread * torch.randn(classes, 32, generator=shape)
+    labels = torch.arange(classes).repeat(count)
+    noise = torch.randn(len(labels), 32, generator=torch.Generator().manual_seed(seed))
+    return TaskFeatures(means[labels] + noise, first_id + labels, first_id + torch.arange(classes))
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "ridge"])
+@pytest.mark.parametrize("domains", [[(0, 20, 0.3), (20, 5, 0.8)], [(0, 20, 0.8), (20, 10, 0.3)]], ids=["hard", "easy"])
+def test_easy_and_hard_classes_each_get_honest_scores_and_keep_their_answers(kind, domains):
+    first = GaussianClassifier(True) if kind == "gaussian" else RidgeClassifier(random_signs(32, 64), True)
+    classifier = TwoPassClassifier(first, None)
+    for one in domains:
+        classifier = classifier.learn(domain(*one, count=50, seed=100), None)
+    accuracies = []
+    for one in domains:
+        asked = domain(*one, count=200, seed=101)
+        scores, answers = classifier.logits(classifier.first, asked.features).softmax(dim=1).max(dim=1)
+        accuracies.append(float((answers == asked.labels).float().mean()))
+        assert float(scores.mean()) == pytest.approx(accuracies[-1], abs=0.05)
+        assert torch.equal(answers, classifier.first.scores(asked.features).argmax(dim=1))
+    assert max(accuracies) - min(accuracies) > 0.4
 
 
 @pytest.mark.parametrize("variant", ["simplecil-gaussian", "simplecil-statistics"])

@@ -78,7 +78,7 @@ def test_thousands_of_classes_of_one_image():
 def fitted_scale(scores, labels):
     task = TaskFeatures(*blobs([1] * scores.shape[1]), torch.arange(scores.shape[1]))
     ridge, _ = RidgeClassifier(torch.empty(12, 0), uniform_priors=True).learn(task, held_out=labels[:0])
-    return calibration.fitted_scale(calibration.add_evidence(calibration.no_evidence(), ridge, scores, labels), ridge)
+    return float(calibration.fitted_scales(calibration.evidence_of(ridge, scores, labels), ridge).mean())
 
 
 def test_held_out_calibration_holds_on_new_images():
@@ -95,6 +95,18 @@ def test_the_mean_score_is_the_accuracy_up_to_a_cap(wrong, mean_score):
     scores, labels = torch.tensor([[0.5, 0.0]]).expand(100, 2), (torch.arange(100) < wrong).long()
     scale = fitted_scale(scores, labels)
     assert torch.tensor(0.5 * scale).sigmoid().item() == pytest.approx(mean_score, abs=0.001)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_evidence_of_an_older_format_still_sets_the_scales(version):
+    ridge, _ = RidgeClassifier(torch.empty(12, 0), True).learn(
+        TaskFeatures(*blobs([1, 1]), torch.arange(2)), torch.arange(0)
+    )
+    confidence = 50 * (0.5 * torch.logspace(0, 2.5, 128)).sigmoid()  # of 50 images a class, each with a lead of 0.5
+    by_class = torch.cat([torch.tensor([50, 50, 45, 1]), confidence]).repeat(2, 1)
+    old = by_class if version == 2 else torch.cat([torch.tensor([100, 90]), 2 * confidence])
+    scales = calibration.fitted_scales(calibration.upgraded(old.double(), ridge), ridge)
+    assert_close((0.5 * scales).sigmoid(), torch.full((2,), 0.9), atol=0.001, rtol=0)
 
 
 @pytest.mark.parametrize("classifier", CLASSIFIERS)

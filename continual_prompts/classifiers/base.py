@@ -55,8 +55,8 @@ class Classifier(ABC):
         """[images]: how far each lies from all the classes, which a softmax among them cannot tell."""
 
     @abstractmethod
-    def logits(self, scores: Tensor, scale: float) -> Tensor:
-        """The logits for `scores`. A larger `scale` makes their softmax surer."""
+    def logits(self, scores: Tensor, scale: Tensor) -> Tensor:
+        """The logits for `scores`. A larger `scale`, one for all or [images, 1], makes their softmax surer."""
 
     @abstractmethod
     def counts(self) -> Tensor:
@@ -66,9 +66,17 @@ class Classifier(ABC):
         """Of all that it has learned, in today's features, if it keeps them."""
         return None
 
+    @abstractmethod
+    def class_means(self) -> Tensor:
+        """[classes, size], of the unit features."""
+
+    @abstractmethod
     def own_scores(self) -> Tensor:
-        """For each class, how far its own mean scores above the average. Ones, if the scores' size does not drift."""
-        return torch.ones(len(self.counts()))
+        """[classes]: the size of the scores of each one's images, which changes as other classes come and go."""
+
+    def without_rivals(self, scores: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
+        """The images' `scores` as they would be if each one's rival class were retired, at the same `own_scores`."""
+        return scores.scatter(1, rivals.unsqueeze(1), -torch.inf)
 
     @abstractmethod
     def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:

@@ -1,90 +1,119 @@
-"""The scale that turns a classifier's scores into logits whose softmax is the chance of being right.
+"""The scales that turn a classifier's scores into logits whose softmax is the chance of being right.
 
-It is fitted to evidence: for each class, sums over its images, each scored as if it had been left out.
+Each class has one, for the images that it wins. It is fitted to the evidence of the classes around it, so that easy
+and hard kinds of image each get their own. Evidence is sums over images, each scored as if it had been left out.
 """
-
-import math
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .base import Classifier
 from .class_sums import sum_by_class
 
-_SCALES = torch.logspace(0, 2.5, 128)
+_SCALES = torch.logspace(0, 2.5, 128).double()
 _LEAST_IMAGES = 10
-_MEMORY = 1000  # images: older evidence fades, because it dates from when there were fewer classes
+_MEMORY = 1000  # images of a neighbourhood: older evidence fades, because it dates from when there were fewer classes
 _CERTAINTY = 0.98  # without this cap, easy classes would give every image, even of an unknown class, a score of 1
+_DISCOUNT = 0.2  # of evidence from other features
+_NEIGHBOURS = 4
+_WIDTH = 3.0  # of a neighbourhood, in distances from its centre to the last of so many neighbours
+_CENTRES = 512  # of neighbourhoods, at most, so that fitting stays linear in the classes
 
-# The evidence's columns: its images, and then sums that fade. The last has the top softmax score under each scale.
-_IMAGES, _WEIGHT, _RIGHT, _OWN_SCORE = range(4)
-_CONFIDENCE = slice(4, None)
+# The evidence has a row for each class of each task, oldest first. An outcome is the sum of the right answers, and
+# then that of the top softmax score under each scale. The spare one is without the rival, for when that is retired.
+_CLASS, _RIVAL, _IMAGES, _OWN_SCORE = range(4)
+_OUTCOME = slice(4, 5 + len(_SCALES))
+_SPARE_OUTCOME = slice(_OUTCOME.stop, None)
 
 
 def no_evidence() -> Tensor:
-    return torch.zeros(0, _CONFIDENCE.start + len(_SCALES), dtype=torch.float64)
+    return torch.zeros(0, _OUTCOME.stop + 1 + len(_SCALES), dtype=torch.float64)
 
 
-def add_evidence(evidence: Tensor, classifier: Classifier, scores: Tensor, labels: Tensor, growth: float = 0) -> Tensor:
-    """With the held-out `scores` of a task's images. `evidence` has a row for each class that was known before it.
+def evidence_of(classifier: Classifier, scores: Tensor, labels: Tensor, known: int = 0, growth: float = 0) -> Tensor:
+    """From the held-out `scores` of a task's images.
 
-    `growth` is the task's images of known classes, over the images that those classes had.
+    So many classes were `known` before it, and `growth` is its images of them, over the images that they had.
     """
-    classes = scores.shape[1]
-    is_right = scores.argmax(dim=1) == labels
-    is_sample = _is_fair_sample(is_right, labels < len(evidence), growth) & (classes > 1)
-    ones = torch.ones(len(labels))
-    confidence = [classifier.logits(scores, scale).softmax(dim=1).amax(dim=1) for scale in _SCALES.tolist()]
-    rows = torch.stack([ones, ones, is_right.float(), classifier.own_scores()[labels], *confidence], dim=1)
-    added = sum_by_class(rows[is_sample].double(), labels[is_sample], classes)
-    added[: len(evidence)] += faded(evidence, math.exp(-int(is_sample.sum()) / _MEMORY))
-    return added
+    is_sample = _is_fair_sample(scores.argmax(dim=1) == labels, labels < known, growth) & (scores.shape[1] > 1)
+    scores = scores[is_sample]
+    labels = labels[is_sample]
+    class_ids, rows, images = labels.unique(return_inverse=True, return_counts=True)
+
+    def outcome(scores: Tensor) -> Tensor:
+        confidence = [classifier.logits(scores, scale).softmax(dim=1).amax(dim=1) for scale in _SCALES.float()]
+        return sum_by_class(torch.column_stack([scores.argmax(dim=1) == labels, *confidence]), rows, len(images))
+
+    rivals = sum_by_class(scores.scatter(1, labels[:, None], -torch.inf), rows, len(images)).argmax(dim=1)
+    outcomes = outcome(scores), outcome(classifier.without_rivals(scores, labels, rivals[rows]))
+    return torch.column_stack([class_ids, rivals, images, classifier.own_scores()[class_ids], *outcomes]).double()
 
 
-def faded(evidence: Tensor, weight: float) -> Tensor:
-    return torch.cat([evidence[:, :_WEIGHT], weight * evidence[:, _WEIGHT:]], dim=1)
+def discounted(evidence: Tensor) -> Tensor:
+    """For features that have changed since: it decides only for as long as there is little other evidence."""
+    weights = torch.full_like(evidence, _DISCOUNT)
+    weights[:, [_CLASS, _RIVAL, _OWN_SCORE]] = 1
+    return weights * evidence
 
 
-def regrouped(evidence: Tensor, destinations: Tensor, classifier: Classifier) -> Tensor:
-    """For `classifier`, in which class i has moved to `destinations[i]`. A retired class takes its evidence with it.
-
-    What it leaves in the statistics may have shrunk the others' scores since their evidence was taken. A larger scale
-    then does what a smaller one did.
-    """
-    own_scores = classifier.own_scores()
-    evidence = sum_by_class(evidence, destinations, len(own_scores))
-    then = float(evidence[:, _OWN_SCORE].sum())
-    evidence[:, _OWN_SCORE] = evidence[:, _WEIGHT] * own_scores
-    now = float(evidence[:, _OWN_SCORE].sum())
-    if (destinations < 0).any() and 0 < now < then:
-        for row in evidence[:, _CONFIDENCE].numpy():
-            row[:] = np.interp(_SCALES.numpy() * now / then, _SCALES.numpy(), row)
-    return evidence
+def regrouped(evidence: Tensor, destinations: Tensor) -> Tensor:
+    """With class i moved to `destinations[i]`. A retired class takes with it its rows and the errors it caused."""
+    evidence = evidence.clone()
+    evidence[:, :_IMAGES] = F.pad(destinations, (0, 1), value=-1)[evidence[:, :_IMAGES].long()]
+    is_unrivalled = (evidence[:, _RIVAL] < 0) | (evidence[:, _RIVAL] == evidence[:, _CLASS])
+    evidence[is_unrivalled, _OUTCOME] = evidence[is_unrivalled, _SPARE_OUTCOME]
+    return evidence[evidence[:, _CLASS] >= 0]
 
 
-def fitted_scale(evidence: Tensor, classifier: Classifier) -> float:
-    """The scale nearest to the usual one at which the mean top score is the accuracy, or `caution` at most under it."""
-    sums = evidence.sum(dim=0).numpy()
-    if sums[_IMAGES] < _LEAST_IMAGES or sums[_WEIGHT] == 0:
-        return classifier.usual_scale
-    accuracy = sums[_RIGHT] / sums[_WEIGHT]
-    confidence = sums[_CONFIDENCE] / sums[_WEIGHT]  # it rises with the scale
-    bounds = np.minimum([accuracy - classifier.caution, accuracy], _CERTAINTY)
-    lowest, highest = np.interp(bounds, confidence, _SCALES.numpy())
-    return float(np.float32(np.clip(classifier.usual_scale, lowest, highest)))  # as it is saved
+def fitted_scales(evidence: Tensor, classifier: Classifier) -> Tensor:
+    """[classes]: nearest to the usual scale, where the mean top score is the accuracy or `caution` at most under it."""
+    if not len(classifier.counts()):
+        return torch.empty(0)
+    nearness, homes = _neighbourhoods(classifier)
+    own_scores = classifier.own_scores().double().clamp(min=1e-6)
+    scales = np.full(len(nearness), classifier.usual_scale)
+    class_ids = evidence[:, _CLASS].long()
+    nearness = nearness[:, class_ids]  # [neighbourhoods, rows]
+    shortfall = (_LEAST_IMAGES - nearness @ evidence[:, _IMAGES]).clamp(min=0)  # which all the evidence makes up
+    nearness = nearness + shortfall.unsqueeze(1) / evidence[:, _IMAGES].sum()
+    images = nearness * evidence[:, _IMAGES]
+    newer_images = images.sum(dim=1, keepdim=True) - images.cumsum(dim=1)
+    weights = nearness * (-newer_images / _MEMORY).exp()
+    counted = weights * evidence[:, _IMAGES]
+    # Where the scores have shrunk since the evidence was taken, a larger scale does what a smaller one did.
+    shrinkage = counted @ evidence[:, _OWN_SCORE] / (counted @ own_scores[class_ids])
+    outcomes = (weights @ evidence[:, _OUTCOME] / counted.sum(dim=1, keepdim=True)).numpy()
+    for place in ((evidence[:, _IMAGES].sum() >= _LEAST_IMAGES) & (shrinkage > 0)).nonzero().flatten().tolist():
+        accuracy, *confidence = outcomes[place]  # the confidence rises with the scale
+        bounds = np.minimum([accuracy - classifier.caution, accuracy], _CERTAINTY)
+        scales[place] = np.clip(scales[place], *np.interp(bounds, confidence, _SCALES * shrinkage[place]))
+    return torch.from_numpy(scales).float()[homes]
 
 
-def by_class(evidence: Tensor | None, classifier: Classifier) -> Tensor:
-    """Format 1 kept one row of the weight, the right answers and the confidence. Each class gets an equal share."""
-    if evidence is None:  # it was saved only to predict
-        return no_evidence()
-    if evidence.ndim == 2:
+def upgraded(evidence: Tensor, classifier: Classifier) -> Tensor:
+    """Format 2 kept one row for each class, without a rival. Format 1 kept one for all, which they now share."""
+    if evidence.shape[-1] == no_evidence().shape[1]:
         return evidence
     own_scores = classifier.own_scores()
-    shares = evidence.repeat(len(own_scores), 1) / len(own_scores)
-    weights = shares[:, 0]
-    return torch.column_stack([weights, weights, shares[:, 1], weights * own_scores, shares[:, 2:]])
+    classes = len(own_scores)
+    if evidence.ndim == 1:
+        sums = evidence.repeat(classes, 1) / classes
+    else:
+        sums = torch.column_stack([evidence[:, 1:3], evidence[:, 4:]])
+    class_ids = torch.arange(classes)
+    return torch.column_stack([class_ids, class_ids, sums[:, 0], own_scores, sums[:, 1:], sums[:, 1:]])
+
+
+def _neighbourhoods(classifier: Classifier) -> tuple[Tensor, Tensor]:
+    """How much each class belongs to each, from 0 to 1 [neighbourhoods, classes], and each class's own [classes]."""
+    means = F.normalize(classifier.class_means())
+    distances = (1 - means[:: 1 + (len(means) - 1) // _CENTRES] @ means.T).double().clamp(min=1e-6)
+    widths = _WIDTH * distances.kthvalue(min(1 + _NEIGHBOURS, len(means)), keepdim=True).values
+    homes = distances.argmin(dim=0)
+    widths = widths.minimum(widths[homes].T)  # or a tight cluster would swamp a loose class beside it
+    return (-((distances / widths) ** 4)).exp(), homes
 
 
 def _is_fair_sample(is_right: Tensor, is_returning: Tensor, growth: float) -> Tensor:

@@ -125,7 +125,7 @@ class GaussianClassifier(Classifier):
     def distances(self, features: Tensor) -> Tensor:
         return self.gaussians.distances(features)
 
-    def logits(self, scores: Tensor, scale: float) -> Tensor:
+    def logits(self, scores: Tensor, scale: Tensor) -> Tensor:
         lags = scores.amax(dim=1, keepdim=True) - scores
         logits = -TAIL * torch.log1p(scale * lags / TAIL)
         if not self.uniform_priors:
@@ -134,6 +134,23 @@ class GaussianClassifier(Classifier):
 
     def counts(self) -> Tensor:
         return self.solution.counts if self.solution else torch.empty(0)
+
+    def class_means(self) -> Tensor:
+        return self.gaussians.class_means()
+
+    def own_scores(self) -> Tensor:
+        """Each class's own spacing, against the mean one."""
+        has_images = self.counts() > 0
+        means = self.gaussians.means[has_images]
+        gaps = _gaps(means, _sample(means))
+        return torch.ones(len(has_images)).masked_scatter(has_images, (gaps / gaps.mean()).float())
+
+    def without_rivals(self, scores: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
+        """The spacing grows where the rival was the nearest class."""
+        means = self.gaussians.means
+        distances = torch.cdist(means[labels], means).square().clamp(min=1e-3).scatter(1, labels[:, None], UNREACHABLE)
+        growth = distances.scatter(1, rivals[:, None], UNREACHABLE).amin(dim=1) / distances.amin(dim=1)
+        return super().without_rivals(scores / growth.unsqueeze(1), labels, rivals)
 
     def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
         earlier = in_newest_features(self.terms, task.drift)
@@ -209,9 +226,15 @@ def whitening_of(terms: Sequence[Moments]) -> Whitening:
 
 
 def _spacing(means: Tensor) -> Tensor:
-    if len(means) < 2:
-        return torch.tensor(1.0)
-    sample = means[:: 1 + (len(means) - 1) // SPACING_CLASSES]
-    distances = torch.cdist(sample.double(), means.double())
-    to_nearest_other = distances.topk(2, largest=False).values[:, 1]
-    return to_nearest_other.square().mean().clamp(min=1e-3).float()
+    return _gaps(_sample(means), means).mean().float() if len(means) else torch.tensor(1.0)
+
+
+def _sample(means: Tensor) -> Tensor:
+    return means[:: 1 + max(0, len(means) - 1) // SPACING_CLASSES]
+
+
+def _gaps(means: Tensor, others: Tensor) -> Tensor:
+    """The squared distance from each of the `means` to the second nearest of the `others`, as it may be the nearest."""
+    if len(others) < 2:
+        return torch.ones(len(means))
+    return torch.cdist(means.double(), others.double()).kthvalue(2).values.square().clamp(min=1e-3)

@@ -36,7 +36,7 @@ class Ridge:
     @property
     def weights(self) -> Tensor:
         """Float32 [classes, size]."""
-        return (self._solution * self._balance(self._counts).unsqueeze(1)).float()
+        return (self._solution * _balance(self._counts, self._counts, self._uniform_priors).unsqueeze(1)).float()
 
     def held_out_scores(self, features: Tensor, labels: Tensor) -> Tensor:
         """For images that are in the statistics: the scores [images, classes] that each would get were it left out."""
@@ -44,12 +44,13 @@ class Ridge:
         targets = F.one_hot(labels, len(self._counts))
         leverage = torch.linalg.solve_triangular(self._factor, features.T, upper=False).square().sum(dim=0)
         scores = targets - (targets - features @ self._solution.T) / (1 - leverage.unsqueeze(1))
-        return (scores * self._balance(self._counts - targets)).float()
+        return (scores * _balance(self._counts - targets, self._counts, self._uniform_priors)).float()
 
-    def _balance(self, counts: Tensor) -> Tensor:
-        # A class's scores grow with its size. Dividing by the size itself would also blow up a rare class's noise;
-        # the root leaves every class equally noisy, and was the most accurate on long tails.
-        return (self._counts.mean() / counts.clamp(min=1)).sqrt() if self._uniform_priors else torch.ones_like(counts)
+
+def _balance(counts: Tensor, all_counts: Tensor, uniform_priors: bool) -> Tensor:
+    # A class's scores grow with its size. Dividing by the size itself would also blow up a rare class's noise;
+    # the root leaves every class equally noisy, and was the most accurate on long tails.
+    return (all_counts.mean() / counts.clamp(min=1)).sqrt() if uniform_priors else torch.ones_like(counts)
 
 
 @dataclass(frozen=True)
@@ -71,16 +72,32 @@ class RidgeClassifier(Classifier):
         scores = self.scores(features)
         return scores.square().sum(dim=1) - 2 * scores.amax(dim=1) + 1
 
-    def logits(self, scores: Tensor, scale: float) -> Tensor:
+    def logits(self, scores: Tensor, scale: Tensor) -> Tensor:
         return scale * scores
 
     def counts(self) -> Tensor:
         return self.sums.get().get("counts", torch.empty(0))
 
+    def class_means(self) -> Tensor:
+        return (self.sums.get()["sums"][:, : len(self.projection)] / self.counts().unsqueeze(1)).float()
+
     def own_scores(self) -> Tensor:
         class_sums = self.sums.get()
         centred = self.weights - self.weights.mean(dim=0)  # softmax ignores what all classes share
         return ((centred * class_sums["sums"]).sum(dim=1) / class_sums["counts"]).float()
+
+    def without_rivals(self, scores: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
+        """When a class's mean leaves the Gram matrix, the others share its score, by Sherman and Morrison."""
+        sums = self.sums.get()
+        counts = sums["counts"]
+        own, rival = (((sums["sums"][ids] / counts[ids, None]).float() @ self.weights.T) for ids in (labels, rivals))
+        column = rivals.unsqueeze(1)
+        balance = _balance(counts, counts, self.uniform_priors)[column].float()
+        shares = rival / (balance - rival.gather(1, column))
+        scores, own = (one + shares * one.gather(1, column) for one in (scores, own))
+        others = (own.sum(dim=1, keepdim=True) - own.gather(1, column)) / (len(counts) - 1)
+        growth = (own.gather(1, labels.unsqueeze(1)) - others) / self.own_scores()[labels, None]
+        return super().without_rivals(scores / growth.clamp(min=1e-3), labels, rivals)
 
     def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
         sums = self._sums(classes=max(len(self.weights), int(task.class_ids.max()) + 1))

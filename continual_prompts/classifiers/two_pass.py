@@ -26,14 +26,14 @@ class TwoPassClassifier:
         second: Knows each class under its own task's prompt. None where tasks have no image prompts of their own.
         query_task: The task under which queries are encoded: the first, or the last that adapted the features.
             None for no task's prompt.
-        scale: Turns scores into logits.
-        evidence: What the scale is fitted to.
+        scales: Turn an image's scores into logits: that of the class which wins it. Before format 3, one serves all.
+        evidence: What the scales are fitted to.
     """
 
     first: Classifier
     second: Classifier | None
     query_task: int | None = None
-    scale: float = 1.0
+    scales: Tensor = field(default_factory=lambda: torch.tensor(1.0))
     evidence: Lazy[Tensor] = field(default_factory=lambda: Lazy(calibration.no_evidence))
 
     @property
@@ -47,7 +47,8 @@ class TwoPassClassifier:
     def logits(self, classifier: Classifier, features: Tensor) -> Tensor:
         """Of `first` or `second`, in float32 also under autocast."""
         with torch.autocast(features.device.type, enabled=False):
-            return classifier.logits(classifier.scores(features), self.scale)
+            scores = classifier.scores(features)
+            return classifier.logits(scores, self.scales.expand(scores.shape[1])[scores.argmax(dim=1, keepdim=True)])
 
     def with_better_query(self, plain: TaskFeatures, prompted: TaskFeatures) -> Self:
         """Decide for good, on the second task's features, whether the first task's prompt makes the queries.
@@ -66,8 +67,7 @@ class TwoPassClassifier:
         _, prompted_scores = self.second.learn(prompted, rows)
         if not self.first.prefers_prompt(plain_scores, prompted_scores, plain.labels[rows], is_trusted=is_trusted):
             return self
-        # The evidence is of the plain features. It now counts only for as long as there is no other.
-        evidence = calibration.faded(self.evidence.get(), 1e-9)
+        evidence = calibration.discounted(self._evidence())  # it is of the plain features
         return replace(self, first=self.second, query_task=0, evidence=Lazy.of(evidence))
 
     def learn(self, queries: TaskFeatures, prompted: TaskFeatures | None) -> Self:
@@ -77,11 +77,11 @@ class TwoPassClassifier:
         known = self.first.counts()
         returning = queries.labels[queries.labels < len(known)]
         growth = len(returning) / max(1, float(known[returning.unique()].sum()))
-        evidence = calibration.add_evidence(self.evidence.get(), first, scores, queries.labels[rows], growth)
+        evidence = calibration.evidence_of(first, scores, queries.labels[rows], len(known), growth)
         second = self.second
         if second is not None and prompted is not None:
             second, _ = second.learn(prompted, held_out=rows[:0])
-        return self._calibrated(first, second, evidence)
+        return self._calibrated(first, second, torch.cat([self._evidence(), evidence]))
 
     def regrouped(self, destinations: Tensor) -> Self:
         """With class i moved to `destinations[i]`, or retired at -1."""
@@ -91,18 +91,19 @@ class TwoPassClassifier:
         """With these in place of its `passes`. In them, class i has moved to `destinations[i]`, or gone at -1."""
         first = passes[0]
         second = passes[1] if self.second else None
-        return self._calibrated(first, second, calibration.regrouped(self.evidence.get(), destinations, first))
+        return self._calibrated(first, second, calibration.regrouped(self._evidence(), destinations))
 
     def ready(self, device: torch.device, tasks: int) -> Self:
         """A copy that predicts on `device`, and is for nothing else. It has learned so many `tasks`."""
+        moved = replace(self, scales=self.scales.to(device))
         if tasks == 1 and self.second and self.second.trusts_first_prompt:
-            return replace(self, first=self.second.ready(device), second=None, query_task=0)
-        return replace(self, first=self.first.ready(device), second=self.second and self.second.ready(device))
+            return replace(moved, first=self.second.ready(device), second=None, query_task=0)
+        return replace(moved, first=self.first.ready(device), second=self.second and self.second.ready(device))
 
     def tensors(self) -> ClassifierTensors:
         parts = [one.tensors(name) for one, name in zip(self.passes, ("first", "second"), strict=False)]
         # The evidence is small, and changes with every correction, which the large training file must not.
-        predicting = {"scale": torch.tensor(self.scale), "evidence": self.evidence.get()}
+        predicting = {"scale": self.scales, "evidence": self.evidence.get()}
         if self.query_task is not None:
             predicting["query_is_prompted"] = torch.tensor(True)
         if self.query_task:
@@ -122,13 +123,16 @@ class TwoPassClassifier:
             first=first,
             second=self.second and self.second.restored(saved, "second", class_ids),
             query_task=int(saved.predicting.get("query_task", 0)) if is_prompted else None,
-            scale=saved.predicting["scale"].item(),
-            evidence=holds_evidence.map(lambda tensors: calibration.by_class(tensors.get("evidence"), first)),
+            scales=saved.predicting["scale"],
+            evidence=holds_evidence.map(lambda tensors: tensors.get("evidence", calibration.no_evidence())),
         )
 
+    def _evidence(self) -> Tensor:
+        return calibration.upgraded(self.evidence.get(), self.first)
+
     def _calibrated(self, first: Classifier, second: Classifier | None, evidence: Tensor) -> Self:
-        scale = calibration.fitted_scale(evidence, first)
-        return replace(self, first=first, second=second, scale=scale, evidence=Lazy.of(evidence))
+        scales = calibration.fitted_scales(evidence, first)
+        return replace(self, first=first, second=second, scales=scales, evidence=Lazy.of(evidence))
 
 
 def _joined(parts: Sequence[Lazy[Tensors]]) -> Lazy[Tensors]:
