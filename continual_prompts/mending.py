@@ -86,14 +86,13 @@ def with_examples(
         return before, report
 
     with _exactly(method):
-        ledger = Ledger(before)
+        ledger = Ledger(before, method)
         _take_out(ledger, method, preprocessing, images, wrong)
         origins = {match.index_given: before.finished[match.position].origin for match in wrong}
         for origin in dict.fromkeys(origins.get(index) for index in range(len(images))):
             if examples := images.where(new and origins.get(index) == origin for index, new in enumerate(is_new)):
                 _put_in(ledger, method, preprocessing, examples, origin)
-        after = ledger.close(method.regrouped_state)
-    assert after is not None
+        after = ledger.close()
     return after.recording("correct", images.digest.encode()), _with_classes(report, before, after)
 
 
@@ -107,10 +106,10 @@ def without_images(
     if not matches:
         return before, report
     with _exactly(method):
-        ledger = Ledger(before)
+        ledger = Ledger(before, method)
         _take_out(ledger, method, preprocessing, images, matches)
-        after = ledger.close(method.regrouped_state)
-    if after is None:
+        after = ledger.close()
+    if not after.class_names:
         raise ValueError("These are all the images that the model has. To empty it, undo its tasks.")
     return after.recording("forget", images.digest.encode()), _with_classes(report, before, after)
 
@@ -124,10 +123,10 @@ def without_task(method: Method[Any], name: str) -> ModelState:
     require_gaussian(method, "remove a task other than the last")
     position = next(place for place, task in enumerate(before.entries) if (task.name, task.kind) == (name, "task"))
     with _exactly(method):
-        ledger = Ledger(before)
+        ledger = Ledger(before, method)
         ledger.remove(position)
-        after = ledger.close(method.regrouped_state)
-    if after is None:
+        after = ledger.close()
+    if not after.class_names:
         raise ValueError(f"Without {name} the model would have no class. To empty it, undo its tasks.")
     _say_examples_went(before, after, name)
     return after.recording("remove", name.encode())
@@ -138,9 +137,8 @@ def without_last_task(method: Method[Any]) -> ModelState:
     if not before.task_names:
         raise ValueError("This model has no task to undo.")
     previous = before.previous.get() if before.previous else None
-    after: ModelState | None
     if len(before.task_names) == 1:
-        after = None
+        after = empty_state(method)
     elif previous and (previous.classifier is None) == (before.classifier is None):  # it is whole, so this is exact
         after = previous
     else:
@@ -150,10 +148,9 @@ def without_last_task(method: Method[Any]) -> ModelState:
                 'Only a model that was created with classifier="gaussian" can go further.'
             )
         with _exactly(method):
-            ledger = Ledger(before)
+            ledger = Ledger(before, method)
             ledger.undo()
-            after = ledger.close(method.regrouped_state)
-    after = after or empty_state(method)
+            after = ledger.close()
     _say_examples_went(before, after, before.task_names[-1])
     was_empty = not before.entries[-1].class_names
     return after.continuing(before).recording("undo", b"", keeps_scores=was_empty and after is previous)

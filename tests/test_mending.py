@@ -12,6 +12,8 @@ from torch.testing import assert_close
 
 from continual_prompts import ContinualModel
 from continual_prompts.classifiers.moments import Moments, pooled_scatter
+from continual_prompts.methods.predictor import same_task
+from continual_prompts.methods.registry import METHODS
 
 from . import tiny
 from .tiny import TASKS, files_in, probe, trainer_for
@@ -113,6 +115,96 @@ def test_any_mending_equals_teaching_the_result(seed, tmp_path):
         model = reloaded(model, tmp_path)
     assert model.task_names == list(tasks)
     assert_same_answers(model, learned([[pair for part in [*tasks.values(), examples] for pair in part]]))
+
+
+def test_undo_takes_one_task_though_no_class_is_left():
+    model = learned([pairs(["red"]), pairs(["green"])])
+    model.add_examples(pairs(["green"], 1, seed=1))
+    model.retire_class("red")
+    model.undo_task()
+    assert (model.task_names, model.class_names) == (["task-1"], [])
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_one_undo_takes_back_one_task_after_any_edits(seed, tmp_path):
+    rng = random.Random(seed)
+    names = ["red", "green", "blue"]
+    model = learned([], method=["simplecil", "ranpac", "hide-prompt"][seed % 3], classifier="gaussian")
+    tasks, images = [], []
+    for step in range(16):
+        classes = model.class_names
+        actions = ["learn"] + ["undo", "add", "add", "repeat"] * (len(tasks) > 1) + ["remove"] * (len(tasks) > 2)
+        action = rng.choice(actions + ["retire", "retire", "merge", "forget", "relabel"] * (len(classes) > 1))
+        if action in ("learn", "repeat"):
+            images = images if action == "repeat" else pairs(rng.sample(names, rng.choice([1, 1, 2])), 2, seed=step)
+            tasks.append(f"step {step}")
+            trainer_for(model, epochs=1).train_task(images, tasks[-1])
+        elif action == "undo":
+            model.undo_task()
+            tasks.pop()
+        elif action == "remove":
+            name = rng.choice(tasks[:-1])
+            try:
+                model.remove_task(name)
+                tasks.remove(name)
+            except ValueError as error:
+                assert "would have no class" in str(error)
+        elif action == "add":
+            model.add_examples(pairs([rng.choice(names)], 1, seed=step))
+        elif action == "relabel":
+            model.add_examples([(rng.choice(images)[0], rng.choice(names))])
+        elif action == "forget":
+            model.forget([rng.choice(images)[0]])
+        elif action == "merge":
+            model.rename_class(*rng.sample(classes, 2))
+        else:
+            model.retire_class(rng.choice(classes))
+        model = reloaded(model, tmp_path) if rng.random() < 0.3 else model
+        assert model.task_names == tasks
+        assert not model.class_names or probe(model).isfinite().all()
+    while tasks:
+        assert model.task_names == tasks
+        model.undo_task()
+        tasks.pop()
+        model = reloaded(model, tmp_path) if tasks else model
+
+
+def rows_like(features, model):
+    """How many rows of the model's saved tensors point along one of the `features`."""
+    size = features.shape[1]
+    tensors = (one for one in tiny.saved_tensors(model) if one.ndim and one.shape[-1] >= size)
+    rows = torch.cat([one[..., :size].reshape(-1, size).float() for one in tensors])
+    return int((F.normalize(rows) @ F.normalize(features).T).abs().amax(dim=1).gt(0.995).sum())
+
+
+@pytest.mark.parametrize("classifier", ["gaussian", "statistics", "paper"])
+@pytest.mark.parametrize("method", METHODS)
+def test_no_file_keeps_the_feature_of_a_lone_image_that_was_taken_out(method, classifier):
+    ((image, _),) = lone = pairs(["owl"], 1)
+    whole = learned([pairs(["ant", "bee"], 2) + lone, pairs(["dog", "eel"], 2)], method=method, classifier=classifier)
+    pixels = whole.preprocess([image])
+    with torch.no_grad():
+        features = torch.cat([whole.method.encode(pixels, task) for task in (None, same_task(pixels, 0))])
+    assert rows_like(features, whole) or classifier == "paper"
+    edits = [lambda model: model.retire_class("owl")]
+    if classifier == "gaussian":
+        edits += [
+            lambda model: model.forget([image]),
+            lambda model: model.remove_task("task-1"),
+            lambda model: (model.add_examples([(image, "ant")]), model.forget([image])),
+            lambda model: (model.rename_class("owl", "dog"), model.forget([image])),
+        ]
+    for edit in edits:
+        edit(model := copy.deepcopy(whole))
+        assert not rows_like(features, model) and probe(model).isfinite().all()
+
+
+def test_a_prototype_becomes_the_mean_of_the_images_that_stay():
+    model = three_tasks("protps")
+    images = tiny.pictures("ant", 16)
+    model.forget(images[:3])
+    expected = F.normalize(model.embed(images[3:]).mean(dim=0), dim=0)
+    assert_close(model.state.task_tensors[0]["prototypes"][0], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["adapting", "adapting-prompt", "two-passes", "ranpac"])

@@ -52,10 +52,10 @@ def test_every_method_renames_merges_retires_and_learns_on(variant, tmp_path):
     model = taught(variant)
     logits, task_files = probe(model), {path for path in tensor_files(model) if path.startswith("tasks/")}
     model.rename_class("ant", "emmet")
-    assert torch.equal(probe(model), logits)
+    assert torch.equal(probe(model), logits) and task_files <= tensor_files(model).keys()
     model.rename_class("eel", "bee")
     model.retire_class("cat")
-    assert model.class_names == ["emmet", "bee", "dog"] and task_files <= tensor_files(model).keys()
+    assert model.class_names == ["emmet", "bee", "dog"]
     model.save_pretrained(tmp_path)
     loaded = load(tmp_path, variant)
     assert torch.equal(probe(loaded), probe(model)) and probe(model).shape[1] == 3
@@ -94,7 +94,23 @@ def test_merged_classes_are_as_if_they_had_always_been_one(variant, old, new):
 def test_retiring_leaves_the_other_logits_of_a_methods_own_classifier(variant):
     model = taught(variant)
     model.retire_class("bee")
-    assert_close(probe(model), probe(taught(variant))[:, [0, 2, 3, 4]])
+    before = probe(taught(variant))
+    rows = before.argmax(dim=1) != 1 if variant == "protps-paper" else slice(None)  # bee's prompt went with it
+    assert_close(probe(model)[rows], before[rows][:, [0, 2, 3, 4]])
+
+
+@pytest.mark.parametrize("variant", ["protps", "coop", "attriclip", "zero-shot"])
+def test_a_retired_name_leaves_the_tensors(variant):
+    def holds(rows):
+        saved = [row.tolist() for tensor in tiny.saved_tensors(model) if tensor.ndim == 2 for row in tensor]
+        return [row.tolist() in saved for row in rows]
+
+    model = taught(variant)
+    groups = (model.state.task_tensors[0], model.state.shared)
+    rows = [group[name][1] for group in groups for name in ("tokens", "text_features") if name in group]
+    assert rows and all(holds(rows))
+    model.retire_class("bee")
+    assert not any(holds(rows))
 
 
 def test_a_retired_class_is_not_evaluated_and_can_be_taught_again():

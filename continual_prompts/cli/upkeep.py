@@ -18,7 +18,6 @@ from .output import show
 
 logger = logging.getLogger(__name__)
 
-_TRAINED = "prompts, LoRA and class prototypes (where the method has them)"
 _HUB = "Copies of the model and its earlier Hub commits still hold all of it."
 
 
@@ -52,7 +51,7 @@ def undo(options: Namespace) -> None:
         note = "Its images, prompt and LoRA are gone."
     else:
         change = f"Removed {options.task} from the classifier."
-        note = f"Its {_TRAINED} stay, since later tasks were trained on top of them."
+        note = "Its prompts and LoRA stay, since later tasks were trained on top of them."
     if gone := sorted(set(classes).difference(model.class_names)):
         note = f"Classes that went with it: {', '.join(gone)}.\n{note}"
     show_change(options, model, change, f"{note} {_HUB}")
@@ -83,7 +82,7 @@ def forget(options: Namespace) -> int:
     change = f"Forgot {len(report.forgotten)} image(s)."
     if report.unknown:
         change += f" The model has not learned {len(report.unknown)}; a resized or edited copy is another image."
-    stays = f"Their part in their task's {_TRAINED} stays, until that task is undone. {_HUB}"
+    stays = f"Their part in their task's prompts and LoRA stays, until that task is undone. {_HUB}"
     _show_mending(options, model, report, change, stays if report.forgotten else "")
     return 0 if report.forgotten else 1
 

@@ -121,6 +121,8 @@ class Method(nn.Module, ABC, Generic[Config]):
         task_tensors: For each finished task, what `end_task` returned.
         shared: What predicting needs and later tasks change. Set it through `share`.
         open_task: The task that is being learned, if any.
+        feature_rows: The names of the task's tensors whose rows may come close to an image's feature, such as
+            prototypes. Each is [the task's classes, size] or [1, size]. A row is wiped when its images are taken out.
         config: The method's settings.
         backbone: The frozen encoders.
 
@@ -144,6 +146,8 @@ class Method(nn.Module, ABC, Generic[Config]):
     shared: TensorGroup
 
     default_base: ClassVar[str] = "facebook/dinov2-small"
+    feature_rows: ClassVar[tuple[str, ...]] = ()
+    name_rows: ClassVar[tuple[str, ...]] = ("tokens", "text_features")  # likewise wiped, when a class is retired
     reads_text: ClassVar[bool] = False
     reads_queries: ClassVar[bool] = True  # whether `begin_task` and `end_task` use `data.queries`
     prompts_images: ClassVar[bool] = False  # whether `encode` depends on the task
@@ -289,7 +293,8 @@ class Method(nn.Module, ABC, Generic[Config]):
         Only a method with a row for each class in `shared` or `memory` has anything to do.
 
         Args:
-            destinations: Class i is now `destinations[i]`, or gone at -1.
+            destinations: Class i is now `destinations[i]`, or gone at -1. So is a class that has lost images, which
+                only the Gaussian classifier allows.
         """
 
     def describe_task(self, task: Task) -> dict[str, Any]:

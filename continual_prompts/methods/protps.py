@@ -112,6 +112,8 @@ class ProTPSLearner(Learner):
 class ProTPS(TextPromptMethod[ProTPSConfig]):
     """Each task stores, for each of its classes, one of the `prototypes` and `prompts`, and the name's `tokens`."""
 
+    feature_rows = ("prototypes",)
+
     @property
     def recipe(self) -> Recipe:
         if self.backbone.text.packs:

@@ -26,6 +26,7 @@ class VisualPromptMethod(Method[Config]):
 
     reads_queries = False
     prompts_images = True
+    feature_rows: ClassVar[tuple[str, ...]] = ("head/weight", "key")
     learns_one_class: ClassVar[bool] = False  # whether its own classifier can
 
     @abstractmethod

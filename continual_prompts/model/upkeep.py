@@ -46,7 +46,7 @@ class Upkeep(ModelCore):
     def forget(self, images: Any) -> MendingReport:
         """Take learned images out of the classifier. A class goes with its last image.
 
-        Their part in their task's prompts, LoRA and any prototypes stays, until that task is undone.
+        Their part in their task's prompts and LoRA stays, until that task is undone.
 
         Args:
             images: A list of images and folders, or one folder or data set. Their labels do not matter.
@@ -168,6 +168,6 @@ class Upkeep(ModelCore):
     def _relabel(self, name: str, new_name: str) -> bool:
         """Whether the model has a class less afterwards."""
         with self.changing("change a class") as state:
-            edited = edits.relabel(state, name, new_name, self.method.regrouped_state)
+            edited = edits.relabel(state, name, new_name, self.method)
             self.commit(edited)
         return len(edited.class_names) < len(state.class_names)

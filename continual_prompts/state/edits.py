@@ -1,7 +1,7 @@
 """Renaming, merging and retiring classes. Each edit returns a new state."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -9,16 +9,39 @@ from torch import Tensor
 from ..data.names import RETIRED, clean_name, refuse_lookalikes
 from ..utils.lazy import Lazy
 from ..utils.settings import refuse_unknown
+from ..utils.tensors import Tensors
 from .known_images import without_retired
 from .model_state import FinishedTask, ModelState
 from .task import Task, ids_of
 
-# Moves the rows that a method keeps for each class: class i goes to `destinations[i]`, or away at -1.
-Regroup = Callable[[ModelState, Tensor], ModelState]
+
+class Editable(Protocol):
+    """What an edit needs of a `Method`."""
+
+    feature_rows: ClassVar[tuple[str, ...]]
+    name_rows: ClassVar[tuple[str, ...]]
+
+    def regrouped_state(self, state: ModelState, destinations: Tensor) -> ModelState: ...
 
 
-def relabel(state: ModelState, name: str, new_name: str, regroup: Regroup) -> ModelState:
-    """With the class `name` called `new_name`: a new name, another class or `RETIRED`. Task tensors stay."""
+def scrubbed(tensors: Tensors, method: Editable, changed: Tensor, means: Tensor | None = None) -> Tensors:
+    """A task's `tensors`, without the `feature_rows` of its classes in the mask `changed`.
+
+    Classes that live on have `means`, which take the rows' place if they fit. The others lose their `name_rows` too.
+    A row for the whole task goes with the last class.
+    """
+    if not changed.any():
+        return tensors
+    replaced = {}
+    for name in tensors.keys() & {*method.feature_rows, *(method.name_rows if means is None else ())}:
+        rows = tensors[name]
+        is_gone = changed.unsqueeze(1) if len(rows) == len(changed) else changed.all()
+        replaced[name] = torch.where(is_gone, means if means is not None and means.shape == rows.shape else 0, rows)
+    return tensors | replaced if replaced else tensors
+
+
+def relabel(state: ModelState, name: str, new_name: str, method: Editable) -> ModelState:
+    """With the class `name` called `new_name`: a new name, another class or `RETIRED`."""
     name = clean_name(name)
     refuse_unknown("class", [name], state.class_names)
     others = [other for other in state.class_names if other != name]
@@ -27,9 +50,9 @@ def relabel(state: ModelState, name: str, new_name: str, regroup: Regroup) -> Mo
     elif not others:
         raise ValueError(f"{name!r} is the model's only class, so it cannot be retired.")
 
-    edited = _relabelled(state, name, new_name, regroup)
+    edited = _relabelled(state, name, new_name, method)
     if state.previous:  # so that undoing the last task keeps this edit
-        previous = _relabelled(state.previous.get(), name, new_name, regroup)
+        previous = _relabelled(state.previous.get(), name, new_name, method)
         edited = replace(edited, previous=Lazy.of(previous))
     is_mere_renaming = len(edited.class_names) == len(state.class_names)
     change = "retire" if new_name == RETIRED else "rename"
@@ -38,7 +61,7 @@ def relabel(state: ModelState, name: str, new_name: str, regroup: Regroup) -> Mo
 
 @torch.inference_mode(False)  # a method may retrain its classifier
 @torch.autocast("cpu", enabled=False)  # what is stored must not depend on the caller's precision
-def _relabelled(state: ModelState, old: str, new: str, regroup: Regroup) -> ModelState:
+def _relabelled(state: ModelState, old: str, new: str, method: Editable) -> ModelState:
     def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(new if name == old else name for name in names)
 
@@ -46,11 +69,12 @@ def _relabelled(state: ModelState, old: str, new: str, regroup: Regroup) -> Mode
     finished = []
     for earlier, task in zip(state.finished, tasks, strict=True):
         known_images = without_retired(earlier.known_images.get(), task.class_ids)
-        finished.append(FinishedTask(task, earlier.tensors, Lazy.of(known_images)))
+        tensors = scrubbed(earlier.tensors, method, task.class_ids < 0)
+        finished.append(FinishedTask(task, tensors, Lazy.of(known_images)))
     edited = replace(state, finished=tuple(finished))
     if len(edited.class_names) == len(state.class_names):
         return edited
 
     destinations = ids_of(renamed(state.class_names), edited.class_names)
     classifier = state.classifier and state.classifier.regrouped(destinations)
-    return replace(regroup(edited, destinations), classifier=classifier)
+    return replace(method.regrouped_state(edited, destinations), classifier=classifier)

@@ -16,7 +16,7 @@ from ..data.names import RETIRED
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
 from . import known_images
-from .edits import Regroup
+from .edits import Editable, scrubbed
 from .kinds import today
 from .model_state import ORIGIN, FinishedTask, ModelState
 from .task import Task, classes_of, ids_of
@@ -61,9 +61,11 @@ class Ledger:
     Features come as a sequence, with [images, size] for each pass of the classifier.
     """
 
-    def __init__(self, state: ModelState) -> None:
+    def __init__(self, state: ModelState, method: Editable) -> None:
         assert state.classifier is not None
         self._state = state
+        self._method = method
+        self._reduced: set[str] = set()  # the classes that have lost images
         self._passes = [one for one in state.classifier.passes if isinstance(one, GaussianClassifier)]
         self._whitenings = [one.gaussians.whitening for one in self._passes]
         self._method_state = state  # whose `shared` and `training` the method goes on with
@@ -88,6 +90,11 @@ class Ledger:
             term.holding(term.moments.get().less(F.normalize(own), labels, whitening))
             for term, own, whitening in zip(entry.terms, features, self._whitenings, strict=True)
         ]
+        is_reduced = labels.bincount(minlength=len(entry.task.class_names)) > 0
+        entry.tensors = scrubbed(
+            entry.tensors, self._method, is_reduced, F.normalize(entry.terms[0].moments.get().means)
+        )
+        self._reduced.update(entry.task.class_names[label] for label in labels.tolist())
         keep = torch.ones_like(entry.known["labels"], dtype=torch.bool).index_fill(0, rows, False)
         entry.known = known_images.where(entry.known, keep)
         entry.task = replace(entry.task, images=entry.task.images - len(rows))
@@ -112,30 +119,31 @@ class Ledger:
     def remove(self, position: int) -> None:
         """Take out a task's images, and the classes that it alone taught. What it did to the features stays."""
         entry = self._entries[position]
+        self._reduced.update(entry.task.class_names)
         self._empty(position)
         entry.task = replace(entry.task, images=0, kind="removed")
 
     def undo(self) -> None:
         """Take back the last task with its change to the features, and any removed tasks that this leaves last."""
+        position = self._last("task")
+        if self._previous is None:
+            self._reduced.update(self._entries[position].task.class_names)
         self._method_state = self._previous or self._state
         self._previous = None
-        position = self._last("task")
         self._empty(position)
         self._roll_back(position)
         while self._last("removed") > self._last("task"):
             self._roll_back(self._last("removed"))
 
-    def close(self, regroup: Regroup) -> ModelState | None:
-        """The new state, or None if no class is left. A class goes with its last image, unless it has a name."""
+    def close(self) -> ModelState:
+        """The new state, which may have no class left. A class goes with its last image, unless it has a name."""
         state = self._state
         counts = sum((entry.counts for entry in self._entries), Counter[str]())
         named = ModelState(self._finished()).named_classes
         self._retire(set(state.class_names).difference(counts, named))
         self._entries = [one for one in self._entries if one.task.kind != "examples" or len(one.known["labels"])]
         finished = self._finished()
-        closed = _with_entries(self._method_state, finished, regroup)
-        if not (closed.class_names and closed.tasks):
-            return None
+        closed = self._with_entries(self._method_state, finished)
 
         assert state.classifier is not None
         with_terms = [(entry, one.task) for entry, one in zip(self._entries, finished, strict=True) if entry.terms]
@@ -145,20 +153,33 @@ class Ledger:
         ]
         classifier = state.classifier.with_passes(passes, ids_of(state.class_names, closed.class_names))
         classifier = replace(classifier, query_task=state.query_task_of(len(closed.tasks)))
-        previous = self._kept_step_back(finished, regroup)
+        previous = self._kept_step_back(finished)
         return replace(closed, classifier=classifier, previous=previous).continuing(state)
 
     def _finished(self) -> tuple[FinishedTask, ...]:
         tasks = Task.numbered(entry.task for entry in self._entries)
         pairs = zip(tasks, self._entries, strict=True)
-        return tuple(FinishedTask(task, entry.tensors, Lazy.of(entry.known)) for task, entry in pairs)
+        return tuple(
+            FinishedTask(task, scrubbed(entry.tensors, self._method, task.class_ids < 0), Lazy.of(entry.known))
+            for task, entry in pairs
+        )
 
-    def _kept_step_back(self, finished: tuple[FinishedTask, ...], regroup: Regroup) -> Lazy[ModelState] | None:
+    def _with_entries(self, state: ModelState, finished: tuple[FinishedTask, ...]) -> ModelState:
+        """The method's part of `state`, for the classes of `finished`. It drops its rows of those that lost images."""
+        edited = ModelState(finished, state.shared, state.training)
+        destinations = ids_of(
+            (RETIRED if name in self._reduced else name for name in state.class_names), edited.class_names
+        )
+        if torch.equal(destinations, torch.arange(len(destinations))):
+            return edited
+        return self._method.regrouped_state(edited, destinations)
+
+    def _kept_step_back(self, finished: tuple[FinishedTask, ...]) -> Lazy[ModelState] | None:
         """The method's state before the last task. Its classifier would still hold the images that were taken out."""
         if self._previous is None:
             return None
         earlier = tuple(replace(one, known_images=Lazy(dict)) for one in finished[: self._last("task")])
-        return Lazy.of(_with_entries(self._previous, earlier, regroup))
+        return Lazy.of(self._with_entries(self._previous, earlier))
 
     def _last(self, kind: str) -> int:
         return max((place for place, entry in enumerate(self._entries) if entry.task.kind == kind), default=-1)
@@ -190,12 +211,3 @@ class Ledger:
         if drift := dropped.terms and dropped.terms[0].drift.get():
             for entry in self._entries[position:]:
                 entry.terms = [term.holding(term.moments.get().moved(drift.inverse())) for term in entry.terms]
-
-
-def _with_entries(state: ModelState, finished: tuple[FinishedTask, ...], regroup: Regroup) -> ModelState:
-    """The method's part of `state`, with its rows moved to the classes of `finished`."""
-    edited = ModelState(finished, state.shared, state.training)
-    destinations = ids_of(state.class_names, edited.class_names)
-    if (destinations < 0).all() or torch.equal(destinations, torch.arange(len(destinations))):
-        return edited
-    return regroup(edited, destinations)

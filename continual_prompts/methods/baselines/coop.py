@@ -103,6 +103,10 @@ class CoOp(TextPromptMethod[CoOpConfig]):
         self.share({"text_features": _encode(self.backbone.text, contexts, names)})
         return super().end_task(task, data, learner)
 
+    def regroup(self, destinations: Tensor) -> None:
+        is_retired = self.stacked_class_ids() < 0
+        self.share({"text_features": self.shared["text_features"][: len(is_retired)] * ~is_retired.unsqueeze(1)})
+
     def classify(self, pixel_values: Tensor) -> Tensors:
         scores = cosines(self.features(pixel_values), self.shared["text_features"])
         return {"logits": self.backbone.text.logit_scale * self.best_by_class(scores)}

@@ -97,6 +97,8 @@ class CPromptLearner(Learner):
 class CPrompt(SelectingMethod[CPromptConfig]):
     """Its query and its feature are both taken before the final LayerNorm."""
 
+    feature_rows = ("head/weight", "keys")
+
     def __init__(self, config: CPromptConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.layers = config.layers = self.layers_or(config.layers, (0, 5))

@@ -53,13 +53,15 @@ class RanPAC(Method[RanPACConfig]):
         )
 
     def check_task(self, task: Task) -> None:
-        if self.task_tensors and self.shared["projection"].shape[1] != self.size:
+        if self.config.uses_own_classifier and self.task_tensors and self.shared["projection"].shape[1] != self.size:
             raise ValueError(f"projection_size must be {self.shared['projection'].shape[1]}, as it was saved.")
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         return LoraLearner(task, data) if self.trains_lora(task) else None
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
+        if not self.config.uses_own_classifier:
+            return {}
         if task.index == 0:
             self.share({"projection": random_signs(self.backbone.image.feature_size, self.size)})
         statistics = ClassSums.restore(from_group("ridge", self.memory), len(self.class_names), self.size)
@@ -70,6 +72,10 @@ class RanPAC(Method[RanPACConfig]):
         return {"penalty": torch.tensor([penalty])}
 
     def regroup(self, destinations: Tensor) -> None:
+        if not self.config.uses_own_classifier:  # before format 3, the ridge was kept even so
+            self.memory.clear()
+            self.share({"weights": torch.empty(0)})
+            return
         statistics = ClassSums.restore(from_group("ridge", self.memory), len(destinations), self.size)
         self._keep(statistics.regrouped(destinations), self.stacked("penalty")[-1].item())
 

@@ -32,6 +32,7 @@ class SimpleCILConfig(MethodConfig):
 @register_method("simplecil", SimpleCILConfig)
 class SimpleCIL(Method[SimpleCILConfig]):
     exports_to_onnx = True
+    feature_rows = ("means",)
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         return LoraLearner(task, data) if self.trains_lora(task) else None
