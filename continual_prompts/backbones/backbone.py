@@ -129,7 +129,7 @@ class Backbone(nn.Module):
             raise ValueError(
                 f"The base model {self.name or self._identity.architecture} has other weights than the one "
                 f"that this model learned on: {saved.name or 'an unnamed ' + saved.architecture}. "
-                "If it was changed after loading, rebuild it and call ContinualModel.from_pretrained(base, path)."
+                "A model's base is fixed. To move to another, create a new model on it and teach that the images."
             )
         # Keep a name that still works. A folder may have moved, and then the new place is the better name.
         if saved.revision or not self._identity.name:

@@ -42,4 +42,6 @@ def _pixels(image: Image.Image | np.ndarray) -> bytes:
         levels = np.asarray(image, np.float32)
         return repr(levels.shape[:2]).encode() + levels.tobytes()
     picture = load_image(image, FULL_SIZE)
+    if np.asarray(picture).min() == 255:  # on a white ground, all drawings in white ink would be alike
+        picture = load_image(image, FULL_SIZE._replace(judges_alpha=True))
     return repr(picture.size).encode() + picture.tobytes()

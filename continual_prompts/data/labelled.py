@@ -48,7 +48,7 @@ class LabelledImages:
 
     def frames(self, index: int, rng: random.Random | None = None) -> Frames:
         """The image, decoded as it was for the check. `rng` is for training, which draws a clip's frames at random."""
-        reader, row = self._place(index)
+        reader, row = self.place(index)
         return reader.frames(row, self.decoding, rng)
 
     def squares(
@@ -59,7 +59,7 @@ class LabelledImages:
         rng: random.Random | None = None,
     ) -> np.ndarray:
         """`preprocessing.frames` of the image, as uint8 [frames, size, size, 3]."""
-        reader, row = self._place(index)
+        reader, row = self.place(index)
         return reader.squares(row, preprocessing, augmentation, rng)
 
     def checked_for(self, preprocessing: Preprocessing) -> Self:
@@ -68,7 +68,7 @@ class LabelledImages:
             return self
 
         def check(index: int) -> Checked:
-            reader, row = self._place(index)
+            reader, row = self.place(index)
             return reader.check(row, preprocessing)
 
         checked = list(progress_bar(in_threads(check, range(len(self))), "checking images", len(self)))
@@ -110,19 +110,19 @@ class LabelledImages:
         decoding = parts[0].decoding if parts else USUAL
         return cls(sources, range(len(sources)), **columns, class_names=class_names, decoding=decoding)
 
-    def _place(self, index: int) -> tuple[Reader, int]:
+    def place(self, index: int) -> tuple[Reader, int]:
         """The reader that has checked the image, and its row there."""
         row = self.rows[index]
         if isinstance(self.sources, _Chain):
             part, place = self.sources.places[row]
-            return part._place(place)
+            return part.place(place)
         return self.reader, row
 
     def _digest(self, checksums: Sequence[int]) -> str:
         return hashlib.sha256(repr((list(map(crc_in, checksums)), self.labels)).encode()).hexdigest()
 
     def _checksum_at_full_size(self, index: int) -> int:
-        reader, row = self._place(index)
+        reader, row = self.place(index)
         return pixel_checksum(reader.frames(row, FULL_SIZE))
 
 

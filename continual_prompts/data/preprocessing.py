@@ -15,7 +15,8 @@ from .frames import Frames, load_frames
 from .images import ImageSource
 from .processors import steps_of
 
-Augmentation = Literal["none", "flip", "crop"]
+Augmentation = Literal["none", "flip", "zoom", "crop"]  # the last is both of the others
+ZOOMING = ("zoom", "crop")
 Box = tuple[float, float, float, float]
 
 _SPARE = 1.25  # a reduced picture's edge over `resize`, so that the model's own filter has the last word
@@ -84,7 +85,7 @@ class Preprocessing(Settings):
 
     def decoding(self, augmentation: Augmentation = "none") -> Decoding:
         edge = self.reduced_edge
-        if edge and augmentation == "crop":
+        if edge and augmentation in ZOOMING:
             edge = max(edge, _SPARE_FOR_CROPS * self.size)
         return Decoding(edge, self.colour_profiles, self.declared_depth, self.pixel_range, self.judges_alpha)
 
@@ -94,7 +95,7 @@ class Preprocessing(Settings):
         """An image or a clip at the backbone's size. With `rng` it is augmented, all of a clip's frames alike."""
         frames = load_frames(source, rng, self.decoding(augmentation if rng else "none"))
         width, height = frames[0].size
-        box = _random_box(width, height, rng) if rng and augmentation == "crop" else self._centre(width, height)
+        box = _random_box(width, height, rng) if rng and augmentation in ZOOMING else self._centre(width, height)
         # A clip may change its resolution midway.
         resized = (frame.resize((width, height)) if frame.size != (width, height) else frame for frame in frames)
         cut = [frame.resize((self.size, self.size), self.resample, box) for frame in resized]
@@ -120,7 +121,7 @@ class Preprocessing(Settings):
 
 
 def draws_mirror(augmentation: Augmentation, rng: random.Random | None) -> bool:
-    return rng is not None and augmentation != "none" and rng.random() < 0.5
+    return rng is not None and augmentation in ("flip", "crop") and rng.random() < 0.5
 
 
 def check_pixel_range(levels: Sequence[float] | None) -> None:

@@ -15,7 +15,7 @@ from .depth import Faint
 from .frames import Frames, load_frames
 from .hashes import content_hash, pixel_checksum
 from .images import ImageSource, UnreadableImageError, named_errors, plain_source
-from .preprocessing import Augmentation, Preprocessing, draws_mirror
+from .preprocessing import ZOOMING, Augmentation, Preprocessing, draws_mirror
 from .scenes import perceptual_hash
 
 Stamp = tuple[int, ...]
@@ -66,7 +66,7 @@ class Reader:
         self, row: int, preprocessing: Preprocessing, augmentation: Augmentation, rng: random.Random | None
     ) -> np.ndarray:
         """`preprocessing.frames` of the source, as uint8 [frames, size, size, 3]."""
-        if rng and augmentation == "crop":
+        if rng and augmentation in ZOOMING:
             return preprocessing.frames(self._picture_to_crop(row, preprocessing, rng), augmentation, rng).to_array()
         squares = self._kept(preprocessing.key, row, rng)
         if squares is None:

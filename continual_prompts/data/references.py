@@ -9,18 +9,18 @@ from .folders import find_images
 from .frames import SUFFIXES
 from .images import EncodedImage, ImageSource
 from .labelled import LabelledImages
-from .listing import Listing
+from .listing import TRAINING_SPLITS, Listing
 from .preprocessing import Preprocessing
 from .sources import check_images, images_for
 
 
 def unlabelled_images(images: Any, preprocessing: Preprocessing, skip_unreadable: bool = False) -> LabelledImages:
     """From a folder, a list of images and folders, or labelled data. The labels of the result mean nothing."""
-    path = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
-    if path and (path.is_dir() or path.suffix.lower() in SUFFIXES):
+    is_path = isinstance(images, str | os.PathLike)
+    if is_path and (folder_of(images) or Path(images).suffix.lower() in SUFFIXES):
         images = [images]
     if not isinstance(images, list | tuple | Iterator):
-        return images_for(preprocessing, images)
+        return images_for(preprocessing, images, TRAINING_SPLITS)
     sources = sources_in(images)
     if not sources:
         raise ValueError("No image was given.")
@@ -42,10 +42,16 @@ def sources_in(items: Iterable[Any]) -> list[ImageSource]:
     sources: list[ImageSource] = []
     for item in items:
         image = item[0] if type(item) is tuple else item
-        if not (isinstance(image, str | os.PathLike) and (folder := Path(image).expanduser()).is_dir()):
+        if not (folder := folder_of(image)):
             sources.append(image)
         elif files := find_images(folder):
             sources += files
         else:
             raise ValueError(f"{folder} holds no images.")
     return sources
+
+
+def folder_of(item: Any) -> Path | None:
+    """The folder that `item` names, if any."""
+    path = Path(item).expanduser() if isinstance(item, str | os.PathLike) else None
+    return path if path and os.path.isdir(path) else None  # noqa: PTH112, since is_dir raises on long base64 text

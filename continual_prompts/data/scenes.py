@@ -30,12 +30,12 @@ _FREQUENCIES = np.hypot(*np.indices((16, 16)))  # a photograph's amplitudes fall
 _COLOUR_FREQUENCIES = 6  # compression blurs the higher ones
 _COEFFICIENTS = 16**2 + 2 * _COLOUR_FREQUENCIES**2
 # Saved hashes depend on the planes, and NumPy does not promise that a seed will always give the same numbers.
-_PLANES = np.unpackbits(np.frombuffer(hashlib.shake_256(b"scenes").digest(_COEFFICIENTS * HASH_BYTES), np.uint8))
-_PLANES = _PLANES.reshape(8 * HASH_BYTES, _COEFFICIENTS) - 0.5
+_RANDOM_BYTES = np.frombuffer(hashlib.shake_256(b"scenes").digest(_COEFFICIENTS * HASH_BYTES), np.uint8)
+_PLANES = np.unpackbits(_RANDOM_BYTES).reshape(8 * HASH_BYTES, _COEFFICIENTS) - 0.5
 
 
 def perceptual_hash(frames: Frames) -> bytes:
-    thumbnails = [frame.resize((_EDGE, _EDGE), Image.Resampling.BOX).convert("YCbCr") for frame in frames]
+    thumbnails = [np.asarray(frame.resize((_EDGE, _EDGE), Image.Resampling.BOX).convert("YCbCr")) for frame in frames]
     spectra = _FREQUENCIES * (_COSINES @ np.mean(thumbnails, axis=0).transpose(2, 0, 1) @ _COSINES.T)
     colour = spectra[1:, :_COLOUR_FREQUENCIES, :_COLOUR_FREQUENCIES]
     outlines = np.concatenate([spectra[0].ravel(), 2 * colour.ravel()])

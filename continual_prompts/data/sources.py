@@ -76,7 +76,7 @@ def images_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str] | 
     else:
         images = check_images(list_images(data, splits or TRAINING_SPLITS), preprocessing=preprocessing)
     if not splits and not preprocessing.pixel_range:
-        places = map(images._place, range(len(images)))
+        places = map(images.place, range(len(images)))
         refuse_faint_classes([reader.check(row, preprocessing).faint for reader, row in places], images.labels)
     return images
 

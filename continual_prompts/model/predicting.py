@@ -17,7 +17,7 @@ from ..active_task import sum_losses
 from ..data.images import ImageSource
 from ..data.names import clean_name
 from ..data.pixels import pixel_batches, pixel_values
-from ..data.references import sources_in
+from ..data.references import folder_of, sources_in
 from ..methods.predictor import Predictor
 from ..state.acceptance import STALE
 from ..state.task import ids_of
@@ -87,8 +87,8 @@ class Predicting(ModelCore):
         """Name the class of each image.
 
         Args:
-            images: Paths of images or clips, PIL images, uint8 arrays in RGB, bytes or open files. Or a folder, whose
-                images are taken in the order of their paths.
+            images: Paths of images or clips, PIL images, uint8 arrays in RGB (OpenCV's are BGR), bytes, base64 text or
+                open files. Or a folder, whose images are taken in the order of their paths.
             top_k: How many classes to give for each image.
             threshold: A class with a lower score gets no label. By default, the one that `calibrate` chose, if any.
                 A calibrated model also withholds the labels of an image that is far from all classes, unless this is 0.
@@ -226,7 +226,7 @@ def is_one_image(images: Any) -> bool:
 
 
 def listed(images: Any) -> list[ImageSource]:
-    if isinstance(images, str | os.PathLike) and os.path.isdir(images):  # noqa: PTH112, as Path fails on long text
+    if folder_of(images):
         return sources_in([images])
     if is_one_image(images):
         raise TypeError("Pass a list of images, even for one: [image].")
