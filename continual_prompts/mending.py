@@ -70,7 +70,7 @@ def with_examples(
     before = method.state
     if not before.tasks:
         raise ValueError("This model has learned nothing yet, so it has nothing to correct. Teach it a task first.")
-    refuse_lookalikes([*before.class_names, *images.class_names])
+    refuse_lookalikes(images.class_names, known=before.class_names)
     refuse_respellings(set(images.class_names).difference(before.class_names), before.named_classes)
     _refuse_contradictions(images)
     wrong = [one for one in known_images.matches(images, before) if one.label != images.labels[one.index_given]]
@@ -152,8 +152,14 @@ def without_last_task(method: Method[Any]) -> ModelState:
             ledger.undo()
             after = ledger.close()
     _say_examples_went(before, after, before.task_names[-1])
-    was_empty = not before.entries[-1].class_names
-    return after.continuing(before).recording("undo", b"", keeps_scores=was_empty and after is previous)
+    undone = after.continuing(before).recording("undo", b"", keeps_scores=True)
+    if after is previous and not before.entries[-1].class_names:  # the task had changed nothing
+        return undone
+    return (
+        replace(undone, acceptance=after.acceptance)
+        if after is previous and after.acceptance
+        else undone.with_stale_threshold()
+    )
 
 
 def _say_examples_went(before: ModelState, after: ModelState, task_name: str) -> None:

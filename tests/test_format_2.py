@@ -42,3 +42,11 @@ def test_it_still_sees_white_ink_on_white():
 def test_its_examples_can_be_forgotten(name):
     examples = tiny.pictures("hen", 2, seed=int(name == "mended"))
     assert load(name).forget(examples).removed_classes == ["hen"]
+
+
+def test_it_takes_more_examples_and_knows_those(tmp_path):
+    model = load("mended")
+    examples = tiny.pictures("hen", 3, seed=8)
+    model.add_examples([(image, "hen") for image in examples])
+    model.save_pretrained(tmp_path)
+    assert len(ContinualModel.from_pretrained(load_base(), tmp_path).forget(examples).forgotten) == 3

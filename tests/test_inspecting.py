@@ -1,5 +1,6 @@
 """Suspect labels, evaluation's details, thresholds, and the commands that show them."""
 
+import copy
 import csv
 import io
 import json
@@ -246,6 +247,19 @@ def test_a_changed_model_goes_on_withholding_labels_and_asks_to_be_calibrated(ch
     model = reloaded(model, tmp_path)
     assert model.predict(stranger)[0][0]["label"] is None and "Calibrate it again" in caplog.text
     assert model.needs_calibrating and model.predict(tiny.pictures("bee", 1, seed=4))[0][0]["label"] == "bee"
+
+
+def test_undoing_a_task_brings_back_the_calibration_from_before_it(model, tmp_path):
+    first = trainer_for(model).calibrate(pairs(TASKS[0], 12, seed=1), max_error=0.1)
+    trainer_for(model).train_task(pairs(TASKS[2]))
+    assert trainer_for(model).calibrate(pairs(TASKS[2], 12, seed=1), max_error=0.2).threshold != first.threshold
+    model = reloaded(model, tmp_path)
+    with_less = copy.deepcopy(model)
+    with_less.retire_class("ant")
+    for one in (model, with_less):
+        one.undo_task()
+    assert model.threshold == with_less.threshold == first.threshold
+    assert with_less.needs_calibrating and not model.needs_calibrating
 
 
 # Commands

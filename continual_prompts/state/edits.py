@@ -46,7 +46,7 @@ def relabel(state: ModelState, name: str, new_name: str, method: Editable) -> Mo
     refuse_unknown("class", [name], state.class_names)
     others = [other for other in state.class_names if other != name]
     if new_name != RETIRED:
-        refuse_lookalikes([*others, new_name])
+        refuse_lookalikes([new_name], known=others)
     elif not others:
         raise ValueError(f"{name!r} is the model's only class, so it cannot be retired.")
 
@@ -77,4 +77,4 @@ def _relabelled(state: ModelState, old: str, new: str, method: Editable) -> Mode
 
     destinations = ids_of(renamed(state.class_names), edited.class_names)
     classifier = state.classifier and state.classifier.regrouped(destinations)
-    return replace(method.regrouped_state(edited, destinations), classifier=classifier)
+    return replace(method.regrouped_state(edited, destinations), classifier=classifier).with_stale_threshold()

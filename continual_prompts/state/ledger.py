@@ -102,7 +102,8 @@ class Ledger:
     def add(self, class_names: Sequence[str], known: Tensors, features: Sequence[Tensor], origin: int | None) -> None:
         """Add examples, whose labels in `known` index `class_names`. They go if the task `origin` does."""
         since_last_task = self._entries[self._last("task") + 1 :]
-        entry = next((one for one in since_last_task if (one.task.kind, one.origin) == ("examples", origin)), None)
+        examples = (one for one in since_last_task if (one.task.kind, one.origin) == ("examples", origin))
+        entry = next((one for one in examples if one.known.keys() == known.keys()), None)  # format 2 has fewer hashes
         if entry is None:
             entry = _Entry.without_examples(known, features, origin)
             self._entries.append(entry)

@@ -112,17 +112,20 @@ class ModelState:
     def recording(self, change: str, details: bytes, *, keeps_scores: bool = False) -> Self:
         """With one more entry in `history`. A change of the scores makes the calibration stale."""
         digest = hashlib.sha256(details).hexdigest()[:16]
-        acceptance = self.acceptance if keeps_scores else self.acceptance and replace(self.acceptance, is_stale=True)
-        return replace(self, history=(*self.history, f"{change} {digest}"), acceptance=acceptance)
+        state = self if keeps_scores else self.with_stale_threshold()
+        return replace(state, history=(*self.history, f"{change} {digest}"))
+
+    def with_stale_threshold(self) -> Self:
+        return replace(self, acceptance=self.acceptance and replace(self.acceptance, is_stale=True))
 
     def continuing(self, other: "ModelState") -> Self:
-        """With what even undoing does not take back: `other`'s history, steps and calibration."""
+        """With `other`'s history, steps and calibration."""
         return replace(self, history=other.history, steps_taken=other.steps_taken, acceptance=other.acceptance)
 
     def after(self, before: "ModelState", finished: FinishedTask) -> Self:
         """With `finished` as its last task, which undoing takes back to `before`."""
         # An empty state need not be kept, since it can be made again.
-        previous = Lazy.of(replace(before, previous=None, acceptance=None)) if before.finished else None
+        previous = Lazy.of(replace(before, previous=None)) if before.finished else None
         return replace(self, finished=(*before.finished, finished), previous=previous)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -51,11 +51,12 @@ class TaskRecord(Settings):
 
 @dataclass(kw_only=True)
 class StateFiles(Settings):
-    """The files that a later task may replace."""
+    """The files, and the calibration, that a later task may replace."""
 
     shared: FileRecord
     training: FileRecord | None
     statistics: tuple[FileRecord | None, ...]  # one for each task; None for a task of format 1
+    acceptance: Acceptance | None = None
 
     @property
     def files(self) -> list[FileRecord]:

@@ -31,7 +31,9 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
         classifier = state.classifier.tensors() if state.classifier and state.tasks else _NO_CLASSIFIER
         shared_file = contents.add("shared", state.shared | constants | into_group(CLASSIFIER, classifier.predicting))
         if state.is_inference_only:
-            return StateFiles(shared=shared_file, training=None, statistics=(None,) * len(state.finished))
+            return StateFiles(
+                shared=shared_file, training=None, statistics=(None,) * len(state.finished), acceptance=state.acceptance
+            )
         statistics = [into_group(IMAGES, one.known_images.get()) for one in state.finished]
         taught = [own for own, one in zip(statistics, state.finished, strict=True) if one.task.class_names]
         for own, tensors in zip(taught, classifier.by_task, strict=False):
@@ -43,6 +45,7 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
                 contents.add(f"statistics/{position:03d}", tensors) if tensors else None
                 for position, tensors in enumerate(statistics)
             ),
+            acceptance=state.acceptance,
         )
 
     tasks = [
@@ -63,7 +66,6 @@ def bundle_state(state: ModelState, tokenizer: str | None, **description: Any) -
         undo=changing_files(state.previous.get()) if state.previous and not state.is_inference_only else None,
         history=state.history,
         steps_taken=state.steps_taken,
-        acceptance=state.acceptance,
     )
     return Bundle(manifest, contents)
 
@@ -77,7 +79,7 @@ def for_inference(saved: SavedModel) -> Bundle:
         for position, task in enumerate(manifest.tasks)
     )
     shared = contents.add("shared", saved.tensors(manifest.shared))
-    files = StateFiles(shared=shared, training=None, statistics=(None,) * len(tasks))
+    files = StateFiles(shared=shared, training=None, statistics=(None,) * len(tasks), acceptance=manifest.acceptance)
     return Bundle(replace(manifest, **vars(files), tasks=tasks, undo=None), contents)
 
 
@@ -94,7 +96,9 @@ def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
     def state_of(files: StateFiles) -> ModelState:
         statistics: list[Lazy[Tensors]] = [later[record.path] if record else Lazy(dict) for record in files.statistics]
         known_images = (file.map(partial(from_group, IMAGES)) for file in statistics)
-        state = replace(empty, finished=tuple(map(FinishedTask, tasks, task_tensors, known_images)))
+        state = replace(
+            empty, finished=tuple(map(FinishedTask, tasks, task_tensors, known_images)), acceptance=files.acceptance
+        )
         shared = later[files.shared.path].get()
         if files is manifest.undo and not from_group(CLASSIFIER, shared):  # only the method's part was kept
             state = replace(state, classifier=None)

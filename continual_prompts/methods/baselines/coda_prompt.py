@@ -94,7 +94,7 @@ class CodaPrompt(VisualPromptMethod[CodaPromptConfig]):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(epochs=20, batch_size=128, learning_rate=0.001, max_grad_norm=None, augmentation="crop")
+        return Recipe(epochs=20, batch_size=128, learning_rate=0.001, max_grad_norm=None, augmentation="zoom")
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         return CodaLearner(self.config, self.layers, self._components(), len(task.class_names))

@@ -120,7 +120,7 @@ class ConvPrompt(VisualPromptMethod[ConvPromptConfig]):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(epochs=10, batch_size=128, learning_rate=0.005, rate_batch_size=256, augmentation="crop")
+        return Recipe(epochs=10, batch_size=128, learning_rate=0.005, rate_batch_size=256, augmentation="zoom")
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         return ConvPromptLearner(self, task)

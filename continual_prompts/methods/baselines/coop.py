@@ -77,7 +77,7 @@ class CoOp(TextPromptMethod[CoOpConfig]):
             optimizer="sgd",
             weight_decay=5e-4,
             max_grad_norm=None,
-            augmentation="crop",
+            augmentation="zoom",
         )
 
     @property

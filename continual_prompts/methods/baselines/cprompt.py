@@ -108,7 +108,7 @@ class CPrompt(SelectingMethod[CPromptConfig]):
     def recipe(self) -> Recipe:
         # Clipped, unlike the source: ViT-B's feature is 30 times as long before its LayerNorm, and plain SGD diverges.
         return Recipe(
-            epochs=18, optimizer="sgd", learning_rate=0.01, weight_decay=5e-4, max_grad_norm=1.0, augmentation="crop"
+            epochs=18, optimizer="sgd", learning_rate=0.01, weight_decay=5e-4, max_grad_norm=1.0, augmentation="zoom"
         )
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:

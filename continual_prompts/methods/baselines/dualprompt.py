@@ -82,7 +82,7 @@ class DualPrompt(SelectingMethod[Config]):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(epochs=5, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="crop")
+        return Recipe(epochs=5, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         return DualPromptLearner(self.config, self.layers, self.starting_prompt(), len(task.class_names))

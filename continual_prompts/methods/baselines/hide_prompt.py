@@ -115,7 +115,7 @@ class HiDePrompt(SelectingMethod[HiDePromptConfig]):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(epochs=50, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="crop")
+        return Recipe(epochs=50, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         return HiDeLearner(self, task)

@@ -79,7 +79,7 @@ class L2P(SelectingMethod[L2PConfig]):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(epochs=5, batch_size=128, learning_rate=0.03, rate_batch_size=256, augmentation="crop")
+        return Recipe(epochs=5, batch_size=128, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         size = self.config.pool_size
