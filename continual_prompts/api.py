@@ -2,10 +2,12 @@
 
 from .backbones.backbone import Backbone
 from .backbones.prompts import Prefix, PromptTokens
-from .data.images import UnreadableImageError
+from .data.images.pictures import UnreadableImageError
+from .data.loading import load_images
 from .data.passes import TaskData
-from .data.sources import load_images
-from .mending import MendingReport
+from .editing.corrections import MendingReport
+from .evaluation.report import EvaluationReport
+from .evaluation.thresholds import CalibrationReport
 from .methods.base import Batch, Learner, Method
 from .methods.baselines import (
     AttriCLIPConfig,
@@ -30,8 +32,6 @@ from .serving.onnx_export import export_onnx
 from .serving.pipeline import pipeline
 from .state.task import Task
 from .training.config import TrainingConfig
-from .training.evaluation_report import EvaluationReport
-from .training.thresholds import CalibrationReport
 from .training.trainer import ContinualTrainer, TaskReport
 
 __all__ = [

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ..data.passes import TaskImages
+from ..evaluation.verdicts import Verdicts, through_cache, verdicts
 from ..methods.base import Method
-from ..methods.cache import FeatureCache
 from ..methods.visual_prompts import SelectingMethod
 from ..model import ContinualModel
+from ..predicting.cache import FeatureCache
 from ..reports.results import Evaluation
-from ..training.verdicts import Verdicts, through_cache, verdicts
 from ..utils.metrics import auroc, calibration_error, sureness
 from ..utils.processes import Processes
 from .scenario import Scenario

@@ -10,10 +10,10 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from ..adaptation import held_out_count
-from ..methods.cache import FeatureCache
+from ..learning.adaptation import held_out_count
 from ..methods.class_text import TextMethodConfig
 from ..model import ContinualModel, get_continual_model
+from ..predicting.cache import FeatureCache
 from ..reports.results import RunRecord, Stage, Training
 from ..state.known_images import images_to_train_on
 from ..state.task import Task

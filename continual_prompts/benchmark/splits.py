@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..data.columns import Columns
 from ..data.labelled import LabelledImages
-from ..data.list_files import PLAIN_SUFFIXES
-from ..data.listing import read_column, splits_within
+from ..data.loading import load_images
 from ..data.names import refuse_lookalikes
-from ..data.sources import load_images
-from ..data.splits import ALL_ROWS, EVALUATION_SPLITS, TRAINING_SPLITS, matching_splits
+from ..data.sources.columns import Columns
+from ..data.sources.list_files import PLAIN_SUFFIXES
+from ..data.sources.listing import read_column, splits_within
+from ..data.sources.splits import ALL_ROWS, EVALUATION_SPLITS, TRAINING_SPLITS, matching_splits
 from .recipe import DataConfig
 
 logger = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from pathlib import Path
 from ..data.names import clean_name
 from ..storage.folder import holds_model, locked, refuse_occupied
 from ..training.config import TrainingConfig
+from .edit import show_change
 from .inputs import read_settings
 from .models import new_model, saved_model
-from .upkeep import show_change
 
 NEW_MODEL = {"method": "protps", "classifier": "gaussian", "base": "google/siglip-base-patch16-224"}
 

@@ -4,10 +4,10 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from ..data.listing import EVALUATION_SPLITS, read_column
+from ..data.sources.listing import EVALUATION_SPLITS, read_column
+from ..evaluation.report import EvaluationReport
 from ..reports.evaluation_page import TASK_ROWS, evaluation_page, summary_of
 from ..storage.files import write_atomically
-from ..training.evaluation_report import EvaluationReport
 from ..training.trainer import ContinualTrainer
 from .inputs import read_data
 from .models import accelerator_for, name_device, opened_model

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..data.images.preprocessing import Preprocessing
 from ..data.labelled import LabelledImages
-from ..data.listing import Listing, list_images
-from ..data.lists import read_text
-from ..data.preprocessing import Preprocessing
-from ..data.sources import check_images
+from ..data.loading import check_images
+from ..data.sources.listing import Listing, list_images
+from ..data.sources.lists import read_text
 
 _FLAGS = ("base", "method", "image_size", "epochs", "seed")
 

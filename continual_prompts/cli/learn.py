@@ -7,19 +7,19 @@ from pathlib import Path
 
 from accelerate import Accelerator
 
+from ..data.images.preprocessing import Preprocessing
 from ..data.labelled import LabelledImages
-from ..data.listing import EVALUATION_SPLITS, TRAINING_SPLITS
+from ..data.loading import check_images
 from ..data.names import refuse_lookalikes
-from ..data.preprocessing import Preprocessing
-from ..data.sources import check_images
+from ..data.sources.listing import EVALUATION_SPLITS, TRAINING_SPLITS
+from ..evaluation.report import EvaluationReport
+from ..learning.records import name_for_task
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_named
 from ..state.known_images import new_among
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
-from ..task_records import name_for_task
 from ..training.checkpoint import remove_checkpoints
 from ..training.config import TrainingConfig
-from ..training.evaluation_report import EvaluationReport
 from ..training.trainer import ContinualTrainer, TaskReport
 from ..utils.settings import Weight, checked, refuse_unknown
 from .inputs import list_data, read_data, read_settings

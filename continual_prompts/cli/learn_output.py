@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from ..adaptation import EXPLANATIONS
 from ..data.labelled import LabelledImages
-from ..data.listing import Listing
+from ..data.sources.listing import Listing
+from ..evaluation.report import EvaluationReport
+from ..learning.adaptation import EXPLANATIONS
+from ..learning.suspects import SuspectLabel
 from ..model import ContinualModel
-from ..training.evaluation_report import EvaluationReport
-from ..training.suspects import SuspectLabel
 from ..training.trainer import TaskReport
 from ..utils.device_names import described
 from .output import Row, show

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ..data.batches import in_threads, progress_bar
-from ..data.depth import warn_of_faint
-from ..data.folders import find_images
-from ..data.frames import Frames
-from ..data.images import UnreadableImageError, shortened
-from ..data.preprocessing import Preprocessing
+from ..data.images.depth import warn_of_faint
+from ..data.images.frames import Frames
+from ..data.images.pictures import UnreadableImageError, shortened
+from ..data.images.preprocessing import Preprocessing
+from ..data.sources.folders import find_images
 from ..model import ContinualModel
 from ..utils.devices import quickest_batch_size
 from ..utils.settings import Count, checked

@@ -10,13 +10,13 @@ from typing import Any, Self
 import numpy as np
 
 from .batches import in_threads, progress_bar
-from .decoding import FULL_SIZE, USUAL, Decoding
-from .depth import warn_of_faint
-from .frames import Frames
-from .hashes import crc_in, pixel_checksum
-from .images import ImageSource
-from .preprocessing import Augmentation, Preprocessing
-from .reader import Checked, Reader
+from .images.decoding import FULL_SIZE, USUAL, Decoding
+from .images.depth import warn_of_faint
+from .images.frames import Frames
+from .images.hashes import crc_in, pixel_checksum
+from .images.pictures import ImageSource
+from .images.preprocessing import Augmentation, Preprocessing
+from .images.reader import Checked, Reader
 
 _COLUMNS = ("labels", "checksums", "hashes", "perceptual_hashes")
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from ..utils.devices import quickest_batch_size
 from ..utils.processes import Processes
 from .batches import batches_in_threads, progress_bar
+from .images.preprocessing import Preprocessing
 from .labelled import LabelledImages
 from .pixels import normalised
-from .preprocessing import Preprocessing
 
 HashedEncode = Callable[[Tensor, Sequence[int]], Tensor]
 

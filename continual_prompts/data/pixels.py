@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..utils.devices import send
 from .batches import batches_in_threads
-from .depth import Faint, warn_of_faint
-from .frames import Frames
-from .images import ImageSource
-from .preprocessing import Preprocessing
+from .images.depth import Faint, warn_of_faint
+from .images.frames import Frames
+from .images.pictures import ImageSource
+from .images.preprocessing import Preprocessing
 
 
 def pixel_values(preprocessing: Preprocessing, images: Sequence[ImageSource | Frames]) -> Tensor:

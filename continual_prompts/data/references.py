@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .folders import find_images
-from .frames import SUFFIXES
-from .images import EncodedImage, ImageSource
+from .images.frames import SUFFIXES
+from .images.pictures import EncodedImage, ImageSource
+from .images.preprocessing import Preprocessing
 from .labelled import LabelledImages
-from .listing import TRAINING_SPLITS, Listing
-from .preprocessing import Preprocessing
-from .sources import check_images, images_for
+from .loading import check_images, images_for
+from .sources.folders import find_images
+from .sources.listing import TRAINING_SPLITS, Listing
 
 
 def unlabelled_images(images: Any, preprocessing: Preprocessing, skip_unreadable: bool = False) -> LabelledImages:

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from ..backbones import Backbone
 from ..backbones.lora import has_adapter
 from ..data.passes import TaskData
+from ..predicting.cache import CachedBatch
 from ..state.model_state import ModelState
 from ..state.task import Task, classes_of
 from ..utils.devices import send
 from ..utils.lazy import Lazy
 from ..utils.modules import TensorGroup, shallow_copy
 from ..utils.tensors import Tensors, best_by_owner
-from .cache import CachedBatch
 from .config import MethodConfig, Recipe
 
 Config = TypeVar("Config", bound=MethodConfig)

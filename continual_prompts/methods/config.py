@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass
 from typing import ClassVar, Literal, cast
 
-from ..data.preprocessing import Augmentation, check_pixel_range
+from ..data.images.preprocessing import Augmentation, check_pixel_range
 from ..utils.settings import Count, Fraction, Index, Settings
 
 Classifier = Literal["gaussian", "statistics", "paper"]

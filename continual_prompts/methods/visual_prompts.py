@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..backbones import Backbone, Prefix
 from ..data.passes import TaskData
+from ..predicting.predictor import same_task
 from ..state.task import Task
 from ..utils.tensors import Tensors, best_by_owner
 from .base import Config, Learner, Method
-from .predictor import same_task
 from .probes import linear
 
 

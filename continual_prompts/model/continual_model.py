@@ -9,11 +9,11 @@ from torch import nn
 
 from ..backbones import Backbone
 from ..backbones.identity import load_again, load_processor, load_tokenizer
-from ..data.preprocessing import Preprocessing
+from ..data.images.preprocessing import Preprocessing
 from ..methods.base import Method
 from ..methods.config import Classifier, MethodConfig
-from ..methods.predictor import empty_state
 from ..methods.registry import method_for, method_named
+from ..predicting.predictor import empty_state
 from ..storage import hub
 from ..storage.state_files import load_state, saved_tokenizer
 from ..utils.device_names import available_device

@@ -9,12 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..active_task import ActiveTask
-from ..data.preprocessing import Preprocessing
+from ..data.images.preprocessing import Preprocessing
+from ..learning.active_task import ActiveTask
 from ..methods.base import Method
 from ..methods.config import MethodConfig
-from ..methods.predictor import Predictor
 from ..methods.registry import method_for
+from ..predicting.predictor import Predictor
 from ..state.acceptance import STALE
 from ..state.model_state import ModelState
 from ..storage.manifest import Measurement

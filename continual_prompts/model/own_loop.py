@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..active_task import ActiveTask
-from ..adaptation import Outcome
-from ..data.sources import images_for
+from ..data.loading import images_for
+from ..learning.active_task import ActiveTask
+from ..learning.adaptation import Outcome
 from ..utils.processes import Processes
 from .core import ModelCore
 

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ..active_task import sum_losses
-from ..data.images import ImageSource
+from ..data.images.pictures import ImageSource
 from ..data.names import clean_name
 from ..data.pixels import pixel_batches, pixel_values
 from ..data.references import folder_of, sources_in
-from ..methods.predictor import Predictor
+from ..learning.active_task import sum_losses
+from ..predicting.predictor import Predictor
 from ..state.acceptance import STALE
 from ..state.task import ids_of
 from ..utils.devices import quickest_batch_size

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from .. import mending
+from ..data.loading import images_for
 from ..data.names import RETIRED, clean_name
 from ..data.references import unlabelled_images
-from ..data.sources import images_for
-from ..mending import MendingReport
-from ..state import edits
-from ..task_records import with_named_classes
+from ..editing import classes as edits
+from ..editing import corrections as mending
+from ..editing.corrections import MendingReport
+from ..learning.records import with_named_classes
 from .core import ModelCore
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..training.evaluation_report import Coverage
+from ..evaluation.report import Coverage
 
 WIDTH, HEIGHT = 640, 300
 LEFT, RIGHT, TOP, BOTTOM = 64, 616, 14, 254  # of the axes

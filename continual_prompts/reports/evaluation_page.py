@@ -7,7 +7,7 @@ from html import escape
 from pathlib import PurePath
 
 from ..data.labelled import LabelledImages
-from ..training.evaluation_report import Coverage, EvaluationReport, WrongAnswer
+from ..evaluation.report import Coverage, EvaluationReport, WrongAnswer
 from .coverage_plot import coverage_plot
 from .page import page
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.preprocessing import Preprocessing
-from ..methods.predictor import Predictor
+from ..data.images.preprocessing import Preprocessing
 from ..methods.registry import METHODS, method_for
 from ..model import ContinualModel
+from ..predicting.predictor import Predictor
 from ..storage.files import write_atomically
 from ..utils.extras import require_extra
 from .onnx_framing import Framing

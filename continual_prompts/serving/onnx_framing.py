@@ -6,7 +6,7 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor, nn
 
-from ..data.preprocessing import Preprocessing
+from ..data.images.preprocessing import Preprocessing
 
 
 def _bicubic(distances: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import scenes
+from ..data.images import scenes
 from ..data.labelled import LabelledImages
 from ..utils.tensors import Tensors
 from .model_state import DATA_DIGEST, FinishedTask, ModelState

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..backbones import BaseIdentity
+from ..data.images.preprocessing import Preprocessing
 from ..data.names import distinct_classes
-from ..data.preprocessing import Preprocessing
 from ..state.acceptance import Acceptance
 from ..state.kinds import Kind
 from ..utils.settings import Count, Fraction, Index, Settings

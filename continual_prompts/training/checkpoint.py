@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..active_task import ActiveTask
+from ..learning.active_task import ActiveTask
 from ..storage.files import PARTIAL_SUFFIX, write_atomically
 from ..storage.tensor_files import serialise
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 
-from ..data.preprocessing import Augmentation
+from ..data.images.preprocessing import Augmentation
 from ..methods.config import Recipe
 from ..utils.precision import DTYPES, Precision, quickest_dtype
 from ..utils.settings import Count, Index, Positive, Settings

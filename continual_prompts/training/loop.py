@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam, Optimizer
 
-from ..active_task import ActiveTask, sum_losses
 from ..data.batches import progress_bar
+from ..learning.active_task import ActiveTask, sum_losses
 from ..methods.base import Batch
 from ..storage.tensor_files import serialise
 from ..utils.tensors import Tensors

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..active_task import ActiveTask
 from ..data.batches import batches_in_threads
+from ..data.images.preprocessing import Augmentation
 from ..data.pixels import normalised
-from ..data.preprocessing import Augmentation
+from ..learning.active_task import ActiveTask
 from ..methods.base import Batch
 from ..utils.devices import send
 from ..utils.processes import Processes

@@ -10,28 +10,28 @@ import torch
 from accelerate import Accelerator
 from pydantic import Field
 
-from ..active_task import ActiveTask
-from ..adaptation import Outcome
 from ..data.labelled import LabelledImages
-from ..data.listing import EVALUATION_SPLITS, read_column
+from ..data.loading import images_for
 from ..data.passes import TaskImages
-from ..data.sources import images_for
-from ..methods.cache import FeatureCache
+from ..data.sources.listing import EVALUATION_SPLITS, read_column
+from ..evaluation.accuracy import evaluate
+from ..evaluation.report import EvaluationReport
+from ..evaluation.thresholds import CalibrationReport, calibrate
+from ..learning.active_task import ActiveTask
+from ..learning.adaptation import Outcome
+from ..learning.records import name_for_task, with_empty_task
+from ..learning.suspects import SuspectLabel, contradictions, misfits
 from ..model import ContinualModel
+from ..predicting.cache import FeatureCache
 from ..state.known_images import images_to_train_on, new_among
 from ..state.model_state import ModelState
 from ..state.task import ids_of
 from ..storage.manifest import Measurement
-from ..task_records import name_for_task, with_empty_task
 from ..utils.processes import Processes
 from ..utils.settings import checked
 from .config import TrainingConfig
-from .evaluation import evaluate
-from .evaluation_report import EvaluationReport
 from .loop import TrainingLoop
 from .steps import seeded
-from .suspects import SuspectLabel, contradictions, misfits
-from .thresholds import CalibrationReport, calibrate
 
 _ErrorRate = Annotated[float, Field(gt=0, lt=1, description="a share between 0 and 1, such as 0.02")]
 

@@ -26,7 +26,7 @@ from continual_prompts import ContinualTrainer, RainbowPromptConfig, TrainingCon
 from continual_prompts.backbones.families import stock_forward
 from continual_prompts.backbones.identity import load_processor
 from continual_prompts.data.batches import in_threads, worker_count
-from continual_prompts.data.clips import SEGMENTS, load_clip
+from continual_prompts.data.images.clips import SEGMENTS, load_clip
 from continual_prompts.training.config import training_dtype
 from continual_prompts.utils.devices import quickest_batch_size
 

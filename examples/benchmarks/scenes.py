@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ImageEnhance
 
 from continual_prompts import load_images
-from continual_prompts.data.scenes import HASH_BYTES, as_array, scene_numbers
+from continual_prompts.data.images.scenes import HASH_BYTES, as_array, scene_numbers
 
 COPIES = 500
 BURSTS = 20

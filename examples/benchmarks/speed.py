@@ -28,9 +28,9 @@ from continual_prompts import (
     TrainingConfig,
     load_images,
 )
-from continual_prompts.active_task import ActiveTask
 from continual_prompts.backbones.linear import _OneDNNLinear
-from continual_prompts.data.listing import EVALUATION_SPLITS
+from continual_prompts.data.sources.listing import EVALUATION_SPLITS
+from continual_prompts.learning.active_task import ActiveTask
 from continual_prompts.storage.folder import open_folder
 from continual_prompts.training.config import training_dtype
 from continual_prompts.training.loop import TrainingLoop

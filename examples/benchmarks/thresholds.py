@@ -19,7 +19,7 @@ from continual_prompts import (
     get_continual_model,
     load_images,
 )
-from continual_prompts.training.thresholds import widest_limits
+from continual_prompts.evaluation.thresholds import widest_limits
 from continual_prompts.utils.metrics import auroc, sureness
 
 HALVES = 20

@@ -1,0 +1,113 @@
+"""The commands that change a model with no training: `rename`, `retire`, `undo`, `correct` and `forget`."""
+
+import difflib
+import logging
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..data.loading import check_images
+from ..data.names import clean_name
+from ..data.references import sources_in, unlabelled_images
+from ..data.sources.listing import list_images
+from ..editing.corrections import MendingReport
+from ..model import ContinualModel
+from .models import changed_model, name_device
+from .output import show
+
+logger = logging.getLogger(__name__)
+
+_HUB = "Copies of the model and its earlier Hub commits still hold all of it."
+
+
+def rename(options: Namespace) -> None:
+    with changed_model(options) as model:
+        merges = clean_name(options.new_name) in {*model.class_names} - {clean_name(options.name)}
+        model.rename_class(options.name, options.new_name)
+    show_change(
+        options,
+        model,
+        ("Merged {!r} into {!r}." if merges else "Renamed {!r} to {!r}.").format(options.name, options.new_name),
+    )
+
+
+def retire(options: Namespace) -> None:
+    with changed_model(options) as model:
+        model.retire_class(options.name)
+    show_change(options, model, f"Retired {options.name!r}.")
+
+
+def undo(options: Namespace) -> None:
+    with changed_model(options) as model:
+        last = model.task_names[-1:]
+        classes = model.class_names
+        if options.task is None:
+            model.undo_task()
+        else:
+            model.remove_task(options.task)
+    if options.task is None or clean_name(options.task) in last:
+        change = f"Undid {last[0]}."
+        note = "Its images, prompt and LoRA are gone."
+    else:
+        change = f"Removed {options.task} from the classifier."
+        note = "Its prompts and LoRA stay, since later tasks were trained on top of them."
+    if gone := sorted(set(classes).difference(model.class_names)):
+        note = f"Classes that went with it: {', '.join(gone)}.\n{note}"
+    show_change(options, model, change, f"{note} {_HUB}")
+
+
+def correct(options: Namespace) -> None:
+    label = clean_name(options.label)
+    pairs = [(file, label) for file in sources_in(Path(name).expanduser() for name in options.images)]
+    with changed_model(options) as model:
+        classes = model.class_names
+        images = check_images(list_images(pairs), options.skip_unreadable, model.preprocessing)
+        report = model.add_examples(images)
+    files = [images.image(index) for index in range(len(images))]
+    if report.new_classes and (close := difflib.get_close_matches(label, classes, n=1)):
+        logger.warning("%r is a new class. If you meant %r, run correct again with that label.", label, close[0])
+    right = sum(best["label"] == label for (best,) in model.predict(files, threshold=0))
+    counts = f"{len(report.added)} added, {len(report.relabelled)} relabelled and {len(report.known)} known already"
+    effect = f"The model now gives {right} of these {len(files)} that label."
+    if right < len(files):
+        effect += " An example counts like any other image of its class, so it can take a few more."
+    _show_mending(options, model, report, f"Images of {label!r}: {counts}.", effect)
+
+
+def forget(options: Namespace) -> int:
+    with changed_model(options) as model:
+        paths = [Path(name).expanduser() for name in options.images]
+        report = model.forget(unlabelled_images(paths, model.preprocessing, options.skip_unreadable))
+    change = f"Forgot {len(report.forgotten)} image(s)."
+    if report.unknown:
+        change += f" The model has not learned {len(report.unknown)}; a resized or edited copy is another image."
+    stays = f"Their part in their task's prompts and LoRA stays, until that task is undone. {_HUB}"
+    _show_mending(options, model, report, change, stays if report.forgotten else "")
+    return 0 if report.forgotten else 1
+
+
+def show_change(options: Namespace, model: ContinualModel, change: str, note: str = "") -> None:
+    rows = [{"class": name} for name in model.class_names] if options.format == "csv" else []
+    _show(options, model, {}, rows, change, note)
+
+
+def _show_mending(options: Namespace, model: ContinualModel, report: MendingReport, change: str, note: str) -> None:
+    name_device(model)
+    details = asdict(report)
+    outcomes = ("added", "relabelled", "known", "forgotten", "unknown")
+    rows = [{"outcome": outcome, "file": file} for outcome in outcomes for file in details[outcome]]
+    for heading, names in {"New class": report.new_classes, "Left with no image": report.removed_classes}.items():
+        if names:
+            change += f" {heading}: {', '.join(names)}."
+    _show(options, model, details, rows, change, note)
+
+
+def _show(
+    options: Namespace, model: ContinualModel, details: dict[str, Any], rows: list[Any], change: str, note: str
+) -> None:
+    document = {"class_names": model.class_names, "task_names": model.task_names} | details
+    counts = f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."
+    show(options.format, document, rows, f"{change} {counts}\n{note}".strip())
+    if note and options.format != "table":  # which has no place for a sentence
+        logger.warning("%s", note)

@@ -1,0 +1,254 @@
+"""Correcting and forgetting images, and taking tasks back. Each function returns a new state."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.images.preprocessing import Preprocessing
+from ..data.labelled import LabelledImages
+from ..data.names import clean_name, refuse_lookalikes, refuse_respellings
+from ..data.passes import TaskImages
+from ..data.references import file_of
+from ..methods.base import Method
+from ..predicting.predictor import empty_state, same_task
+from ..state import known_images
+from ..state.known_images import Match
+from ..state.model_state import ModelState
+from ..utils.processes import Processes
+from ..utils.settings import refuse_unknown
+from .ledger import Ledger
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MendingReport:
+    """What `add_examples` or `forget` did. An image is named by its file, or else by its place among those given.
+
+    Attributes:
+        added: Images that were new to the model.
+        relabelled: Images that it had learned under another label.
+        forgotten: Images that were taken out.
+        known: Images that it had under this label already, and that changed nothing.
+        unknown: Images that it was asked to forget, and never learned.
+        new_classes: Classes that the examples created.
+        removed_classes: Classes that lost their last image, and so are gone.
+
+    Example:
+        ```python
+        report = model.forget(["mug.jpg", "cup.jpg"])
+        print(report.forgotten, report.unknown)
+        ```
+    """
+
+    added: list[str] = field(default_factory=list)
+    relabelled: list[str] = field(default_factory=list)
+    forgotten: list[str] = field(default_factory=list)
+    known: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    new_classes: list[str] = field(default_factory=list)
+    removed_classes: list[str] = field(default_factory=list)
+
+
+def require_gaussian(method: Method[Any], action: str, way_out: str = "") -> None:
+    if method.config.classifier != "gaussian":
+        raise ValueError(
+            f'This model\'s classifier, "{method.config.classifier}", cannot {action}. '
+            f'Only a model that was created with classifier="gaussian" can. {way_out}'.strip()
+        )
+
+
+def with_examples(
+    method: Method[Any], preprocessing: Preprocessing, images: LabelledImages
+) -> tuple[ModelState, MendingReport]:
+    before = method.state
+    if not before.tasks:
+        raise ValueError("This model has learned nothing yet, so it has nothing to correct. Teach it a task first.")
+    refuse_lookalikes(images.class_names, known=before.class_names)
+    refuse_respellings(set(images.class_names).difference(before.class_names), before.named_classes)
+    _refuse_contradictions(images)
+    wrong = [one for one in known_images.matches(images, before) if one.label != images.labels[one.index_given]]
+    is_new = known_images.new_among(images, before)
+    relabelled = {match.index_given for match in wrong}
+    added = {index for index in range(len(images)) if is_new[index]} - relabelled
+    report = MendingReport(
+        added=_files(images, added),
+        relabelled=_files(images, relabelled),
+        known=_files(images, set(range(len(images))) - added - relabelled),
+    )
+    if not (added or relabelled):
+        return before, report
+
+    with _exactly(method):
+        ledger = Ledger(before, method)
+        _take_out(ledger, method, preprocessing, images, wrong)
+        origins = {match.index_given: before.finished[match.position].origin for match in wrong}
+        for origin in dict.fromkeys(origins.get(index) for index in range(len(images))):
+            if examples := images.where(new and origins.get(index) == origin for index, new in enumerate(is_new)):
+                _put_in(ledger, method, preprocessing, examples, origin)
+        after = ledger.close()
+    return after.recording("correct", images.digest.encode()), _with_classes(report, before, after)
+
+
+def without_images(
+    method: Method[Any], preprocessing: Preprocessing, images: LabelledImages
+) -> tuple[ModelState, MendingReport]:
+    before = method.state
+    matches = known_images.matches(images, before)
+    found = {match.index_given for match in matches}
+    report = MendingReport(forgotten=_files(images, found), unknown=_files(images, set(range(len(images))) - found))
+    if not matches:
+        return before, report
+    with _exactly(method):
+        ledger = Ledger(before, method)
+        _take_out(ledger, method, preprocessing, images, matches)
+        after = ledger.close()
+    if not after.class_names:
+        raise ValueError("These are all the images that the model has. To empty it, undo its tasks.")
+    return after.recording("forget", images.digest.encode()), _with_classes(report, before, after)
+
+
+def without_task(method: Method[Any], name: str) -> ModelState:
+    before = method.state
+    name = clean_name(name)
+    refuse_unknown("task", [name], before.task_names)
+    if name == before.task_names[-1]:
+        return without_last_task(method)
+    require_gaussian(method, "remove a task other than the last")
+    position = next(place for place, task in enumerate(before.entries) if (task.name, task.kind) == (name, "task"))
+    with _exactly(method):
+        ledger = Ledger(before, method)
+        ledger.remove(position)
+        after = ledger.close()
+    if not after.class_names:
+        raise ValueError(f"Without {name} the model would have no class. To empty it, undo its tasks.")
+    _say_examples_went(before, after, name)
+    return after.recording("remove", name.encode())
+
+
+def without_last_task(method: Method[Any]) -> ModelState:
+    before = method.state
+    if not before.task_names:
+        raise ValueError("This model has no task to undo.")
+    previous = before.previous.get() if before.previous else None
+    if len(before.task_names) == 1:
+        after = empty_state(method)
+    elif previous and (previous.classifier is None) == (before.classifier is None):  # it is whole, so this is exact
+        after = previous
+    else:
+        if method.config.classifier != "gaussian":
+            raise ValueError(
+                f"{before.task_names[-1]} cannot be undone: this model keeps only one step back, now used. "
+                'Only a model that was created with classifier="gaussian" can go further.'
+            )
+        with _exactly(method):
+            ledger = Ledger(before, method)
+            ledger.undo()
+            after = ledger.close()
+    _say_examples_went(before, after, before.task_names[-1])
+    undone = after.continuing(before).recording("undo", b"", keeps_scores=True)
+    if after is previous and not before.entries[-1].class_names:  # the task had changed nothing
+        return undone
+    return (
+        replace(undone, acceptance=after.acceptance)
+        if after is previous and after.acceptance
+        else undone.with_stale_threshold()
+    )
+
+
+def _say_examples_went(before: ModelState, after: ModelState, task_name: str) -> None:
+    def examples(state: ModelState) -> int:
+        return sum(task.images for task in state.entries if task.kind == "examples")
+
+    if gone := examples(before) - examples(after):
+        logger.warning("%d example(s) went with %s, since they were its images or of its classes.", gone, task_name)
+
+
+@contextmanager
+def _exactly(method: Method[Any]) -> Iterator[None]:
+    """What is stored must not depend on the modes that the caller is in."""
+    device = method.backbone.device.type
+    with torch.inference_mode(False), torch.autocast(device, enabled=False), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def _put_in(
+    ledger: Ledger, method: Method[Any], preprocessing: Preprocessing, images: LabelledImages, origin: int | None
+) -> None:
+    latest_tasks = dict(zip(method.class_names, method.latest_tasks().tolist(), strict=True))
+    prompts = torch.tensor([latest_tasks.get(label, 0) for label in images.labels])  # as the second pass will choose
+    known = known_images.record(images, images.class_names) | {"prompts": prompts}
+    features = _features(method, len(method.state.tasks), preprocessing, images, prompts)
+    ledger.add(images.class_names, known, features, origin)
+
+
+def _take_out(
+    ledger: Ledger, method: Method[Any], preprocessing: Preprocessing, images: LabelledImages, matches: Sequence[Match]
+) -> None:
+    """Each image is encoded again as the entry that holds it was."""
+    indices: dict[int, dict[int, int]] = defaultdict(dict)  # by the entry's position, and the row in it
+    for match in matches:
+        indices[match.position][match.row] = match.index_given
+    for position, by_row in indices.items():
+        entry = method.state.finished[position]
+        tasks = entry.task.index + entry.task.reaches_methods
+        rows = torch.tensor(list(by_row))
+        own_prompt = torch.full_like(entry.known_images.get()["hashes"], tasks - 1)
+        prompts = entry.known_images.get().get("prompts", own_prompt)[rows].clamp(max=tasks - 1)
+        features = _features(method, tasks, preprocessing, images, prompts, list(by_row.values()))
+        ledger.take_out(position, rows, features)
+
+
+def _features(
+    method: Method[Any],
+    tasks: int,
+    preprocessing: Preprocessing,
+    images: LabelledImages,
+    prompts: Tensor,
+    indices: Sequence[int] | None = None,
+) -> list[Tensor]:
+    """For each pass of the classifier, as the model made them when it had so many `tasks`.
+
+    The second pass encodes each image under the task that `prompts` gives for it.
+    """
+    state = method.state
+    assert state.classifier is not None
+    indices = range(len(images)) if indices is None else indices
+    earlier = tuple(entry for entry in state.finished if entry.task.index < tasks)
+    then = method.with_state(replace(state, finished=earlier))
+    data = TaskImages(images, torch.empty(0), preprocessing, method.backbone.device, Processes())
+
+    def under(task: int | None, rows: Sequence[int]) -> Tensor:
+        return data.encode(lambda pixels: then.encode(pixels, None if task is None else same_task(pixels, task)), rows)
+
+    queries = under(state.query_task_of(tasks), indices)
+    if state.classifier.second is None:
+        return [queries]
+    prompted = torch.empty_like(queries)
+    for task in prompts.unique().tolist():
+        prompted[prompts == task] = under(task, torch.tensor(indices)[prompts == task].tolist())
+    return [queries, prompted]
+
+
+def _refuse_contradictions(images: LabelledImages) -> None:
+    labels: dict[int, str] = {}
+    for index, (pixels, label) in enumerate(zip(images.checksums, images.labels, strict=True)):
+        if labels.setdefault(pixels, label) != label:
+            raise ValueError(f"{file_of(images, index)} is given both as {labels[pixels]!r} and as {label!r}.")
+
+
+def _files(images: LabelledImages, indices: set[int]) -> list[str]:
+    return [file_of(images, index) for index in sorted(indices)]
+
+
+def _with_classes(report: MendingReport, before: ModelState, after: ModelState) -> MendingReport:
+    earlier = set(before.class_names)
+    later = set(after.class_names)
+    new = [name for name in after.class_names if name not in earlier]
+    return replace(report, new_classes=new, removed_classes=[name for name in before.class_names if name not in later])

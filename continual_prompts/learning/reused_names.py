@@ -1,0 +1,42 @@
+"""A task that uses a known class's name for something else would ruin that class, so it is refused."""
+
+import torch
+
+from ..data.passes import TaskImages
+from ..predicting.predictor import Predictor
+
+JUDGED_IMAGES = (5, 24)  # of a class: with fewer they may be corrections, and more would tell nothing new
+STRANGE_ACCURACY = 1 / 3
+STRANGE_RANK = 0.15  # the share of the other classes that fit its images better; by chance it is a half
+STRANGE_CLASSES = 1 / 3  # a new camera makes about one class in twenty look strange
+FAMILIAR_ACCURACY = 0.9
+
+
+def refuse_reused_names(predictor: Predictor, data: TaskImages, is_new: torch.Tensor) -> None:
+    """Refuse if many returning classes look strange to the model, or any does while the others look as they did."""
+    state = predictor.state
+    least, most = JUDGED_IMAGES
+    if len(state.class_names) < 2:
+        return
+    judged = {}
+    for label in data.labels[data.labels < len(state.class_names)].unique().tolist():
+        rows = (is_new & (data.labels == label)).nonzero().flatten().tolist()
+        if len(rows) >= least and state.class_names[label] not in state.named_classes:  # a name alone may mislead
+            judged[state.class_names[label]] = rows[:: 1 + (len(rows) - 1) // most]
+    if not judged:
+        return
+    rows = [row for own in judged.values() for row in own]
+    logits = data.encode(lambda pixel_values: predictor.classify(pixel_values)["logits"], rows)
+    ranks = (logits > logits.gather(1, data.labels[rows, None])).sum(dim=1) / (len(state.class_names) - 1)
+    by_class = ranks.split([len(own) for own in judged.values()])
+    accuracies = torch.stack([(own == 0).float().mean() for own in by_class])
+    is_strange = (accuracies < STRANGE_ACCURACY) & (torch.stack([own.mean() for own in by_class]) > STRANGE_RANK)
+    stand_out = is_strange.any() and accuracies[~is_strange].mean() >= FAMILIAR_ACCURACY
+    if stand_out or is_strange.sum() >= STRANGE_CLASSES * len(judged):
+        names = [repr(name) for name, strange in zip(judged, is_strange, strict=True) if strange]
+        more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+        raise ValueError(
+            f"The new images of {', '.join(names[:20])}{more} do not look like what the model has learned under "
+            "that name, so nothing was learned. If they are other things, as when each task numbers its classes from "
+            "0, give them new names. If they are the same, use --same-classes or same_classes=True."
+        )

@@ -1,0 +1,85 @@
+"""Images whose labels look wrong."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ..classifiers.doubts import doubts
+from ..data.labelled import LabelledImages
+from ..data.references import file_of
+from ..state.known_images import matches
+from ..state.model_state import ModelState
+from .active_task import ActiveTask
+
+DEVIATIONS = 1.75  # by which a suspect's margin stands out from the task's usual ones
+
+
+@dataclass(frozen=True)
+class SuspectLabel:
+    """A training image whose label looks wrong. It was learned all the same.
+
+    Attributes:
+        file: Its path, or its place in the data if it has none.
+        row: Its place in the data, from 0.
+        label: The one that it was given.
+        suggestion: The class that it looks like, or that the same picture also has.
+        reason: "same picture" if it has both labels, here or in an earlier task, and otherwise "looks alike".
+
+    Example:
+        ```python
+        for suspect in trainer.train_task("photos/spring").suspect_labels:
+            print(f"{suspect.file} is labelled {suspect.label}, but may be {suspect.suggestion}")
+        ```
+    """
+
+    file: str
+    row: int
+    label: str
+    suggestion: str
+    reason: Literal["same picture", "looks alike"]
+
+
+def contradictions(images: LabelledImages, state: ModelState) -> list[SuspectLabel]:
+    """The images that have another label too, among `images` or in the model."""
+    labels: dict[int, set[str]] = defaultdict(set)
+    for pixels, label in zip(images.checksums, images.labels, strict=True):
+        labels[pixels].add(label)
+    for match in matches(images, state):
+        labels[images.checksums[match.index_given]].add(match.label)
+    return [
+        SuspectLabel(file_of(images, index), images.rows[index], label, min(others), "same picture")
+        for index, label in enumerate(images.labels)
+        if (others := labels[images.checksums[index]] - {label})
+    ]
+
+
+def misfits(active: ActiveTask) -> list[SuspectLabel]:
+    """The images that lie nearer to another class, likeliest first, in the features from before the task's training."""
+    data = active.data
+    if not data.queries.numel():  # the method takes no features before it trains
+        return []
+    classifier = active.method.state.classifier
+    with torch.autocast("cpu", enabled=False):
+        earlier = classifier.first.moments() if classifier else None
+        is_suspect = torch.zeros_like(data.is_new)
+        for _ in range(2):  # wrong labels of one kind vouch for each other, so the second round leaves them out
+            margins, rivals = doubts(data.queries, data.labels, earlier, data.is_new & ~is_suspect)
+            is_suspect = stand_out(margins)
+    images = data.images
+    names = active.method.class_names
+    return [
+        SuspectLabel(file_of(images, row), images.rows[row], images.labels[row], names[rivals[row]], "looks alike")
+        for row in margins.argsort(descending=True, stable=True)[: int(is_suspect.sum())].tolist()
+    ]
+
+
+def stand_out(margins: torch.Tensor) -> torch.Tensor:
+    """Where classes are hard to tell apart, many right labels have a margin a little over 0 too."""
+    judged = margins[margins.isfinite()]
+    if not len(judged):
+        return margins > 0
+    usual = judged.median()
+    deviation = 1.5 * (judged - usual).abs().median()
+    return margins > max(0.0, float(usual + DEVIATIONS * deviation))

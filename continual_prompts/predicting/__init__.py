@@ -1,0 +1,1 @@
+"""From pixel values to logits, in one state of a model."""
