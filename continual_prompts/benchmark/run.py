@@ -22,8 +22,8 @@ from ..storage.folder import holds_model, open_folder
 from ..training.checkpoint import remove_checkpoints
 from ..training.config import training_dtype
 from ..training.trainer import ContinualTrainer
+from .config import Entry
 from .evaluator import Evaluator, selector_of
-from .recipe import Entry
 from .scenario import Scenario
 from .timing import Stopwatch
 

@@ -15,7 +15,7 @@ from .. import __version__
 from ..backbones.identity import load_base
 from ..reports.results import MethodResult, Results, RunRecord, RunResult
 from ..reports.summary import costs_of, measures_of
-from .recipe import BenchmarkConfig, Entry
+from .config import BenchmarkConfig, Entry
 from .run import Run
 from .scenario import Scenario
 from .splits import load_splits

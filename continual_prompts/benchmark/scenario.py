@@ -14,7 +14,7 @@ from ..data.labelled import LabelledImages
 from ..data.names import clean_name, in_natural_order
 from ..methods.class_text import readable
 from ..utils.settings import refuse_unknown
-from .recipe import DataConfig
+from .config import DataConfig
 from .splits import Split
 
 

@@ -14,7 +14,7 @@ from ..data.sources.columns import Columns
 from ..data.sources.list_files import PLAIN_SUFFIXES
 from ..data.sources.listing import read_column, splits_within
 from ..data.sources.splits import ALL_ROWS, EVALUATION_SPLITS, TRAINING_SPLITS, matching_splits
-from .recipe import DataConfig
+from .config import DataConfig
 
 logger = logging.getLogger(__name__)
 

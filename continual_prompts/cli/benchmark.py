@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..benchmark.recipe import BenchmarkConfig
+from ..benchmark.config import BenchmarkConfig
 from ..benchmark.runner import run_benchmark
+from ..data.toml import read_toml
 from ..reports.document import document_of
 from ..reports.labels import data_label
 from ..reports.results import Results
@@ -17,7 +18,6 @@ from ..storage.files import write_atomically
 from ..storage.folder import exclusive
 from ..training.trainer import default_accelerator
 from ..utils.extras import require_extra
-from .inputs import read_toml
 from .output import show
 
 _MARKER = ".benchmark"  # in a folder of results, whose files may be replaced

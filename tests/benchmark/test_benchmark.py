@@ -25,7 +25,7 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix, roc_auc_s
 
 from continual_prompts import AutoContinualModel, ContinualModel, ContinualTrainer
 from continual_prompts.benchmark import timing
-from continual_prompts.benchmark.recipe import BenchmarkConfig
+from continual_prompts.benchmark.config import BenchmarkConfig
 from continual_prompts.benchmark.runner import run_benchmark
 from continual_prompts.cli import main
 from continual_prompts.data.loading import load_images

@@ -9,7 +9,7 @@ import datasets
 import pytest
 import transformers
 
-from continual_prompts.benchmark.recipe import BenchmarkConfig, DataConfig
+from continual_prompts.benchmark.config import BenchmarkConfig, DataConfig
 from continual_prompts.benchmark.scenario import Scenario
 from continual_prompts.benchmark.splits import load_splits
 from continual_prompts.cli import main
