@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from continual_prompts import ContinualModel
 from continual_prompts.methods.rainbow import gate
-from continual_prompts.serving.grad_cam import grad_cams
+from continual_prompts.serving.explanation import grad_cams
 from continual_prompts.serving.pipeline import pipeline
 
 from . import tiny

@@ -9,7 +9,7 @@ from transformers import AutoModel
 
 from continual_prompts import ContinualModel, export_onnx
 from continual_prompts.learning import active_task
-from continual_prompts.serving.grad_cam import grad_cams
+from continual_prompts.serving.explanation import grad_cams
 from continual_prompts.serving.pipeline import pipeline
 from continual_prompts.training.loop import TrainingLoop
 

@@ -12,12 +12,9 @@ from torch import Tensor, nn
 
 from ..utils.lazy import Lazy
 from ..utils.modules import shallow_copy
-from .architectures import FAMILIES, architecture_named, find_encoder, frozen_view
-from .families import Opaque
-from .identity import Token, fingerprint, load_again
-from .linear import speed_up_linears
+from .families import FAMILIES, Opaque, architecture_named, find_encoder, frozen_view
+from .loading import Token, find_commit, fingerprint, load_again, name_of
 from .lora import with_merged_loras, with_trainable_lora
-from .origin import find_commit, name_of
 from .records import BaseIdentity
 from .text import TEXT_ENCODERS, TextEncoder
 from .vision import ImageEncoder
@@ -177,3 +174,23 @@ def _commit(
     if name is None or Path(name).is_absolute():
         return None
     return identity.revision or find_commit(name, architecture_named(identity.architecture), has_our_weights, token)
+
+
+class _OneDNNLinear(nn.Linear):
+    """torch sends float32 products to MKL. On AMD's with AVX-512, oneDNN, which it also ships, is 1.5 times as fast."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        plain = inputs.is_cpu and inputs.dtype == self.weight.dtype == torch.float32 and not inputs.requires_grad
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if plain and not traced and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu"):
+            return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
+        return super().forward(inputs)
+
+
+def speed_up_linears(frozen: nn.Module) -> None:
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+    if has_onednn and "Intel" not in name:  # there MKL is the quicker; an older torch does not tell the name
+        for module in frozen.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = _OneDNNLinear

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..utils.tensors import Tensors
-from .architectures import role_paths
+from .families import role_paths
 from .vision import ImageEncoder
 
 ATTENTION = ("query", "value")

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..utils.devices import send
-from .architectures import native_size, role_paths
-from .attention import accept_prefixes, prefixed
-from .families import Family, Positions
-from .prompts import Prefix, Prompts, PromptTokens, repeated
+from .families import Family, Positions, native_size, role_paths
+from .prompts import Prefix, Prompts, PromptTokens, accept_prefixes, prefixed, repeated
 
 COMPILED_VARIANTS = 64  # of a layer: by its place, prefix, gate, LoRA and batch size. torch's own limit is 8.
 

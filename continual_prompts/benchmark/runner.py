@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from .. import __version__
-from ..backbones.identity import load_base
+from ..backbones.loading import load_base
 from ..reports.results import MethodResult, Results, RunRecord, RunResult
 from ..reports.summary import costs_of, measures_of
 from .config import BenchmarkConfig, Entry

@@ -51,7 +51,7 @@ def build_parser() -> ArgumentParser:
     learn.add_argument("--tracker", metavar="NAME", help="log the losses to an Accelerate tracker, e.g. tensorboard")
     learn.add_argument("--log-dir", metavar="DIR", default="runs", help="the tracker's folder (default: runs)")
 
-    add = command("add-classes", ".add_classes:add_classes", "Create or extend a model from names alone.", _FOLDER)
+    add = command("add-classes", ".edit:add_classes", "Create or extend a model from names alone.", _FOLDER)
     add.add_argument("names", metavar="NAME", nargs="+", help='such as heron "barn owl"')
     add.add_argument("--name", help="the task's name (default: task-1, task-2, ...)")
     add.add_argument("--base", help="a new model's CLIP or SigLIP (default: google/siglip-base-patch16-224)")
@@ -79,7 +79,7 @@ def build_parser() -> ArgumentParser:
 
     command("info", ".info:info", "Show a model's tasks, classes and files.")
 
-    push = command("push", ".push:push", "Upload a model to the Hugging Face Hub.")
+    push = command("push", ".export:push", "Upload a model to the Hugging Face Hub.")
     push.add_argument("repo", metavar="REPO", help="such as me/wildlife")
     audience = push.add_mutually_exclusive_group()
     audience.add_argument(
@@ -104,7 +104,7 @@ def build_parser() -> ArgumentParser:
     forget.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
     _add_reading(forget)
 
-    explain = command("explain", ".explain:explain", "Draw where in an image a class is seen, by Grad-CAM.")
+    explain = command("explain", ".export:explain", "Draw where in an image a class is seen, by Grad-CAM.")
     explain.add_argument("image", metavar="IMAGE")
     explain.add_argument("--label", metavar="CLASS", help="default: the model's answer")
     explain.add_argument("--output", metavar="FILE.png", help="default: the image's name, with -explained.png")

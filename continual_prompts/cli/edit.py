@@ -1,4 +1,4 @@
-"""The commands that change a model with no training: `rename`, `retire`, `undo`, `correct` and `forget`."""
+"""The commands that edit a model with no training."""
 
 import difflib
 import logging
@@ -13,12 +13,16 @@ from ..data.references import sources_in, unlabelled_images
 from ..data.sources.listing import list_images
 from ..editing.corrections import MendingReport
 from ..model import ContinualModel
-from .models import changed_model, name_device
+from ..storage.folder import holds_model, locked, refuse_occupied
+from ..training.config import TrainingConfig
+from .inputs import read_settings
+from .models import changed_model, name_device, new_model, saved_model
 from .output import show
 
 logger = logging.getLogger(__name__)
 
 _HUB = "Copies of the model and its earlier Hub commits still hold all of it."
+NEW_MODEL = {"method": "protps", "classifier": "gaussian", "base": "google/siglip-base-patch16-224"}
 
 
 def rename(options: Namespace) -> None:
@@ -111,3 +115,24 @@ def _show(
     show(options.format, document, rows, f"{change} {counts}\n{note}".strip())
     if note and options.format != "table":  # which has no place for a sentence
         logger.warning("%s", note)
+
+
+def add_classes(options: Namespace) -> None:
+    folder = Path(options.model).expanduser()
+    training = TrainingConfig.field_names()  # which a settings file that also serves `learn` may hold
+    settings = {name: value for name, value in read_settings(options).items() if name not in training}
+    names = list(dict.fromkeys(map(clean_name, options.names)))
+    refuse_occupied(folder)
+    created = None
+    if not holds_model(folder):  # a mistake here leaves no folder behind
+        created = new_model(NEW_MODEL | settings)
+        created.add_classes(names, options.name)
+
+    with locked(folder):
+        if created and not holds_model(folder):
+            model = created
+        else:
+            model = saved_model(folder, settings)
+            model.add_classes(names, options.name)
+        model.save_pretrained(folder)
+    show_change(options, model, f"Added {len(names)} class(es) by name.")

@@ -18,7 +18,7 @@ from ..learning.adaptation import EXPLANATIONS
 from ..learning.suspects import SuspectLabel
 from ..model import ContinualModel
 from ..training.trainer import TaskReport
-from ..utils.device_names import described
+from ..utils.devices import described
 from .output import Row, show
 
 logger = logging.getLogger(__name__)

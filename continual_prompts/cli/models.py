@@ -11,13 +11,13 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from ..backbones.identity import load_base
+from ..backbones.loading import load_base
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_for, method_named
 from ..model import AutoContinualModel, ContinualModel, get_continual_model
 from ..storage.folder import locked, open_folder
 from ..training.trainer import default_accelerator
-from ..utils.device_names import available_device, described
+from ..utils.devices import available_device, described
 from ..utils.settings import checked, refuse_unknown
 
 

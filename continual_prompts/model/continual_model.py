@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..backbones import Backbone
-from ..backbones.identity import load_again, load_processor, load_tokenizer
+from ..backbones.loading import load_again, load_processor, load_tokenizer
 from ..data.images.preprocessing import Preprocessing
 from ..methods.base import Method
 from ..methods.config import Classifier, MethodConfig
@@ -16,7 +16,7 @@ from ..methods.registry import method_for, method_named
 from ..predicting.predictor import empty_state
 from ..storage import hub
 from ..storage.state_files import load_state, saved_tokenizer
-from ..utils.device_names import available_device
+from ..utils.devices import available_device
 from .own_loop import OwnLoop
 from .predicting import Predicting
 from .saving import Saving

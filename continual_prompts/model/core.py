@@ -18,8 +18,7 @@ from ..predicting.predictor import Predictor
 from ..state.acceptance import STALE
 from ..state.model_state import ModelState
 from ..storage.manifest import Measurement
-from ..utils.guards import GuardedModule
-from ..utils.locks import CopyableLock
+from ..utils.modules import CopyableLock, GuardedModule
 
 logger = logging.getLogger(__name__)
 

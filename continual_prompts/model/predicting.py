@@ -21,8 +21,7 @@ from ..learning.active_task import sum_losses
 from ..predicting.predictor import Predictor
 from ..state.acceptance import STALE
 from ..state.task import ids_of
-from ..utils.devices import quickest_batch_size
-from ..utils.precision import Precision, predicting_in
+from ..utils.devices import Precision, predicting_in, quickest_batch_size
 from ..utils.settings import Count, Fraction, checked, refuse_unknown
 from ..utils.tensors import Tensors
 from .core import ModelCore

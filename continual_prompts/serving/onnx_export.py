@@ -117,7 +117,7 @@ def export_onnx(
     if not difference <= TOLERANCE:
         raise FloatingPointError(f"In onnxruntime the logits differ by {difference:.3g}, so no file was written.")
     if int8:
-        from .onnx_int8 import in_int8  # it imports onnx, which is optional
+        from .onnx_edits import in_int8  # it imports onnx, which is optional
 
         content = _serialised(in_int8(exported, layer_nodes), graph)
         difference = _largest_difference(content, graph.input_name, inputs[:1], expected)
@@ -172,7 +172,7 @@ def _exported(graph: _Graph, preprocessing: Preprocessing, example: Tensor) -> t
 
 
 def _serialised(exported: Any, graph: _Graph) -> bytes:
-    from .onnx_branch import with_branch  # it imports onnx, which is optional
+    from .onnx_edits import with_branch  # it imports onnx, which is optional
 
     return (with_branch(exported, OUTPUTS) if graph.has_two_passes else exported).SerializeToString()
 

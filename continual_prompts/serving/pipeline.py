@@ -8,7 +8,7 @@ import torch
 
 from ..model import AutoContinualModel, ContinualModel
 from ..storage.hub import Token
-from ..utils.device_names import available_device
+from ..utils.devices import available_device
 
 if TYPE_CHECKING:
     from .pipeline_class import ContinualPipeline

@@ -12,8 +12,7 @@ from transformers import ImageClassificationPipeline
 from ..data.images.pictures import plain_source
 from ..model import ContinualModel, Prediction
 from ..model.predicting import is_one_image
-from ..utils.devices import quickest_batch_size
-from ..utils.precision import predicting_in
+from ..utils.devices import predicting_in, quickest_batch_size
 from ..utils.settings import Count, checked, refuse_unknown
 
 TOP_K = 5  # transformers' default

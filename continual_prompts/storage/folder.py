@@ -1,17 +1,20 @@
 """A model in a folder."""
 
 import errno
+import hashlib
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from huggingface_hub import constants
 
 from .card import CARD_NAME, model_card
 from .files import PARTIAL_SUFFIX, Bundle, SavedModel, patiently, refuse_lfs_pointer, verified_content, write_atomically
-from .local_bases import without_base_folder
 from .manifest import MANIFEST_NAME, SUBFOLDERS, TENSOR_FILE, Manifest
 
 logger = logging.getLogger(__name__)
@@ -109,3 +112,25 @@ def _own_files(folder: Path) -> Iterator[Path]:
         name = path.name[1 : -len(PARTIAL_SUFFIX)] if path.match(f".*{PARTIAL_SUFFIX}") else path.name
         if TENSOR_FILE.fullmatch(path.with_name(name or path.name).relative_to(folder).as_posix()):
             yield path
+
+
+def without_base_folder(manifest: Manifest) -> Manifest:
+    base = manifest.base
+    if base.name is None or base.hub_name:
+        return manifest
+    with suppress(OSError):  # with a read-only cache, the copy needs its base given here too
+        if Path(base.name).is_dir():  # or it might replace a note that is right
+            write_atomically(_note(manifest), os.fsencode(base.name))
+    return replace(manifest, base=replace(base, name=None))
+
+
+def with_base_folder(manifest: Manifest) -> Manifest:
+    note = _note(manifest)
+    if manifest.base.name or not note.is_file():
+        return manifest
+    return replace(manifest, base=replace(manifest.base, name=os.fsdecode(note.read_bytes())))
+
+
+def _note(manifest: Manifest) -> Path:
+    name = hashlib.sha256(repr(manifest.base.fingerprint).encode()).hexdigest()
+    return Path(constants.HF_ASSETS_CACHE, "continual-prompts", "bases", name)

@@ -17,8 +17,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from .card import CARD_NAME, in_utf8, model_card
 from .files import Bundle, SavedModel
-from .folder import open_folder
-from .local_bases import with_base_folder, without_base_folder
+from .folder import open_folder, with_base_folder, without_base_folder
 from .manifest import MANIFEST_NAME, TENSOR_FILE, Manifest
 
 Token = str | bool | None

@@ -7,7 +7,7 @@ import torch
 
 from ..data.images.preprocessing import Augmentation
 from ..methods.config import Recipe
-from ..utils.precision import DTYPES, Precision, quickest_dtype
+from ..utils.devices import DTYPES, Precision, quickest_dtype
 from ..utils.settings import Count, Index, Positive, Settings
 
 

@@ -1,7 +1,42 @@
-"""What differs between a CPU and a GPU."""
+"""Devices and number formats: as users name them, and what differs between a CPU and a GPU."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+from .settings import checked
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def quickest_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    # Without instructions of its own, bfloat16 is several times slower than float32.
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def predicting_in(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
+    """In float32, an autocast block of the caller's still counts."""
+    dtype = DTYPES.get(checked("precision", precision, Precision)) or quickest_dtype(device)
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def available_device(name: str | int | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+        return torch.empty(0, device=device).device  # which also gives "cuda" its number
+    except (AssertionError, ImportError, RuntimeError) as error:  # as torch reports a kind that it was built without
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise ValueError(f"Cannot use the device {str(name)!r}: {reason:.120}.") from None
+
+
+def described(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

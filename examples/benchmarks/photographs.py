@@ -24,7 +24,7 @@ from transformers import AutoModel
 
 from continual_prompts import ContinualTrainer, RainbowPromptConfig, TrainingConfig, get_continual_model
 from continual_prompts.backbones.families import stock_forward
-from continual_prompts.backbones.identity import load_processor
+from continual_prompts.backbones.loading import load_processor
 from continual_prompts.data.batches import in_threads, worker_count
 from continual_prompts.data.images.clips import SEGMENTS, load_clip
 from continual_prompts.training.config import training_dtype

@@ -14,7 +14,7 @@ import onnxruntime
 import torch
 
 from continual_prompts import AutoContinualModel, export_onnx, load_images
-from continual_prompts.utils.precision import quickest_dtype
+from continual_prompts.utils.devices import quickest_dtype
 
 
 def by_predict(model, precision, images):

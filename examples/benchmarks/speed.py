@@ -28,7 +28,7 @@ from continual_prompts import (
     TrainingConfig,
     load_images,
 )
-from continual_prompts.backbones.linear import _OneDNNLinear
+from continual_prompts.backbones.backbone import _OneDNNLinear
 from continual_prompts.data.sources.listing import EVALUATION_SPLITS
 from continual_prompts.learning.active_task import ActiveTask
 from continual_prompts.storage.folder import open_folder

@@ -10,7 +10,7 @@ from measuring import measure, resident_megabytes
 from tokenizers import Tokenizer, models, processors
 from transformers import CLIPConfig, CLIPModel
 
-from continual_prompts.backbones.linear import speed_up_linears
+from continual_prompts.backbones.backbone import speed_up_linears
 from continual_prompts.backbones.text import ClipText
 
 PROMPT_LENGTH = 8

@@ -21,15 +21,15 @@ from continual_prompts import (
     get_continual_model,
 )
 from continual_prompts.backbones import Backbone, Prefix, vision
-from continual_prompts.backbones.architectures import role_paths
-from continual_prompts.backbones.attention import prefixed
-from continual_prompts.backbones.identity import load_again, load_base
-from continual_prompts.backbones.linear import speed_up_linears
+from continual_prompts.backbones.backbone import speed_up_linears
+from continual_prompts.backbones.families import role_paths
+from continual_prompts.backbones.loading import load_again, load_base
+from continual_prompts.backbones.prompts import prefixed
 from continual_prompts.data.images.preprocessing import Preprocessing
 from continual_prompts.data.pixels import pixel_values
 from continual_prompts.methods.class_text import readable
 from continual_prompts.methods.registry import METHODS
-from continual_prompts.serving.grad_cam import grad_cams
+from continual_prompts.serving.explanation import grad_cams
 
 from .. import tiny
 from ..loopback_hub import TOKEN

@@ -10,8 +10,7 @@ from transformers import AutoModel
 from continual_prompts import AutoContinualModel
 from continual_prompts.cli import main
 from continual_prompts.methods.registry import METHODS
-from continual_prompts.serving.grad_cam import GAP, PANEL, grad_cams
-from continual_prompts.serving.lettering import MARGIN, lettered, spelled_for
+from continual_prompts.serving.explanation import GAP, MARGIN, PANEL, grad_cams, lettered, spelled_for
 
 from .. import tiny
 

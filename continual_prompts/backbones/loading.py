@@ -1,25 +1,31 @@
-"""Which base model a continual model belongs to, and how to load it again."""
+"""Loading a base model and its processor, and finding where one came from."""
 
 import copy
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.file_download import repo_folder_name
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast, ViTImageProcessorPil
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # the top-level one needs torchvision
+from transformers.utils import logging
 
-from .architectures import architecture_named, image_encoders_for
-from .quiet import loading_quietly
+from .families import architecture_named, image_encoders_for
 from .records import BaseIdentity, Fingerprint
 
 Token = str | bool | None
 GIVE_THE_BASE = "give it to a command as --base, or load it and call ContinualModel.from_pretrained(base, path)"
 _IF_PRIVATE = "If it is private, pass token= or set HF_TOKEN."
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def fingerprint(parts: Sequence[nn.Module]) -> Fingerprint:
@@ -96,3 +102,68 @@ def _weights(part: nn.Module) -> Iterator[Tensor]:
 def _summarise(weight: Tensor) -> tuple[bytes, float]:
     signs = np.packbits(weight.signbit().cpu().numpy())
     return hashlib.sha256(signs.tobytes()).digest(), float(f"{weight.abs().mean().item():.4g}")
+
+
+def name_of(model: Any) -> str | None:
+    """Its Hub name, or its folder's absolute path. None if it was built in memory."""
+    name = model.name_or_path
+    if name and (Path(name).is_dir() or Path(name).is_absolute()):
+        return str(Path(name).resolve())
+    return name or None
+
+
+def find_commit(name: str, architecture: Any, has_our_weights: Callable[[nn.Module], bool], token: Token) -> str | None:
+    """The commit that a base was loaded from, of which newer transformers keep no record.
+
+    It is the default branch's, unless the cache holds another commit and the weights are that one's.
+    """
+    try:
+        newest = Path(hf_hub_download(name, "config.json", token=token)).parent.name
+    except (OSError, HFValidationError):  # it is private, or we are offline
+        newest = None
+    snapshots = sorted(_snapshots_with_weights(name), key=lambda snapshot: snapshot.name != newest)
+    if [snapshot.name for snapshot in snapshots] == [newest]:  # as nearly always, which spares a second load
+        return newest
+    for snapshot in snapshots:
+        try:
+            with loading_quietly(name), torch.random.fork_rng(devices=[]):
+                candidate = architecture.from_pretrained(snapshot, dtype=torch.float32)
+        except OSError:  # half downloaded
+            continue
+        if has_our_weights(candidate):
+            return snapshot.name
+    return newest
+
+
+def _snapshots_with_weights(name: str) -> Iterator[Path]:
+    repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    for snapshot in sorted(repository.glob("snapshots/*")):
+        if any(file.suffix in (".safetensors", ".bin") for file in snapshot.iterdir()):
+            yield snapshot
+
+
+@contextmanager
+def loading_quietly(name: str, advice: str = "") -> Iterator[None]:
+    """No report of unused weights, which the fingerprint makes needless."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(max(verbosity, logging.ERROR))
+    hook = logging.set_tqdm_hook(_bar_for_terminals)
+    try:
+        yield
+    except Exception as error:  # timm, safetensors and pickle each have kinds of their own
+        cause = _lfs_pointer_in(name) or str(error).strip().partition("\n")[0]
+        raise OSError(f"Cannot load the base model {name}: {cause} {advice}".strip()) from error
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)
+
+
+def _lfs_pointer_in(folder: str) -> str | None:
+    for file in sorted(Path(folder).glob("*.safetensors")) or sorted(Path(folder).glob("*.bin")):
+        if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(_LFS_POINTER):
+            return f"{file.name} is only a Git LFS pointer. Install Git LFS, and run `git lfs pull` in that folder."
+    return None
+
+
+def _bar_for_terminals(make_bar: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return make_bar(*arguments, **(options if sys.stderr.isatty() else options | {"disable": True}))

@@ -1,9 +1,13 @@
-"""Puts an `If` into an exported graph, since tracing cannot follow Python's."""
+"""Changes to an exported graph: the `If` that tracing cannot follow, and 8 bits. This needs the `[onnx]` extra."""
 
 import copy
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 
+import onnx
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnxruntime.quantization import quant_utils, quantize_dynamic
 
 
 def with_branch(original: ModelProto, names: list[str]) -> ModelProto:
@@ -48,3 +52,26 @@ def _branch(name: str, nodes: list[NodeProto], values: list[ValueInfoProto]) -> 
     copies = [helper.make_node("Identity", [value.name], [f"{name}_{value.name}"]) for value in values]
     outputs = [helper.make_value_info(f"{name}_{value.name}", value.type) for value in values]
     return helper.make_graph([*nodes, *copies], name, [], outputs)
+
+
+def in_int8(original: onnx.ModelProto, node_names: list[str]) -> onnx.ModelProto:
+    """A copy in which those of these nodes that multiply by a weight do so in int8, with scales found at each run.
+
+    It takes one image at a time: a batch would share those scales, and each answer would depend on the others.
+    """
+    model = copy.deepcopy(original)
+    model.graph.ClearField("value_info")  # the quantiser infers the shapes again, and trips over the exporter's
+    quant_utils.add_pre_process_metadata(model)  # the exporter has optimised it, so the advice to do that is needless
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        quantize_dynamic(
+            model,
+            path,
+            op_types_to_quantize=["MatMul"],
+            nodes_to_quantize=node_names,
+            per_channel=True,
+            reduce_range=True,  # x86 without VNNI adds pairs of products in 16 bits, which 8-bit weights can overflow
+        )
+        quantised = onnx.load(path)
+    quantised.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    return quantised
