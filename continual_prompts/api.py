@@ -2,7 +2,7 @@
 
 from .backbones.backbone import Backbone
 from .backbones.prompts import Prefix, PromptTokens
-from .data.images.pictures import UnreadableImageError
+from .data.images.inputs import UnreadableImageError
 from .data.loading import load_images
 from .data.passes import TaskData
 from .editing.corrections import MendingReport

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backbones.families import stock_forward
 from ..data.labelled import LabelledImages
-from ..data.pixels import normalised
+from ..data.passes import normalised
 from ..model import ContinualModel
 from ..reports.results import Timing
 from ..utils.devices import quickest_batch_size

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..data.loading import check_images
+from ..data.loading import check_images, unlabelled_images
 from ..data.names import clean_name
-from ..data.references import sources_in, unlabelled_images
+from ..data.sources.folders import sources_in
 from ..data.sources.listing import list_images
 from ..editing.corrections import MendingReport
 from ..model import ContinualModel

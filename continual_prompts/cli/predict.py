@@ -11,7 +11,7 @@ from typing import Any
 from ..data.batches import in_threads, progress_bar
 from ..data.images.depth import warn_of_faint
 from ..data.images.frames import Frames
-from ..data.images.pictures import UnreadableImageError, shortened
+from ..data.images.inputs import UnreadableImageError, shortened
 from ..data.images.preprocessing import Preprocessing
 from ..data.sources.folders import find_images
 from ..model import ContinualModel

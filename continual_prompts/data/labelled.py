@@ -1,6 +1,7 @@
 """Labelled images, and parts and unions of them."""
 
 import hashlib
+import os
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from .images.decoding import FULL_SIZE, USUAL, Decoding
 from .images.depth import warn_of_faint
 from .images.frames import Frames
 from .images.hashes import crc_in, pixel_checksum
-from .images.pictures import ImageSource
+from .images.inputs import EncodedImage, ImageSource
 from .images.preprocessing import Augmentation, Preprocessing
 from .images.reader import Checked, Reader
 
@@ -124,6 +125,16 @@ class LabelledImages:
     def _checksum_at_full_size(self, index: int) -> int:
         reader, row = self.place(index)
         return pixel_checksum(reader.frames(row, FULL_SIZE))
+
+
+def file_of(images: LabelledImages, index: int) -> str:
+    """The image's file, or its place in the data if it has none."""
+    source = images.image(index)
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    if isinstance(source, EncodedImage):
+        return source.name
+    return str(getattr(source, "filename", "") or f"image {images.rows[index]}")
 
 
 class _Chain(Sequence[ImageSource]):

@@ -2,16 +2,19 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from .batches import in_threads, progress_bar
 from .images.depth import refuse_faint_classes, warn_of_faint
-from .images.pictures import UnreadableImageError
+from .images.frames import SUFFIXES
+from .images.inputs import UnreadableImageError
 from .images.preprocessing import Preprocessing
 from .images.reader import Checked, Reader, decoding_for
 from .labelled import LabelledImages
 from .names import clean_name, in_natural_order, refuse_lookalikes
+from .sources.folders import folder_of, sources_in
 from .sources.listing import TRAINING_SPLITS, Listing, list_images
 
 logger = logging.getLogger(__name__)
@@ -79,6 +82,19 @@ def images_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str] | 
         places = map(images.place, range(len(images)))
         refuse_faint_classes([reader.check(row, preprocessing).faint for reader, row in places], images.labels)
     return images
+
+
+def unlabelled_images(images: Any, preprocessing: Preprocessing, skip_unreadable: bool = False) -> LabelledImages:
+    """From a folder, a list of images and folders, or labelled data. The labels of the result mean nothing."""
+    is_path = isinstance(images, str | os.PathLike)
+    if is_path and (folder_of(images) or Path(images).suffix.lower() in SUFFIXES):
+        images = [images]
+    if not isinstance(images, list | tuple | Iterator):
+        return images_for(preprocessing, images, TRAINING_SPLITS)
+    sources = sources_in(images)
+    if not sources:
+        raise ValueError("No image was given.")
+    return check_images(Listing(sources, ["unlabelled"] * len(sources)), skip_unreadable, preprocessing)
 
 
 def check_images(

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from ..data.images.preprocessing import Preprocessing
-from ..data.labelled import LabelledImages
+from ..data.labelled import LabelledImages, file_of
 from ..data.names import clean_name, refuse_lookalikes, refuse_respellings
 from ..data.passes import TaskImages
-from ..data.references import file_of
 from ..methods.base import Method
 from ..predicting.predictor import empty_state, same_task
 from ..state import known_images

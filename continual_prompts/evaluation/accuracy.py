@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..data.labelled import file_of
 from ..data.names import in_natural_order, refuse_lookalikes
 from ..data.passes import TaskImages
-from ..data.references import file_of
 from ..model.predicting import known_classes
 from ..predicting.cache import FeatureCache
 from ..predicting.predictor import Predictor

@@ -7,8 +7,7 @@ from typing import Literal
 import torch
 
 from ..classifiers.doubts import doubts
-from ..data.labelled import LabelledImages
-from ..data.references import file_of
+from ..data.labelled import LabelledImages, file_of
 from ..state.known_images import matches
 from ..state.model_state import ModelState
 from .active_task import ActiveTask

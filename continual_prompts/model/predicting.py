@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ..data.images.pictures import ImageSource
+from ..data.images.inputs import ImageSource
 from ..data.names import clean_name
-from ..data.pixels import pixel_batches, pixel_values
-from ..data.references import folder_of, sources_in
+from ..data.passes import pixel_batches, pixel_values
+from ..data.sources.folders import folder_of, sources_in
 from ..learning.active_task import sum_losses
 from ..predicting.predictor import Predictor
 from ..state.acceptance import STALE

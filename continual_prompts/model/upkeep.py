@@ -4,9 +4,8 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from ..data.loading import images_for
+from ..data.loading import images_for, unlabelled_images
 from ..data.names import RETIRED, clean_name
-from ..data.references import unlabelled_images
 from ..editing import classes as edits
 from ..editing import corrections as mending
 from ..editing.corrections import MendingReport

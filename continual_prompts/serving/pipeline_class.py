@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 from transformers import ImageClassificationPipeline
 
-from ..data.images.pictures import plain_source
+from ..data.images.inputs import plain_source
 from ..model import ContinualModel, Prediction
 from ..model.predicting import is_one_image
 from ..utils.devices import predicting_in, quickest_batch_size

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..data.batches import batches_in_threads
 from ..data.images.preprocessing import Augmentation
-from ..data.pixels import normalised
+from ..data.passes import normalised
 from ..learning.active_task import ActiveTask
 from ..methods.base import Batch
 from ..utils.devices import send

@@ -19,7 +19,7 @@ from continual_prompts.cli import main
 from continual_prompts.data.images import clips
 from continual_prompts.data.images.clips import load_clip
 from continual_prompts.data.images.frames import load_frames
-from continual_prompts.data.images.pictures import UnreadableImageError
+from continual_prompts.data.images.inputs import UnreadableImageError
 
 from .. import tiny
 from ..tiny import TASKS, trainer_for

@@ -11,10 +11,11 @@ from PIL import Image, ImageOps
 from torch.testing import assert_close
 
 from continual_prompts import RainbowPromptConfig
-from continual_prompts.data import pixels
+from continual_prompts.data import passes
 from continual_prompts.data.images import pictures as images
 from continual_prompts.data.images.decoding import FULL_SIZE
-from continual_prompts.data.images.pictures import EncodedImage, UnreadableImageError, load_image
+from continual_prompts.data.images.inputs import EncodedImage, UnreadableImageError
+from continual_prompts.data.images.pictures import load_image
 from continual_prompts.data.images.preprocessing import Preprocessing
 
 from .. import tiny
@@ -193,7 +194,7 @@ def test_paths_pil_images_and_arrays_agree(tmp_path):
 
 def pixel_values(image, processor, image_size=None, center_crop=True):
     steps = Preprocessing.from_processor(processor, image_size, center_crop)
-    return pixels.pixel_values(steps, [image])
+    return passes.pixel_values(steps, [image])
 
 
 DINO = transformers.BitImageProcessorPil(size={"shortest_edge": 256}, crop_size={"height": 224, "width": 224})

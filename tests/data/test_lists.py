@@ -10,7 +10,7 @@ import pytest
 
 from continual_prompts.benchmark.config import DataConfig
 from continual_prompts.benchmark.splits import load_splits
-from continual_prompts.data.images.pictures import UnreadableImageError
+from continual_prompts.data.images.inputs import UnreadableImageError
 from continual_prompts.data.names import clean_name, refuse_lookalikes
 from continual_prompts.data.sources.cells import Locator
 from continual_prompts.data.sources.listing import EVALUATION_SPLITS, TRAINING_SPLITS, list_images, read_column

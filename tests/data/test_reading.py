@@ -21,11 +21,11 @@ from continual_prompts.data import batches
 from continual_prompts.data.batches import WORKERS_VARIABLE, batches_in_threads, in_threads, worker_count
 from continual_prompts.data.images import cache, reader
 from continual_prompts.data.images.cache import PixelCache
-from continual_prompts.data.images.pictures import UnreadableImageError
+from continual_prompts.data.images.inputs import UnreadableImageError
 from continual_prompts.data.images.preprocessing import Preprocessing
 from continual_prompts.data.labelled import LabelledImages
 from continual_prompts.data.loading import images_for
-from continual_prompts.data.pixels import pixel_values
+from continual_prompts.data.passes import pixel_values
 
 from .. import tiny
 from .test_images import DINO

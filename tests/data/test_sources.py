@@ -14,7 +14,7 @@ from datasets import ClassLabel, Dataset, DatasetDict
 from PIL import Image
 
 from continual_prompts import load_images
-from continual_prompts.data.images.pictures import UnreadableImageError
+from continual_prompts.data.images.inputs import UnreadableImageError
 
 from .. import tiny
 

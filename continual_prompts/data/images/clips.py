@@ -14,7 +14,7 @@ from PIL import Image
 
 from ...utils.extras import require_extra
 from .costs import refuse_too_large
-from .pictures import EncodedImage, named_errors, opened
+from .inputs import EncodedImage, named_errors, opened
 
 SEGMENTS = 3
 MAX_FRAMES = 100_000

@@ -7,7 +7,7 @@ from itertools import islice
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from .streams import content_of
+from .inputs import content_of
 
 MAX_PIXELS = 80_000_000
 MAX_EDGE = 1_000_000  # each row and each column costs as much as many pixels

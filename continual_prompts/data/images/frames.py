@@ -11,7 +11,7 @@ from . import clips
 from . import pictures as images
 from .decoding import USUAL, Decoding
 from .depth import Faint
-from .pictures import EncodedImage, ImageSource
+from .inputs import EncodedImage, ImageSource, plain_source
 
 SUFFIXES = (*images.SUFFIXES, *clips.SUFFIXES)
 
@@ -36,7 +36,7 @@ def load_frames(source: ImageSource | Frames, rng: random.Random | None = None, 
     """`rng` is for training, which draws a clip's frames at random."""
     if isinstance(source, Frames):
         return source
-    source = images.plain_source(source)
+    source = plain_source(source)
     if isinstance(source, EncodedImage | str | os.PathLike) and clips.is_clip(source):
         return Frames(images.reduced(frame, decoding) for frame in clips.load_clip(source, rng))
     return Frames([images.load_image(source, decoding)])

@@ -10,7 +10,8 @@ from PIL import Image
 from .decoding import FULL_SIZE
 from .depth import is_deep_grey
 from .frames import Frames
-from .pictures import EncodedImage, ImageSource, load_image, named_errors, opened, plain_source
+from .inputs import EncodedImage, ImageSource, named_errors, opened, plain_source
+from .pictures import load_image
 
 
 def content_hash(source: ImageSource) -> int:

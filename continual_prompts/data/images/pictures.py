@@ -1,25 +1,19 @@
 """Anything that holds an image, decoded to upright 8-bit RGB."""
 
-import base64
-import io
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from . import depth
-from .colour import in_srgb
+from .colour import has_measured_band, in_srgb, on_ground
 from .costs import MAX_PIXELS, refuse_costly, refuse_too_large
 from .decoding import USUAL, Decoding
-from .streams import content_of, lock_of
-from .transparency import has_measured_band, on_ground
+from .inputs import EncodedImage, ImageSource, lock_of, named_errors, opened, plain_source
 
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 SUFFIXES = (
@@ -30,11 +24,6 @@ FAINT = "faint"  # the key in a decoded image's `info` of its `depth.Faint`, if 
 _FORMATS = ["PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM"]
 _JPEG_START = b"\xff\xd8\xff"
 _HEIC_START = re.compile(rb"....ftyp(hei|hev|mif|msf)", re.DOTALL)
-# A data URI, or base64 that starts as JPEG, PNG, GIF, RIFF, TIFF, BMP, PNM, MP4 and its kin, or Matroska do.
-_BASE64 = re.compile(
-    r"\s*(?:data:[^,]*;base64,|(?=[/_]9j|iVBO|R0lG|UklG|SUk|TU0A|Qk|UD|AAA|GkXf)(?=\S{32}))([\w\s+/=-]*)", re.ASCII
-)
-_QUOTED = 300  # characters of a name or a reason
 _JPEG_BLOCK = 2**24  # bytes; between Pillow's usual small blocks, a thread would wait for the GIL
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -53,50 +42,6 @@ if find_spec("pillow_heif"):
     _FORMATS.append("HEIF")
 
 
-class EncodedImage(NamedTuple):
-    """A file's content, as data sets hold it."""
-
-    name: str
-    content: bytes
-    is_clip: bool = False
-
-
-PlainSource = str | os.PathLike[str] | Image.Image | np.ndarray | EncodedImage
-ImageSource = PlainSource | bytes | bytearray | memoryview | IO[bytes]
-
-
-class UnreadableImageError(ValueError):
-    """An image or a clip is missing, damaged, too large or of an unknown kind. The message names it.
-
-    Example:
-        ```python
-        try:
-            model.predict([upload])
-        except UnreadableImageError as error:
-            print(error)
-        ```
-    """
-
-
-def plain_source(source: Any) -> PlainSource:
-    """`source`, with bytes, base64 text and file objects as an `EncodedImage`."""
-    if isinstance(source, str) and (text := _BASE64.fullmatch(source)) and not os.path.lexists(source):
-        with named_errors("the given base64 text"):
-            return EncodedImage("the given base64 text", base64.urlsafe_b64decode(text[1] + "=="))
-    if isinstance(source, str | os.PathLike | Image.Image | np.ndarray | EncodedImage):
-        return source
-    if isinstance(source, bytes | bytearray | memoryview):
-        return EncodedImage("the given bytes", bytes(source))
-    if isinstance(source, io.TextIOBase):
-        raise TypeError('An image file must be opened in binary mode, as by open(path, "rb").')
-    if not hasattr(source, "read"):
-        kinds = "a path, bytes, a binary file, a PIL image or a uint8 array"
-        raise TypeError(f"An image is {kinds}, not {type(source).__name__}.")
-    name = source.name if isinstance(getattr(source, "name", None), str) else "the given file"
-    with named_errors(name):
-        return EncodedImage(name, content_of(source))
-
-
 def load_image(source: ImageSource, decoding: Decoding = USUAL) -> Image.Image:
     source = plain_source(source)
     if isinstance(source, np.ndarray):
@@ -111,26 +56,6 @@ def load_image(source: ImageSource, decoding: Decoding = USUAL) -> Image.Image:
     name = source.name if isinstance(source, EncodedImage) else os.fspath(source)
     with named_errors(name), opened(source) as file, _identified(file, decoding) as image:
         return _upright_rgb(image, decoding, name, file if depth.is_deep_colour(image) else None)
-
-
-@contextmanager
-def opened(source: str | os.PathLike[str] | EncodedImage) -> Iterator[IO[bytes]]:
-    """As a file that can seek."""
-    with io.BytesIO(source.content) if isinstance(source, EncodedImage) else Path(source).open("rb") as file:
-        yield file if file.seekable() else io.BytesIO(file.read())
-
-
-@contextmanager
-def named_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # decoders raise many kinds on damaged files
-        reason = getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__
-        raise UnreadableImageError(f"Cannot read {shortened(name)}: {shortened(reason)}.") from error
-
-
-def shortened(text: str) -> str:
-    return text if len(text) <= _QUOTED else f"{text[:60]}...{text[-60:]}"
 
 
 def reduced(picture: Image.Image, decoding: Decoding) -> Image.Image:

@@ -12,7 +12,7 @@ from pydantic import Field
 from ...utils.settings import Count, Positive, Settings
 from .decoding import USUAL_EDGE, Decoding
 from .frames import Frames, load_frames
-from .pictures import ImageSource
+from .inputs import ImageSource
 from .processors import steps_of
 
 Augmentation = Literal["none", "flip", "zoom", "crop"]  # the last is both of the others

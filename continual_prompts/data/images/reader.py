@@ -14,7 +14,7 @@ from .decoding import USUAL, Decoding
 from .depth import Faint
 from .frames import Frames, load_frames
 from .hashes import content_hash, pixel_checksum
-from .pictures import ImageSource, UnreadableImageError, named_errors, plain_source
+from .inputs import ImageSource, UnreadableImageError, named_errors, plain_source
 from .preprocessing import ZOOMING, Augmentation, Preprocessing, draws_mirror
 from .scenes import perceptual_hash
 

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..images.clips import names_a_clip
-from ..images.pictures import EncodedImage, ImageSource, UnreadableImageError
+from ..images.inputs import EncodedImage, ImageSource, UnreadableImageError
 from .folders import Walk, is_image
 
 ADDRESS = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)

@@ -1,10 +1,13 @@
 """Images in folders, and the clutter among them."""
 
 import logging
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from ..images.frames import SUFFIXES
+from ..images.inputs import ImageSource
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +67,26 @@ def find_images(folder: Path) -> list[str]:
     images = walk.images(folder)
     walk.warn()
     return images
+
+
+def sources_in(items: Iterable[Any]) -> list[ImageSource]:
+    """From images, folders of them, and pairs of an image and its label."""
+    sources: list[ImageSource] = []
+    for item in items:
+        image = item[0] if type(item) is tuple else item
+        if not (folder := folder_of(image)):
+            sources.append(image)
+        elif files := find_images(folder):
+            sources += files
+        else:
+            raise ValueError(f"{folder} holds no images.")
+    return sources
+
+
+def folder_of(item: Any) -> Path | None:
+    """The folder that `item` names, if any."""
+    path = Path(item).expanduser() if isinstance(item, str | os.PathLike) else None
+    return path if path and os.path.isdir(path) else None  # noqa: PTH112, since is_dir raises on long base64 text
 
 
 def is_image(path: Path) -> bool:

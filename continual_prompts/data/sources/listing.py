@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...utils.settings import refuse_unknown
 from ..images import frames
-from ..images.pictures import ImageSource
+from ..images.inputs import ImageSource
 from ..names import tidy
 from . import list_files
 from .cells import ADDRESS, cell_text

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..images.pictures import EncodedImage, ImageSource
+from ..images.inputs import EncodedImage, ImageSource
 from .labels import label_texts
 
 

@@ -12,7 +12,7 @@ from datasets.packaged_modules.webdataset.webdataset import WebDataset
 from datasets.utils.file_utils import xopen
 
 from ..images.clips import names_a_clip
-from ..images.pictures import EncodedImage, UnreadableImageError
+from ..images.inputs import EncodedImage, UnreadableImageError
 from .cells import ImageCells, Locator
 from .columns import CLIP_COLUMNS
 from .rows import ListTable, Table, find_split_column
