@@ -1,6 +1,6 @@
 """Swap 5% of the labels, find them, forget them, and compare with a model that never had those images.
 
-python examples/benchmarks/mending.py path/to/office31-small --classes-per-task 8 [--frozen]
+python examples/benchmarks/editing.py path/to/office31-small --classes-per-task 8 [--frozen]
 """
 
 import argparse
@@ -67,22 +67,22 @@ def main():
         _, suspects = learn(base, config, noisy, [order])
         found = len(swapped.intersection(suspects[: 2 * len(swapped)]))
         print(f"As one task: {found} of {len(swapped)} swapped labels are among {len(suspects)} suspects", flush=True)
-    mended, suspects = learn(base, config, noisy, tasks)
+    edited, suspects = learn(base, config, noisy, tasks)
     found = len(swapped.intersection(suspects))
     print(f"In {len(tasks)} tasks: {found} of {len(swapped)} swapped labels are among {len(suspects)} suspects")
-    print(f"With them: accuracy {share_equal(answers(mended, test), test.labels)}", flush=True)
+    print(f"With them: accuracy {share_equal(answers(edited, test), test.labels)}", flush=True)
 
-    mended.forget(noisy.where(row in swapped for row in noisy.rows))
+    edited.forget(noisy.where(row in swapped for row in noisy.rows))
     clean, _ = learn(base, config, right_ones, tasks)
-    compare("After forget", mended, clean, test)
+    compare("After forget", edited, clean, test)
 
     clean.remove_task("task-2")
     without_task, _ = learn(base, config, right_ones, [tasks[0], *tasks[2:]])
     compare("After remove_task", clean, without_task, test.where(label not in tasks[1] for label in test.labels))
 
 
-def compare(title, mended, reference, test):
-    ours = answers(mended, test)
+def compare(title, edited, reference, test):
+    ours = answers(edited, test)
     theirs = answers(reference, test)
     print(
         f"{title}: accuracy {share_equal(ours, test.labels)}, against {share_equal(theirs, test.labels)} for a model "
