@@ -1,1 +1,1 @@
-"""Several methods and seeds on one scenario, from a recipe to a report."""
+"""Several methods and seeds on one scenario, from a TOML file to a report."""

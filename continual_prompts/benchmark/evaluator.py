@@ -13,7 +13,6 @@ from ..methods.base import Method
 from ..methods.visual_prompts import SelectingMethod
 from ..model import ContinualModel
 from ..predicting.cache import FeatureCache
-from ..reports.results import Evaluation
 from ..utils.metrics import auroc, calibration_error, sureness
 from ..utils.processes import Processes
 from .scenario import Scenario
@@ -44,24 +43,25 @@ class Evaluator:
         self.answers, self.scores, self.distances, self.partial_answers = self._verdicts(self.rows)
         self.right = self.answers == self.labels
         self.selector = selector_of(self.predictor.method)
-        self.affinity = self._ask(self.rows, _affinity) if self.selector else None
+        self.affinity = self._ask(self.rows, lambda method, batch: method.affinity(batch)) if self.selector else None
 
-    def evaluate(self) -> Evaluation:
+    def evaluate(self) -> dict[str, Any]:
+        """The scores of a `Stage`."""
         picked = self._picked_tasks()
         picked_right = picked == self.tasks
         in_a_task = (self.tasks >= 0) & (self.tasks < self.task_count)
         of_task = [self.tasks == task for task in range(self.task_count)]
         per_class = self.labels.bincount(self.right.double()) / self.labels.bincount()
-        return Evaluation(
-            accuracy=_mean(self.right),
-            per_task=[_mean(self.right[own]) for own in of_task],
-            per_class_mean=_mean(per_class),
-            per_classifier={name: _mean(answers == self.labels) for name, answers in self.partial_answers.items()},
-            per_dataset=self._per_dataset(),
-            calibration_error=calibration_error(self.scores, self.right),
-            right_task=_mean(picked_right[in_a_task]),
-            task_confusion=[picked[own].bincount(minlength=self.task_count).tolist() for own in of_task],
-        )
+        return {
+            "accuracy": _mean(self.right),
+            "per_task": [_mean(self.right[own]) for own in of_task],
+            "per_class_mean": _mean(per_class),
+            "per_classifier": {name: _mean(answers == self.labels) for name, answers in self.partial_answers.items()},
+            "per_dataset": self._per_dataset(),
+            "calibration_error": calibration_error(self.scores, self.right),
+            "right_task": _mean(picked_right[in_a_task]),
+            "task_confusion": [picked[own].bincount(minlength=self.task_count).tolist() for own in of_task],
+        }
 
     def unknown_auroc(self) -> float | None:
         """How well the score and the distance tell these images from those of the classes that are still to come."""
@@ -109,10 +109,6 @@ class Evaluator:
         return through_cache(
             self.predictor, self.cache, self.data, rows.tolist(), lambda cached, batch: ask(cached.method, batch)
         )
-
-
-def _affinity(method: SelectingMethod[Any], pixel_values: Tensor) -> Tensor:
-    return method.affinity(pixel_values)
 
 
 def _answers_by(vote: Tensor, method: SelectingMethod[Any], pixel_values: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ..learning.adaptation import held_out_count
 from ..methods.class_text import TextMethodConfig
 from ..model import ContinualModel, get_continual_model
 from ..predicting.cache import FeatureCache
-from ..reports.results import RunRecord, Stage, Training
+from ..reports.results import RunRecord, Stage
 from ..state.known_images import images_to_train_on
 from ..state.task import Task
 from ..storage.files import write_atomically
@@ -37,7 +37,7 @@ class Run:
             config = replace(config, class_texts=scenario.texts | config.class_texts)
         self.config = config
         training = replace(entry.training, seed=seed)
-        # The folder is named after the settings and the images, so a changed recipe never finds stale figures.
+        # The folder is named after the settings and the images, so a changed config never finds stale figures.
         tasks = [(name, images.class_names, images.digest) for name, images in self.scenario.tasks.items()]
         test = (scenario.test.digest, self.scenario.test_tasks.tolist(), scenario.classes)
         identity = repr((entry.base, config, training, tasks, test))
@@ -71,7 +71,7 @@ class Run:
                 remove_checkpoints(self.checkpoints)
         if batch_voting and selector_of(model.method) and stages[-1].batch_voting is None:
             evaluator = Evaluator(model, self.scenario, trainer.processes, cache)
-            stages[-1] = replace(stages[-1], batch_voting=evaluator.accuracy_with_batch_voting())
+            stages[-1].batch_voting = evaluator.accuracy_with_batch_voting()
             self._write_stages(stages, accelerator)
         return self._record(stages) if accelerator.is_main_process else None
 
@@ -82,11 +82,11 @@ class Run:
         model = ContinualModel.from_pretrained(self.base, self.model_folder)
         written = json.loads(self.stages_file.read_bytes())
         learned = written[: len(model.task_names)]  # a stage is written before its model, so it may be one ahead
-        return model, [Stage.from_dict(values) for values in learned]
+        return model, [Stage(**values) for values in learned]
 
     def _write_stages(self, stages: list[Stage], accelerator: Accelerator) -> None:
         if accelerator.is_main_process:
-            text = json.dumps([stage.to_dict() for stage in stages])
+            text = json.dumps([stage.model_dump(exclude_unset=True) for stage in stages])
             write_atomically(self.stages_file, text.encode())
 
     def _learn_and_measure(self, trainer: ContinualTrainer, name: str, cache: FeatureCache) -> Stage:
@@ -99,7 +99,7 @@ class Run:
 
         trained_on = images_to_train_on(images, model.state)
         report = trainer.train_task(images, name, same_classes=True)
-        facts = asdict(report) | model.method.describe_task(model.method.tasks[-1])
+        stage = asdict(report) | model.method.describe_task(model.method.tasks[-1])
         epochs = 1.0
         dtype = torch.float32
         if report.steps:
@@ -108,34 +108,25 @@ class Run:
             held_out = held_out_count(len(trained_on), len(trained_on.class_names)) if report.adaptation else 0
             epochs = report.steps / math.ceil((len(trained_on) - held_out) / images_per_step)
             dtype = training_dtype(self.training.precision, accelerator.mixed_precision, accelerator.device)
+        stage |= {"recipe": asdict(recipe), "epochs": epochs, "dtype": str(dtype), "processes": processes}
         stopwatch = Stopwatch(model, self.base)
-        learning = None
         if trained_on and not resumes:  # or the seconds are only those since the checkpoint
-            learning = stopwatch.learning(trained_on, report.seconds * processes, epochs, dtype)
+            stage["learning"] = stopwatch.learning(trained_on, report.seconds * processes, epochs, dtype)
 
         evaluator = Evaluator(model, self.scenario, trainer.processes, cache)
-        evaluation = evaluator.evaluate()
-        is_halfway = len(model.task_names) == len(self.scenario.tasks) // 2  # as many classes are unknown as known
-        unknown_auroc = evaluator.unknown_auroc() if is_halfway else None
+        stage |= evaluator.evaluate()
+        if len(model.task_names) == len(self.scenario.tasks) // 2:  # as many classes are unknown as known
+            stage["unknown_auroc"] = evaluator.unknown_auroc()
         is_taught = evaluator.data.labels >= 0
-        taught = self.scenario.test.where(is_taught.tolist())
-        return Stage(
-            facts=facts,
-            training=Training(recipe=asdict(recipe), epochs=epochs, dtype=str(dtype), processes=processes),
-            learning=learning,
-            evaluation=evaluation,
-            is_halfway=is_halfway,
-            unknown_auroc=unknown_auroc,
-            prediction=stopwatch.prediction(taught),
-        )
+        stage["prediction"] = stopwatch.prediction(self.scenario.test.where(is_taught.tolist()))
+        return Stage(**stage)
 
     def _record(self, stages: list[Stage]) -> RunRecord:
         manifest = open_folder(self.model_folder).manifest
         assert manifest.training is not None  # a run saves all of its model
         return RunRecord(
             folder=f"runs/{self.folder.name}",
-            base_name=manifest.base.name,
-            base_revision=manifest.base.revision,
+            base={"name": manifest.base.name, "revision": manifest.base.revision},
             config=manifest.config,
             training=self.training.to_dict() | {"checkpoint_dir": None},
             task_bytes=[task.file.size for task in manifest.tasks],

@@ -29,30 +29,30 @@ class Scenario:
     @classmethod
     def of(cls, data: DataConfig, train: Split, test: Split, seed: int, *, qualified: bool) -> Self:
         """`qualified` puts the data set's name before each class's, since two sets may mean different things by one."""
-        order = _class_order(data, train.images.class_names, seed)
         prefix = f"{data.name}/" if qualified else ""
-        cuts = list(_cut_by_column(data, order, train) if data.task_column else _cut_by_class(data, order))
-        full_names = {name: prefix + name for name in order}
+        full_names = {name: prefix + name for name in _class_order(data, train.images.class_names, seed)}
+        texts = _class_texts(data, train.images.class_names, qualified=qualified)
+        train, test = (split._replace(images=split.images.with_classes(full_names)) for split in (train, test))
+        order = list(full_names.values())
+        cuts = _cut_by_column(data, order, train) if data.task_column else _cut_by_class(data, order)
 
         tasks = {}
-        taught_cuts = []  # without the classes that the task has no training images of
-        for cut in cuts:
-            images = train.images.where(cut.holds(train)).with_classes(full_names)
-            tasks[prefix + cut.name] = images
-            own_classes = {name.removeprefix(prefix) for name in images.class_names}
-            taught_cuts.append(cut._replace(classes=own_classes))
+        test_tasks = torch.full((len(test.images),), -1)
+        for index, (name, classes, value) in enumerate(cuts):
+            images = tasks[prefix + name] = train.images.where(train.among(classes, value))
+            in_task = test.among(set(images.class_names), value)
+            if not any(in_task):
+                raise ValueError(f"The task {name} of {data.name} has no {'test' if images else 'training'} images.")
+            test_tasks[torch.tensor(in_task)] = index
 
-        taught = {name for cut in taught_cuts for name in cut.classes}
-        taught_names = {name: full_name for name, full_name in full_names.items() if name in taught}
-        test = test.where(label in taught_names for label in test.images.labels)
-        test_tasks = _test_tasks(data, taught_cuts, test)
-        texts = _class_texts(data, train.images.class_names, taught_names, qualified=qualified)
+        taught = {name for images in tasks.values() for name in images.class_names}
+        is_taught = test.among(taught)
         return cls(
             tasks=tasks,
-            test=test.images.with_classes(taught_names),
-            test_tasks=test_tasks,
-            classes={data.name: list(taught_names.values())},
-            texts=texts,
+            test=test.images.where(is_taught),
+            test_tasks=test_tasks[torch.tensor(is_taught)],
+            classes={data.name: [name for name in order if name in taught]},
+            texts={full: texts[name] for name, full in full_names.items() if full in taught and name in texts},
         )
 
     def count_test_images(self) -> dict[str, int]:
@@ -79,62 +79,31 @@ class Scenario:
 class _Cut(NamedTuple):
     name: str
     classes: set[str]
-    value: str | None = None  # of the task column
-
-    def holds(self, split: Split) -> list[bool]:
-        return [
-            label in self.classes and (self.value is None or split.task_values[row] == self.value)
-            for row, label in zip(split.images.rows, split.images.labels, strict=True)
-        ]
+    value: str | None  # of the task column
 
 
-def _test_tasks(data: DataConfig, cuts: Sequence[_Cut], test: Split) -> Tensor:
-    test_tasks = torch.full((len(test.images),), -1)
-    for index, cut in enumerate(cuts):
-        in_task = cut.holds(test)
-        if not any(in_task):
-            missing = "test" if cut.classes else "training"
-            raise ValueError(f"The task {cut.name} of {data.name} has no {missing} images.")
-        test_tasks[torch.tensor(in_task)] = index
-    return test_tasks
-
-
-def _class_texts(
-    data: DataConfig, listed: Sequence[str], full_names: dict[str, str], *, qualified: bool
-) -> dict[str, str]:
+def _class_texts(data: DataConfig, listed: Sequence[str], *, qualified: bool) -> dict[str, str]:
     given = {clean_name(name): text for name, text in data.class_texts.items()}
     refuse_unknown("class", given, listed)
-    texts = {}
-    for name, full_name in full_names.items():
-        if name in given:
-            texts[full_name] = given[name]
-        elif qualified:  # the data set's name is not among the class's words
-            texts[full_name] = readable(name)
-    return texts
+    # The data set's name is not among a class's words.
+    return {name: readable(name) for name in listed} | given if qualified else given
 
 
 def _class_order(data: DataConfig, listed: Sequence[str], seed: int) -> list[str]:
     order = list(listed)
     if data.class_order == "seeded":
         random.Random(seed).shuffle(order)
-    elif data.class_order != "listed":
-        order = _given_order(data, listed)
+    elif data.class_order != "listed":  # names, or places in the listed order
+        for place in data.class_order:
+            if isinstance(place, int) and not 0 <= place < len(listed):
+                raise ValueError(f"class_order counts from 0 to {len(listed) - 1}, and has {place}. Quote names.")
+        order = [listed[one] if isinstance(one, int) else clean_name(one) for one in data.class_order]
+        refuse_unknown("class", order, listed)
+        if len(set(order)) < len(order):
+            raise ValueError(f"The class_order of {data.name} names a class twice.")
     if len(order) < (data.classes or 0):
-        raise ValueError(f"{data.name} has {len(order)} classes, and the recipe asks for {data.classes}.")
+        raise ValueError(f"{data.name} has {len(order)} classes, and the file asks for {data.classes}.")
     return order[: data.classes]
-
-
-def _given_order(data: DataConfig, listed: Sequence[str]) -> list[str]:
-    """The recipe's own order, in which a number is a place in the listed order."""
-    places = [one for one in data.class_order if isinstance(one, int)]
-    for place in places:
-        if not 0 <= place < len(listed):
-            raise ValueError(f"class_order counts from 0 to {len(listed) - 1}, and has {place}. Quote names.")
-    order = [listed[one] if isinstance(one, int) else clean_name(one) for one in data.class_order]
-    refuse_unknown("class", order, listed)
-    if len(set(order)) < len(order):
-        raise ValueError(f"The class_order of {data.name} names a class twice.")
-    return order
 
 
 def _cut_by_class(data: DataConfig, order: list[str]) -> Iterator[_Cut]:
@@ -142,13 +111,12 @@ def _cut_by_class(data: DataConfig, order: list[str]) -> Iterator[_Cut]:
     first_size = data.first_task_classes or 0
     even_tasks = task_count - 1 if first_size else task_count  # which share the other classes evenly
     if len(order) - first_size < even_tasks:
-        raise ValueError(f"The {len(order)} classes of {data.name} are too few for the recipe's {task_count} tasks.")
+        raise ValueError(f"The {len(order)} classes of {data.name} are too few for {task_count} tasks.")
     groups = np.array_split(np.arange(first_size, len(order)), even_tasks)
     if first_size:
         groups.insert(0, np.arange(first_size))
     for number, places in enumerate(groups, start=1):
-        classes = {order[place] for place in places}
-        yield _Cut(f"task-{number}", classes)
+        yield _Cut(f"task-{number}", {order[place] for place in places}, None)
 
 
 def _cut_by_column(data: DataConfig, order: list[str], train: Split) -> Iterator[_Cut]:

@@ -1,6 +1,6 @@
 """What an engineer would do without this library: keep the stock features of all images, and fit scikit-learn.
 
-It is no continual method, so it is registered only when a recipe names it.
+It is no continual method, so it is registered only when a benchmark's file names it.
 """
 
 from dataclasses import dataclass

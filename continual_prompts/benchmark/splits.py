@@ -3,9 +3,11 @@
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from ..data.labelled import LabelledImages
 from ..data.loading import load_images
@@ -25,8 +27,12 @@ class Split(NamedTuple):
     images: LabelledImages
     task_values: Sequence[str]  # of the task column, for each of `images.sources`; empty without one
 
-    def where(self, keep: Iterable[bool]) -> "Split":
-        return self._replace(images=self.images.where(keep))
+    def among(self, classes: set[str], task_value: str | None = None) -> list[bool]:
+        """Whether each image is of one of the classes and, if one is given, has this value in the task column."""
+        return [
+            label in classes and (task_value is None or self.task_values[row] == task_value)
+            for row, label in zip(self.images.rows, self.images.labels, strict=True)
+        ]
 
 
 def load_splits(data: DataConfig) -> tuple[Split, Split]:
@@ -35,18 +41,14 @@ def load_splits(data: DataConfig) -> tuple[Split, Split]:
         return _load_given_splits(data)
     root = Path(data.source).expanduser()
     if _find(root, TRAINING_SPLITS) and _find(root, EVALUATION_SPLITS):
-        raise ValueError(f"{data.source} has a test split of its own. Take test_share out of the recipe.")
-    whole = _load(data, data.source, (ALL_ROWS, *TRAINING_SPLITS, *EVALUATION_SPLITS))
-    for_test = _draw_test_images(whole.images, data.test_share)
-    indices = range(len(whole.images))
-    train = whole.where(index not in for_test for index in indices)
-    test = whole.where(index in for_test for index in indices)
-    return train, test
+        raise ValueError(f"{data.source} has a test split of its own. Take test_share out of the file.")
+    images, values = _load(data, data.source, (ALL_ROWS, *TRAINING_SPLITS, *EVALUATION_SPLITS))
+    for_test = _draw_test_images(images.labels, data.test_share)
+    return Split(images.where(~for_test), values), Split(images.where(for_test), values)
 
 
 def _load_given_splits(data: DataConfig) -> tuple[Split, Split]:
-    train = _load(data, _locate(data, TRAINING_SPLITS), TRAINING_SPLITS)
-    test = _load(data, _locate(data, EVALUATION_SPLITS), EVALUATION_SPLITS)
+    train, test = (_load(data, _locate(data, names), names) for names in (TRAINING_SPLITS, EVALUATION_SPLITS))
     refuse_lookalikes([*train.images.class_names, *test.images.class_names])
     untaught = sorted(set(test.images.class_names) - set(train.images.class_names))
     if untaught:
@@ -68,12 +70,8 @@ def _locate(data: DataConfig, names: Sequence[str]) -> str:
 
 
 def _find(root: Path, names: Sequence[str]) -> Path | None:
-    for name in names:
-        for layout in _LAYOUTS:
-            path = root / layout.format(name)
-            if path.exists():
-                return path
-    return None
+    paths = (root / layout.format(name) for name in names for layout in _LAYOUTS)
+    return next(filter(Path.exists, paths), None)
 
 
 def _load(data: DataConfig, source: str, names: Sequence[str]) -> Split:
@@ -93,14 +91,14 @@ def _load(data: DataConfig, source: str, names: Sequence[str]) -> Split:
     return Split(images, values)
 
 
-def _draw_test_images(images: LabelledImages, share: float) -> set[int]:
+def _draw_test_images(labels: Sequence[str], share: float) -> np.ndarray:
     """The same share of each class, and the same images for every seed. Each class keeps one to train on."""
     by_class = defaultdict(list)
     rng = random.Random(0)
-    for index, label in enumerate(images.labels):
+    for index, label in enumerate(labels):
         by_class[label].append(index)
-    drawn: set[int] = set()
+    drawn = np.zeros(len(labels), bool)
     for indices in by_class.values():
         count = min(len(indices) - 1, round(share * len(indices)))
-        drawn.update(rng.sample(indices, count))
+        drawn[rng.sample(indices, count)] = True
     return drawn

@@ -32,12 +32,8 @@ class Stopwatch:
 
     def prediction(self, images: LabelledImages) -> Timing:
         """From pixel values to logits."""
-        batches = self._sample(images)
-        seconds, plain = _time([self._predict, self._plain_forward], batches)
+        seconds, plain = _time([lambda batch: self.model(batch).logits, self._plain_forward], self._sample(images))
         return Timing(seconds=seconds, plain_seconds=plain)
-
-    def _predict(self, pixel_values: Tensor) -> Tensor:
-        return self.model(pixel_values).logits
 
     def _plain_forward(self, pixel_values: Tensor) -> Tensor:
         frames = pixel_values.flatten(0, -4)  # of clips

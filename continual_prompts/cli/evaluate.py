@@ -6,8 +6,7 @@ from pathlib import Path
 
 from ..data.sources.listing import EVALUATION_SPLITS, read_column
 from ..evaluation.report import EvaluationReport
-from ..reports.evaluation_page import TASK_ROWS, evaluation_page, summary_of
-from ..storage.files import write_atomically
+from ..reports.pages import TASK_ROWS, page_path, summary_of, write_evaluation_page
 from ..training.trainer import ContinualTrainer
 from .inputs import read_data
 from .models import accelerator_for, name_device, opened_model
@@ -17,9 +16,7 @@ SHOWN_CONFUSIONS = 10
 
 
 def evaluate(options: Namespace) -> None:
-    page = Path(options.report).expanduser() if options.report else None
-    if page and (page.suffix.lower() not in (".html", ".htm") or page.is_dir()):
-        raise ValueError(f"--report must be an .html file, and is {page}.")
+    page = page_path(options.report) if options.report else None
     split = options.split or EVALUATION_SPLITS
     reading = (options.image_column, options.image_folder, options.label_column)
     groups = read_column(options.data, options.by, split, *reading) if options.by else None
@@ -30,7 +27,8 @@ def evaluate(options: Namespace) -> None:
         name_device(trainer.model)
         _show(options, report)
         if page:
-            write_atomically(page, evaluation_page(report, images, Path(options.model).resolve().name, options.by))
+            title = f"{Path(options.model).resolve().name} on {images.name}"
+            write_evaluation_page(report, images, page, title=title, by=options.by)
     trainer.accelerator.end_training()
 
 

@@ -1,221 +1,247 @@
-"""The benchmark report's pictures. A caption describes only what its picture holds."""
+"""The pictures of the pages. The templates hold their captions."""
 
+import io
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import textwrap
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import matplotlib.style
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from .drawing import as_svg, curve, heatmap, legend_beside, panels, pen, styled, task_matrices
-from .labels import base_label, by_base, has_several_seeds
-from .results import MethodResult, Stage
+from ..evaluation.report import Coverage
+from .results import MethodResult, RunResult
+from .tables import by_base
 
-_BANDS = "A band is one standard deviation over seeds."
+Methods = Sequence[MethodResult]
+Pen = dict[str, Any]  # the look of a line
 
-
-@dataclass(frozen=True)
-class _Series:
-    """A method, and the pen that draws it in every picture."""
-
-    result: MethodResult
-    pen: dict[str, str]
-
-    @property
-    def first_stages(self) -> list[Stage]:
-        """Of the first seed, which has the same tasks and facts as the others."""
-        return self.result.runs[0].stages
-
-    @property
-    def label(self) -> str:
-        return f"{self.result.name}, {self.classifier}"
-
-    @property
-    def classifier(self) -> str:
-        """scikit-learn's row is "paper" too, though it has none."""
-        return "its own classifier" if self.result.classifier == "paper" else f"{self.result.classifier} classifier"
-
-    @property
-    def final_percent(self) -> float:
-        return 100 * self.accuracies()[:, -1].mean()
-
-    def accuracies(self) -> np.ndarray:
-        return self.by_seed(lambda stage: stage.evaluation.accuracy)
-
-    def by_seed(self, read: Callable[[Stage], Any]) -> np.ndarray:
-        """[seeds, tasks, ...]"""
-        values = [[read(stage) for stage in run.stages] for run in self.result.runs]
-        return np.array(values, dtype=float)
+_INK = "#1c2430"
+_RULE = "#b6bec9"
+_COLOURS = ["#2563eb", "#ea7317", "#109e73", "#d1345b", "#8b5cf6", "#64748b", "#7c4a12"]
+_LINES = [{"linestyle": "-", "marker": "o"}, {"linestyle": "--", "marker": "s"}, {"linestyle": "-.", "marker": "^"}]
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # people's names for things stay text
+    "svg.fonttype": "none",
+    "svg.hashsalt": "continual-prompts",
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "figure.constrained_layout.w_pad": 0.1,
+    "figure.constrained_layout.h_pad": 0.08,
+    "grid.alpha": 0.4,
+    "lines.markersize": 3.5,
+    "legend.frameon": False,
+    "legend.handlelength": 2.8,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), _INK),
+    **dict.fromkeys(("axes.edgecolor", "xtick.color", "ytick.color", "grid.color"), _RULE),
+}
+_LABELLED_CELLS = 10  # a wider matrix has no room for numbers
 
 
 class Picture(NamedTuple):
-    name: str
-    title: str
-    caption: str
-    svg: bytes
+    methods: Methods  # which it shows
+    svg: str
 
 
-class _Drawing(NamedTuple):
-    figure: Figure
-    caption: str
+def coverage_svg(points: Sequence[Coverage], calibrated: Coverage | None) -> str:
+    return _as_svg(_coverage, points, calibrated)
 
 
-def pictures(results: Sequence[MethodResult]) -> Iterator[Picture]:
-    """Each picture that applies to some of the methods."""
-    methods = [_Series(result, pen(index)) for index, result in enumerate(results)]
-    sequential = [method for method in methods if len(method.first_stages) > 1]
-    with_gates = [method for method in sequential if method.first_stages[0].facts.get("gates")]
-    with_diversity = [method for method in sequential if method.first_stages[0].facts.get("diversity")]
-    with_parts = [method for method in sequential if method.first_stages[0].evaluation.per_classifier]
-    kinds: list[tuple[str, str, Callable[[Sequence[_Series]], _Drawing], Sequence[_Series]]] = [
-        ("accuracy", "Accuracy over tasks", _accuracy, methods if sequential else []),
-        ("matrix", "Accuracy matrix", _matrices, sequential),
-        ("confusion", "Confusion between tasks", _confusions, sequential),
-        ("gates", "Gates by layer and task", _gates, with_gates),
-        ("diversity", "Prompt diversity", _diversity, with_diversity),
-        ("classifiers", "Partial classifiers", _classifiers, with_parts),
-    ]
-    for name, title, draw, shown in kinds:
-        if shown:
-            with styled():
-                figure, caption = draw(shown)
-                svg = as_svg(figure)
-            yield Picture(name, title, caption, svg)
+def benchmark_pictures(methods: Methods) -> dict[str, Picture]:
+    """Each picture that applies to some of the methods, by its file's name."""
+    pens = {method.name: _pen(index) for index, method in enumerate(methods)}  # the same in every picture
+    sequential = [method for method in methods if len(method.runs[0].stages) > 1]
+
+    def having(field: str) -> Methods:
+        return [method for method in sequential if getattr(method.runs[0].stages[0], field, None)]
+
+    kinds: dict[str, tuple[Callable[[Methods], Figure], Methods]] = {
+        "accuracy": (partial(_accuracy, pens=pens), methods if sequential else []),
+        "matrix": (_matrices, sequential),
+        "confusion": (_confusions, sequential),
+        "gates": (_gates, having("gates")),
+        "diversity": (partial(_diversity, pens=pens), having("diversity")),
+        "classifiers": (_classifiers, having("per_classifier")),
+    }
+    return {name: Picture(shown, _as_svg(draw, shown)) for name, (draw, shown) in kinds.items() if shown}
 
 
-def _accuracy(methods: Sequence[_Series]) -> _Drawing:
-    task_count = max(len(method.first_stages) for method in methods)
-    groups = by_base([method.result for method in methods])
+def _coverage(points: Sequence[Coverage], calibrated: Coverage | None) -> Figure:
+    figure = Figure((6.4, 3))
+    axes = figure.add_subplot(xlabel="images that get a label", ylabel="labels that are wrong", xlim=(0, 1))
+    shown = [(point.coverage, point.error) for point in points if point.coverage >= 0.05]  # a handful would show luck
+    axes.plot(*np.transpose(shown), markevery=[-1], clip_on=False, **_pen(0))
+    if calibrated:
+        dot: Pen = _pen(1) | {"linestyle": "none", "markersize": 7}
+        axes.plot(calibrated.coverage, calibrated.error, label="saved threshold", clip_on=False, **dot)
+        axes.legend()
+    axes.set_ylim(0, np.clip(axes.get_ylim()[1] if axes.dataLim.ymax else 0, 0.02, 1))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="y")
+    return figure
+
+
+def _accuracy(methods: Methods, pens: Mapping[str, Pen]) -> Figure:
+    task_count = max(len(method.runs[0].stages) for method in methods)
+    groups = by_base(methods)
     heights = [max(3.8, 0.36 * len(group)) for group in groups.values()]
     figure = Figure((7, sum(heights)))
     grid = figure.subplots(len(groups), squeeze=False, height_ratios=heights, gridspec_kw={"hspace": 0.3})
-    for base, (axes,) in zip(groups, grid, strict=True):
+    for (base, group), (axes,) in zip(groups.items(), grid, strict=True):
+        names = []
+        for method in sorted(group, key=lambda one: -one.summary["final accuracy"]["mean"]):  # as the curves end
+            values = 100 * _by_seed(method, lambda stage: stage.accuracy)
+            look = pens[method.name]
+            if method.joint:
+                values = values.repeat(task_count, axis=1)
+                look = look | {"linestyle": ":", "marker": ""}
+            _curve(axes, values, "accuracy (%)", look)
+            names.append(textwrap.fill(f"{values[:, -1].mean():.1f}% {', '.join(_title(method))}", 60))
         axes.set_title(base, loc="left")
-        on_base = [method for method in methods if base_label(method.result) == base]
-        _accuracy_curves(axes, on_base, task_count)
-    caption = "On the test images of all classes taught so far." + _if_several_seeds(methods, _BANDS)
-    if any(method.result.joint for method in methods):
-        caption += " A dotted line is a method that learned all tasks at once."
-    return _Drawing(figure, caption)
+        # Beside the axes it widens the picture, so that long names never squeeze them.
+        axes.legend(
+            axes.lines, names, title="After the last task", alignment="left", loc="upper left", bbox_to_anchor=(1.02, 1)
+        )
+    return figure
 
 
-def _accuracy_curves(axes: Axes, methods: Sequence[_Series], task_count: int) -> None:
-    methods = sorted(methods, key=lambda method: method.final_percent, reverse=True)  # as the curves end
-    for method in methods:
-        values = 100 * method.accuracies()
-        look = method.pen
-        if method.result.joint:
-            values = values.repeat(task_count, axis=1)
-            look = look | {"linestyle": ":", "marker": ""}
-        curve(axes, values, "accuracy (%)", look)
-    names = [f"{method.final_percent:.1f}% {method.label}" for method in methods]
-    legend_beside(axes, names, "After the last task")
+def _matrices(methods: Methods) -> Figure:
+    matrices = [100 * np.mean([_accuracy_matrix(run) for run in method.runs], axis=0) for method in methods]
+    return _task_matrices(methods, matrices, "tested task", "after task")
 
 
-def _matrices(methods: Sequence[_Series]) -> _Drawing:
-    means = []
-    for method in methods:
-        matrices = [_accuracy_matrix(run.stages) for run in method.result.runs]
-        means.append(100 * np.mean(matrices, axis=0))
-    figure = task_matrices(_titles(methods), means, "tested task", "after task")
-    caption = "Each task's accuracy in percent, among all classes taught so far."
-    return _Drawing(figure, caption + _if_several_seeds(methods, "A cell is the mean over seeds."))
+def _confusions(methods: Methods) -> Figure:
+    counts = [np.sum([run.stages[-1].task_confusion for run in method.runs], axis=0) for method in methods]
+    matrices = [100 * count / count.sum(axis=1, keepdims=True) for count in counts]
+    return _task_matrices(methods, matrices, "picked task", "true task")
 
 
-def _confusions(methods: Sequence[_Series]) -> _Drawing:
-    percentages = []
-    for method in methods:
-        confusions = [run.stages[-1].evaluation.task_confusion for run in method.result.runs]
-        counts = np.sum(confusions, axis=0)
-        percentages.append(100 * counts / counts.sum(axis=1, keepdims=True))
-    figure = task_matrices(_titles(methods), percentages, "picked task", "true task")
-    caption = (
-        "Where each task's test images went after the last task, in percent. The picked task is the one whose prompt "
-        "the method selected. If it selects none, it is the last task that taught the answer."
-    )
-    return _Drawing(figure, caption)
+def _gates(methods: Methods) -> Figure:
+    figure = _panels(methods)
+    for method, axes in zip(methods, figure.axes, strict=True):
+        _heatmap(axes, 100 * _by_seed(method, lambda stage: stage.gates).mean(axis=0), "layer", "task", first_column=0)
+    return figure
 
 
-def _gates(methods: Sequence[_Series]) -> _Drawing:
-    figure, grid = panels(_titles(methods))
-    for method, axes in zip(methods, grid, strict=True):
-        gates = method.by_seed(lambda stage: stage.facts["gates"])
-        heatmap(axes, 100 * gates.mean(axis=0), "layer", "task", first_column=0)
-    caption = "A dark cell is a layer that takes the task's prompt."
-    return _Drawing(figure, caption + _if_several_seeds(methods, "The shade is the share of seeds in which it does."))
-
-
-def _diversity(methods: Sequence[_Series]) -> _Drawing:
-    caption = (
-        "The nuclear norm (the sum of singular values) of the picked task's prompt in the last layer, "
-        "averaged over test images." + _if_several_seeds(methods, _BANDS)
-    )
-    compares_runs = sum(len(method.result.runs) for method in methods) > 1  # one run would be a lone dot
-    columns = 3 if compares_runs else 1
+def _diversity(methods: Methods, pens: Mapping[str, Pen]) -> Figure:
+    compares_runs = sum(len(method.runs) for method in methods) > 1  # one run would be a lone dot
+    measures = ["final accuracy", "forgetting"] if compares_runs else []
     figure = Figure((10 if compares_runs else 4.4, 2.8))
-    over_tasks, *against = figure.subplots(1, columns, squeeze=False, gridspec_kw={"wspace": 0.35})[0]
+    over_tasks, *against = figure.subplots(1, 1 + len(measures), squeeze=False, gridspec_kw={"wspace": 0.35})[0]
     for method in methods:
-        runs = method.result.runs
-        norms = np.array([_mean_norms(run.stages) for run in runs])
-        curve(over_tasks, norms, "nuclear norm", method.pen)
-        if compares_runs:
-            accuracies = [run.measures.final_accuracy for run in runs]
-            forgetting = [run.measures.forgetting for run in runs]
-            _against_norm(against[0], norms[:, -1], accuracies, "final accuracy (%)", method.pen)
-            _against_norm(against[1], norms[:, -1], forgetting, "forgetting (%)", method.pen)
-    names = [method.label for method in methods]
+        norms = np.array([_mean_norms(run.stages) for run in method.runs])
+        _curve(over_tasks, norms, "nuclear norm", pens[method.name])
+        for measure, axes in zip(measures, against, strict=True):
+            dots = pens[method.name] | {"linestyle": "none", "markersize": 6}
+            axes.plot(norms[:, -1], [100 * run.measures[measure] for run in method.runs], **dots)
+            axes.set(xlabel="nuclear norm at the end", ylabel=f"{measure} (%)")
+            axes.locator_params(axis="x", nbins=4)
+    names = [", ".join(_title(method)) for method in methods]
     over_tasks.legend(over_tasks.lines, names, ncols=2, loc="upper left", bbox_to_anchor=(0, -0.22))
-    if compares_runs:
-        caption += " In the other two plots, a dot is one run."
-    return _Drawing(figure, caption)
+    return figure
 
 
-def _against_norm(
-    axes: Any, norms: np.ndarray, values: Sequence[float | None], label: str, look: dict[str, str]
-) -> None:
-    percent = 100 * np.array(values, dtype=float)
-    dots = look | {"linestyle": "none", "markersize": 6}
-    axes.plot(norms, percent, **dots)
-    axes.set(xlabel="nuclear norm at the end", ylabel=label)
-    axes.locator_params(axis="x", nbins=4)
-
-
-def _classifiers(methods: Sequence[_Series]) -> _Drawing:
-    figure, grid = panels(_titles(methods), width=4.4)
-    for method, axes in zip(methods, grid, strict=True):
-        values = method.by_seed(lambda stage: [stage.evaluation.accuracy, *stage.evaluation.per_classifier.values()])
+def _classifiers(methods: Methods) -> Figure:
+    figure = _panels(methods, width=4.4)
+    for method, axes in zip(methods, figure.axes, strict=True):
+        values = _by_seed(method, lambda stage: [stage.accuracy, *stage.per_classifier.values()])
         for index, part in enumerate(np.moveaxis(values, -1, 0)):
-            curve(axes, 100 * part, "accuracy (%)", pen(index))
-        part_names = list(method.first_stages[0].evaluation.per_classifier)
-        axes.legend(axes.lines, ["together", *part_names])
-    caption = "The accuracy of each part of a classifier alone, and of the parts together."
-    return _Drawing(figure, caption + _if_several_seeds(methods, _BANDS))
+            _curve(axes, 100 * part, "accuracy (%)", _pen(index))
+        axes.legend(axes.lines, ["together", *method.runs[0].stages[0].per_classifier])
+    return figure
 
 
-def _if_several_seeds(methods: Sequence[_Series], sentence: str) -> str:
-    return f" {sentence}" if has_several_seeds(method.result for method in methods) else ""
+def _by_seed(method: MethodResult, read: Callable[[Any], Any]) -> np.ndarray:
+    """What is read from each stage, as [seeds, tasks, ...]."""
+    return np.array([[read(stage) for stage in run.stages] for run in method.runs], dtype=float)
 
 
-def _accuracy_matrix(stages: Sequence[Stage]) -> list[list[float]]:
+def _accuracy_matrix(run: RunResult) -> list[list[float]]:
     """[after task][tested task], with NaN for the tasks that are still to come."""
-    rows = []
-    for stage in stages:
-        learned = stage.evaluation.per_task
-        to_come = [math.nan] * (len(stages) - len(learned))
-        rows.append(learned + to_come)
-    return rows
+    return [stage.per_task + [np.nan] * (len(run.stages) - len(stage.per_task)) for stage in run.stages]
 
 
-def _mean_norms(stages: Sequence[Stage]) -> list[float]:
-    norms = [stage.facts["diversity"] for stage in stages]
-    means = []
-    for stage in stages:
-        picks = np.sum(stage.evaluation.task_confusion, axis=0)
-        means.append(np.average(norms[: len(picks)], weights=picks))
-    return means
+def _mean_norms(stages: Sequence[Any]) -> list[float]:
+    """After each task: the prompts' norms, each weighed by how often it was picked."""
+    norms = [stage.diversity for stage in stages]
+    picks = [np.sum(stage.task_confusion, axis=0) for stage in stages]
+    return [np.average(norms[: len(counts)], weights=counts) for counts in picks]
 
 
-def _titles(methods: Sequence[_Series]) -> list[tuple[str, str]]:
-    return [(method.result.name, method.classifier) for method in methods]
+def _title(method: MethodResult) -> tuple[str, str]:
+    """Its name and its classifier. scikit-learn's row is "paper" too, though it has none."""
+    return method.name, "its own classifier" if method.classifier == "paper" else f"{method.classifier} classifier"
+
+
+def _as_svg(draw: Callable[..., Figure], *arguments: Any) -> str:
+    """What `draw` makes of the `arguments`, in our style whatever the user's matplotlibrc says."""
+    svg = io.StringIO()
+    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        draw(*arguments).savefig(svg, format="svg", bbox_inches="tight", metadata=no_metadata)
+    return "<svg" + svg.getvalue().partition("<svg")[2]  # without the XML prologue, so that a page can hold it
+
+
+def _pen(index: int) -> Pen:
+    lap, place = divmod(index, len(_COLOURS))
+    return {"color": _COLOURS[place], **_LINES[lap % len(_LINES)]}
+
+
+def _panels(methods: Methods, width: float = 3.2) -> Figure:
+    """A grid of axes, one for each method."""
+    columns = min(len(methods), 3 if len(methods) in (5, 6, 9) else 4)
+    rows = math.ceil(len(methods) / columns)
+    figure = Figure((width * columns, 3.3 * rows), layout="constrained")
+    for place, (title, subtitle) in enumerate(map(_title, methods), start=1):
+        figure.add_subplot(rows, columns, place, title=f"{textwrap.fill(title, 34)}\n{subtitle}")
+    return figure
+
+
+def _curve(axes: Any, values: np.ndarray, label: str, look: Pen) -> None:
+    """The mean of `values` [seeds, tasks], in a band of one standard deviation."""
+    tasks = np.arange(values.shape[1]) + 1
+    mean = values.mean(axis=0)
+    axes.plot(tasks, mean, **look)
+    if len(values) > 1:
+        deviation = values.std(axis=0, ddof=1)
+        axes.fill_between(tasks, mean - deviation, mean + deviation, color=look["color"], alpha=0.15, linewidth=0)
+    axes.set(xlabel="tasks learned", ylabel=label)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    axes.grid(visible=True, axis="y")
+
+
+def _heatmap(axes: Any, percent: np.ndarray, across: str, down: str, first_column: int = 1) -> None:
+    rows, columns = percent.shape
+    x_edges = np.arange(columns + 1) + first_column - 0.5
+    y_edges = np.arange(rows + 1) + 0.5
+    axes.pcolormesh(
+        x_edges, y_edges, percent, cmap="Blues", vmin=0, vmax=100, edgecolors="white", linewidth=4 / columns
+    )
+    axes.set(xlabel=across, ylabel=down, ylim=(rows + 0.5, 0.5), frame_on=False)
+    axes.tick_params(length=0)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(12, integer=True, steps=[1, 2, 5, 10]))
+
+
+def _task_matrices(methods: Methods, matrices: Sequence[np.ndarray], across: str, down: str) -> Figure:
+    """Heat maps of percentages, with numbers in the cells or else one colour bar."""
+    figure = _panels(methods)
+    grid = figure.axes
+    for axes, percent in zip(grid, matrices, strict=True):
+        _heatmap(axes, percent, across, down)
+        if len(percent) <= _LABELLED_CELLS:
+            size = 7 if len(percent) > 5 else 9
+            for (row, column), value in np.ma.ndenumerate(np.ma.masked_invalid(percent)):
+                colour = "white" if value > 62 else _INK
+                axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", size=size, color=colour)
+    if max(map(len, matrices)) > _LABELLED_CELLS:
+        figure.colorbar(grid[0].collections[0], ax=grid, location="top", shrink=0.3, aspect=30, pad=0.05, format="%d%%")
+    return figure

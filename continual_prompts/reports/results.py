@@ -1,31 +1,32 @@
-"""What a benchmark found: methods, their runs, and each run's stages."""
+"""What a benchmark found, under the keys of results.json and stages.json, which are a released format."""
 
-from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from pydantic import BaseModel, computed_field
+
+Figures = dict[str, Any]  # numbers by their column's label, in the columns' order
 
 
-@dataclass(frozen=True, kw_only=True)
-class Timing:
+class Timing(BaseModel):
     """The seconds that some work took, and those that plain forwards of as many images take."""
 
     seconds: float
     plain_seconds: float
 
 
-@dataclass(frozen=True, kw_only=True)
-class Training:
-    """How a task was learned."""
+class Stage(BaseModel, extra="allow"):
+    """One task of a run, and the scores after it, on the test images of all classes taught so far.
+
+    Its further fields are the task's report, and whatever `Method.describe_task` tells.
+    """
 
     recipe: dict[str, Any]
     epochs: float
     dtype: str
     processes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evaluation:
-    """A model's scores on the test images of all classes taught so far."""
-
+    learning: Timing | None = None  # unknown for a task that went on from a checkpoint
     accuracy: float
     per_task: list[float]
     per_class_mean: float
@@ -34,62 +35,16 @@ class Evaluation:
     calibration_error: float
     right_task: float
     task_confusion: list[list[int]]  # [true task][picked task]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stage:
-    """One task of a run, and the measures after it."""
-
-    facts: dict[str, Any]  # the task's report and `Method.describe_task`, whose keys any method may add to
-    training: Training
-    learning: Timing | None  # unknown for a task that went on from a checkpoint
-    evaluation: Evaluation
-    is_halfway: bool
-    unknown_auroc: float | None  # only halfway, and only if some classes are still to come
+    unknown_auroc: float | None = None  # only halfway, and only if some classes are still to come
     prediction: Timing
     batch_voting: float | None = None
 
-    def to_dict(self) -> dict[str, Any]:
-        """The flat form in stages.json and results.json."""
-        values = self.facts | asdict(self.training)
-        if self.learning is not None:
-            values["learning"] = asdict(self.learning)
-        values |= asdict(self.evaluation)
-        if self.is_halfway:
-            values["unknown_auroc"] = self.unknown_auroc
-        values["prediction"] = asdict(self.prediction)
-        if self.batch_voting is not None:
-            values["batch_voting"] = self.batch_voting
-        return values
 
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Self:
-        rest = dict(values)
-        training = {field.name: rest.pop(field.name) for field in fields(Training)}
-        evaluation = {field.name: rest.pop(field.name) for field in fields(Evaluation)}
-        learning = rest.pop("learning", None)
-        prediction = rest.pop("prediction")
-        unknown_auroc = rest.pop("unknown_auroc", None)
-        batch_voting = rest.pop("batch_voting", None)
-        return cls(
-            facts=rest,
-            training=Training(**training),
-            learning=Timing(**learning) if learning else None,
-            evaluation=Evaluation(**evaluation),
-            is_halfway="unknown_auroc" in values,
-            unknown_auroc=unknown_auroc,
-            prediction=Timing(**prediction),
-            batch_voting=batch_voting,
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunRecord:
+class RunRecord(BaseModel):
     """One model, taught one scenario."""
 
     folder: str  # within the folder of results
-    base_name: str | None
-    base_revision: str | None
+    base: dict[str, str | None]  # its name and revision
     config: dict[str, Any]
     training: dict[str, Any]
     task_bytes: list[int]
@@ -98,52 +53,17 @@ class RunRecord:
     stages: list[Stage]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Measures:
-    """All from 0 to 1, or differences of such. What does not apply to the run is None or empty."""
-
-    final_accuracy: float
-    per_class_mean: float
-    calibration_error: float
-    per_dataset: dict[str, float]
-    mean_accuracy: float | None = None
-    forgetting: float | None = None
-    right_task: float | None = None
-    unknown_auroc: float | None = None
-    batch_voting: float | None = None
-    forward_transfer: float | None = None
-    backward_transfer: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Costs:
-    """Times are in units of F, a plain forward of the base model."""
-
-    epochs: float
-    learning: float | None  # over all tasks that were timed
-    prediction: float | None  # after the last task
-    bytes_per_task: float
-    shared_bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunResult:
+class RunResult(RunRecord):
     """One method with one seed."""
 
     seed: int
     test_images: dict[str, int]  # by data set; a seed may choose other classes, and so other images
-    record: RunRecord
     second_data_alone: RunRecord | None  # across data sets, to measure what the first gave the second
-    measures: Measures
-    costs: Costs
-
-    @property
-    def stages(self) -> list[Stage]:
-        return self.record.stages
+    measures: Figures
+    costs: Figures
 
 
-@dataclass(frozen=True, kw_only=True)
-class MethodResult:
+class MethodResult(BaseModel):
     """One row of the tables, with a run for each seed."""
 
     name: str
@@ -152,9 +72,46 @@ class MethodResult:
     joint: bool
     runs: list[RunResult]
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The "mean" of each measure and cost over the runs that have it, and the standard "deviation" of several."""
+        by_label = defaultdict(list)
+        for run in self.runs:
+            for label, value in (run.measures | run.costs).items():
+                by_label[label].append(value)
+        return {label: None if None in values else _spread(values) for label, values in by_label.items()}
 
-@dataclass(frozen=True, kw_only=True)
-class Results:
+    @property
+    def base(self) -> str:
+        """With the image size, since only methods that share both can be compared."""
+        run = self.runs[0]
+        return f"{run.base['name']} at {run.config['image_size']} px"
+
+
+class BenchmarkResults(BaseModel):
+    """What `run_benchmark` found. Its attributes, and theirs, are named like the keys of results.json.
+
+    Attributes:
+        recipe: The benchmark's file, with the overrides.
+        environment: The versions, the device, and the numbers of threads and processes.
+        methods: One for each row of the tables. Each has a `name`, a `summary` over seeds, and its `runs`.
+
+    Example:
+        ```python
+        for method in results.methods:
+            print(method.name, method.summary["final accuracy"]["mean"])
+        ```
+    """
+
     recipe: dict[str, Any]
     environment: dict[str, Any]
     methods: list[MethodResult]
+
+    def to_dict(self) -> dict[str, Any]:
+        """As results.json holds it."""
+        return self.model_dump(exclude_unset=True)
+
+
+def _spread(values: list[float]) -> dict[str, float | None]:
+    return {"mean": statistics.fmean(values), "deviation": statistics.stdev(values) if len(values) > 1 else None}

@@ -7,14 +7,13 @@ import json
 import shutil
 import statistics
 import sys
-import tomllib
 from contextlib import contextmanager
-from dataclasses import replace
 from html.parser import HTMLParser
 from itertools import count
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 import torch
 import transformers
@@ -25,20 +24,16 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix, roc_auc_s
 
 from continual_prompts import AutoContinualModel, ContinualModel, ContinualTrainer
 from continual_prompts.benchmark import timing
-from continual_prompts.benchmark.config import BenchmarkConfig
+from continual_prompts.benchmark.measures import costs_of
 from continual_prompts.benchmark.runner import run_benchmark
 from continual_prompts.cli import main
 from continual_prompts.data.loading import load_images
 from continual_prompts.methods import registry
 from continual_prompts.reports import plots
-from continual_prompts.reports.benchmark_page import report_files
-from continual_prompts.reports.drawing import pen
-from continual_prompts.reports.labels import data_label
-from continual_prompts.reports.results import Stage, Timing
-from continual_prompts.reports.summary import costs_of
-from continual_prompts.reports.tables import tables_of
+from continual_prompts.reports.pages import write_benchmark_page
+from continual_prompts.reports.results import BenchmarkResults, Stage, Timing
+from continual_prompts.reports.tables import data_label, tables_of
 from continual_prompts.training.checkpoint import Checkpoint
-from continual_prompts.training.trainer import default_accelerator
 from continual_prompts.utils.metrics import auroc, calibration_error, forgetting
 
 from .. import tiny
@@ -70,7 +65,7 @@ def root(tmp_path_factory, base_folders):
 
 @pytest.fixture
 def no_pictures(monkeypatch):
-    monkeypatch.setattr("continual_prompts.reports.benchmark_page.pictures", lambda methods: [])
+    monkeypatch.setattr(plots, "benchmark_pictures", lambda methods: {})
 
 
 def command(root, folder, *methods, top="", data=("zoo",), settings="batch_size = 4"):
@@ -113,10 +108,17 @@ def results(folder):
 
 
 @pytest.fixture(scope="module")
-def typed_results(folder):
-    """What results.json was written from. The runs are finished, so nothing is learned again."""
-    recipe = BenchmarkConfig.from_dict(tomllib.loads(folder.with_suffix(".toml").read_text()))
-    return run_benchmark(recipe, folder, default_accelerator())
+def typed_results(results):
+    return BenchmarkResults(**results)
+
+
+def replace(result, **fields):
+    return result.model_copy(update=fields)
+
+
+def report_files(results, folder):
+    write_benchmark_page(results, folder)
+    return tiny.files_in(folder)
 
 
 @pytest.fixture(scope="module")
@@ -220,16 +222,16 @@ def test_the_baselines_vote_by_count_and_not_by_strength(method, settings, votes
     assert tiny.make_model(method, **settings).method.vote(affinity).tolist() == votes
 
 
-def test_each_base_model_and_size_has_tables_of_its_own(typed_results):
+def test_each_base_model_and_size_has_tables_of_its_own(typed_results, tmp_path):
     *others, baseline = typed_results.methods
     (run,) = baseline.runs
-    records = [replace(run.record, base_name=MARKUP), replace(run.record, config={"image_size": 8})]
-    moved = [replace(baseline, runs=[replace(run, record=record)]) for record in records]
+    runs = [replace(run, base={"name": MARKUP}), replace(run, config={"image_size": 8})]
+    moved = [replace(baseline, runs=[run]) for run in runs]
     results = replace(typed_results, methods=[*others, *moved])
-    tables = tables_of(results)
+    tables = tables_of(results.methods)
     assert [len(rows) for rows in tables.values()] == [3, 3, 1, 1, 1, 1]
     assert tables[f"{MARKUP} at 16 px: Costs"][0]["method"] == baseline.name
-    assert MARKUP not in report_files(results)["report.html"].decode()
+    assert MARKUP not in report_files(results, tmp_path)["report.html"].decode()
 
 
 def test_the_results_hold_a_baseline_the_spread_and_every_setting(results):
@@ -252,15 +254,15 @@ def test_costs_are_file_sizes_and_ratios_and_not_percentages(folder, results, ty
     assert run["costs"]["bytes per task"] == approx(sum(path.stat().st_size for path in model.glob("tasks/*")) / 3)
     assert run["costs"]["shared bytes"] == (model / shared).stat().st_size
     assert [method["runs"][0]["stages"][0]["epochs"] for method in results["methods"]] == [2, 2, 1, 1]
-    row = tables_of(typed_results)["Costs"][1]
+    row = tables_of(typed_results.methods)["Costs"][1]
     assert row["learning (F)"] == f"{run['costs']['learning (F)']:.2f}"
     assert row["shared bytes"] == f"{run['costs']['shared bytes']:,}"
-    record = typed_results.methods[1].runs[0].record
+    record = typed_results.methods[1].runs[0]
     slow = Timing(seconds=9, plain_seconds=1)
     quick = Timing(seconds=3, plain_seconds=2)
     stages = [replace(record.stages[0], learning=one, prediction=one) for one in (slow, quick)]
     costs = costs_of(replace(record, stages=stages))
-    assert (costs.learning, costs.prediction) == (4, 1.5)
+    assert (costs["learning (F)"], costs["prediction (F)"]) == (4, 1.5)
 
 
 def test_a_stage_is_written_as_it_was_read(results):
@@ -269,7 +271,7 @@ def test_a_stage_is_written_as_it_was_read(results):
     resumed = {name: value for name, value in last.items() if name != "learning"}
     of_another_method = {"own fact": [1, 2]} | last
     for values in (halfway, last, no_class_to_come, resumed, of_another_method):
-        assert json.dumps(Stage.from_dict(values).to_dict()) == json.dumps(values)
+        assert Stage(**values).model_dump(exclude_unset=True) == values
 
 
 @pytest.mark.parametrize("kind", ["vit", "dinov2", "clip"])
@@ -341,9 +343,9 @@ def test_the_report_states_the_test_size(folder, results, typed_results, asked):
     )
 
 
-def test_the_report_describes_only_what_it_draws(folder, typed_results):
+def test_the_report_describes_only_what_it_draws(folder, typed_results, tmp_path):
     rainbow = typed_results.methods[0]
-    one_run = report_files(replace(typed_results, methods=[replace(rainbow, runs=rainbow.runs[:1])]))
+    one_run = report_files(replace(typed_results, methods=[replace(rainbow, runs=rainbow.runs[:1])]), tmp_path)
     several = tiny.files_in(folder)
     for words in ("A band", "dotted line", "±", "a dot is", "mean over seeds", "share of seeds"):
         assert words in several["report.html"].decode()
@@ -355,8 +357,8 @@ def test_the_report_describes_only_what_it_draws(folder, typed_results):
 def test_a_joint_row_on_a_base_of_its_own_is_still_a_line(typed_results):
     _, protps, joint, _ = typed_results.methods
     (run,) = joint.runs
-    elsewhere = replace(joint, runs=[replace(run, record=replace(run.record, base_name="other"))])
-    figure, _ = plots._accuracy([plots._Series(method, pen(0)) for method in (protps, elsewhere)])
+    elsewhere = replace(joint, runs=[replace(run, base={"name": "other"})])
+    figure = plots._accuracy([protps, elsewhere], dict.fromkeys(["protps", "joint"], plots._pen(0)))
     assert [line.get_xdata().tolist() for axes in figure.axes for line in axes.lines] == [[1, 2, 3]] * 2
 
 
@@ -408,6 +410,21 @@ def test_an_interrupted_run_resumes_to_the_same_result(owner, step, calls, root,
 def test_a_changed_recipe_finds_no_stale_run(root, tmp_path, no_pictures):
     runs = [benchmark(root, tmp_path / "out", f'method = "simplecil"\nimage_size = {size}') for size in (16, 8)]
     assert [one["methods"][0]["runs"][0]["config"]["image_size"] for one in runs] == [16, 8]
+
+
+def test_the_python_call_takes_the_overrides_and_returns_what_it_writes(root, tmp_path, no_pictures):
+    _, file, *_ = command(tmp_path / "nowhere", tmp_path / "out", 'method = "simplecil"')
+    results = run_benchmark(file, tmp_path / "out", data=root, base=root / "clip", image_size=8, seeds=[3])
+    (run,) = results.methods[0].runs
+    assert (run.seed, run.config["image_size"], run.test_images) == (3, 8, {"zoo": 33})
+    assert json.loads(json.dumps(results.to_dict())) == results_in(tmp_path / "out")
+    assert "zoo (33 test images)" in (tmp_path / "out/report.html").read_text()
+
+
+def test_pictures_keep_their_names_and_ignore_the_users_style(typed_results):
+    methods = [replace(typed_results.methods[0], name="_private")]
+    with matplotlib.rc_context({"text.usetex": True}):  # which would run names as LaTeX
+        assert "_private" in plots.benchmark_pictures(methods)["diversity"].svg
 
 
 def test_results_go_into_no_folder_of_other_things(root, tmp_path, capsys):

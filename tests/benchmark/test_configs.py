@@ -10,6 +10,7 @@ import pytest
 import transformers
 
 from continual_prompts.benchmark.config import BenchmarkConfig, DataConfig
+from continual_prompts.benchmark.run import Run
 from continual_prompts.benchmark.scenario import Scenario
 from continual_prompts.benchmark.splits import load_splits
 from continual_prompts.cli import main
@@ -99,7 +100,7 @@ def test_the_docs_recipes_read():
 @pytest.mark.parametrize("name", PAPERS)
 def test_a_papers_recipe_runs_on_small_data_in_its_layout(name, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", cifar_as_on_the_hub)
-    monkeypatch.setattr("continual_prompts.reports.benchmark_page.report_files", lambda results: {})
+    monkeypatch.setattr("continual_prompts.reports.plots.benchmark_pictures", lambda methods: {})
     recipe = read(text := RECIPES[name].read_text())
     assert {data.tasks for data in recipe.data} == {20 if name.endswith("-20") else 10}
     (tmp_path / "recipe.toml").write_text(re.sub(r"(?m)^tasks = \d+", "tasks = 2", text))
@@ -206,6 +207,22 @@ def test_each_base_and_size_gets_a_baseline_and_rows_override_shared_settings():
     assert [(row.training.epochs, row.training.steps) for row in rows[:2]] == [(3, None), (None, 7)]
 
 
+def test_overrides_replace_the_settings_of_every_row():
+    config = read(GOOD + "steps = 7\nseeds = [4]\nbase = 'clip'\nimage_size = 8")
+    row = config.with_settings(base="other", epochs=2, seeds=[1, 2], image_size=None).entries()[0]
+    assert (row.base, row.seeds, row.config.image_size) == ("other", (1, 2), 8)
+    assert (row.training.epochs, row.training.steps) == (2, None)
+    with pytest.raises(ValueError, match="1 data set"):
+        config.with_data(["one", "two"], skip_unreadable=False)
+
+
+def test_runs_keep_the_folders_that_the_release_gave_them(root):
+    """Or its runs would all be learned again. The names depend on each setting's name, place and default."""
+    entries = read(GOOD + "[[methods]]\nmethod = 'protps'\nclassifier = 'paper'").entries()
+    folders = [Run(entry, 0, scenario(tasks=2), None, root).folder.name for entry in entries]
+    assert folders == ["5b84a449c3e5cdd4", "a79ffc67f9190e0a", "f78522896eb7551c"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -218,7 +235,7 @@ def test_each_base_and_size_gets_a_baseline_and_rows_override_shared_settings():
         ("tasks = 2", "tasks = 4\n[[methods]]\nmethod = 'ranpac'\n[[methods]]\nmethod = 'l2p'", "one class"),
         ("[[methods]]", "[[method]]", "Did you mean 'methods'?"),
         ("[settings]", "seeds = [1, 1]\n[settings]", "without repeats"),
-        ("[settings]", 'imports = ["./mine.py"]\n[settings]', "imports lists modules"),
+        ("[settings]", 'imports = ["./mine.py"]\n[settings]', "each item a module"),
         ("[settings]", 'imports = ["no_such_package"]\n[settings]', "no_such_package"),
         ('base = "vit"', "epoch = 2", "Did you mean 'epochs'?"),
         ('base = "vit"', "seed = 2", "Did you mean 'seeds'?"),
@@ -230,8 +247,11 @@ def test_each_base_and_size_gets_a_baseline_and_rows_override_shared_settings():
         ('"rainbow"', '"rainbow"\n[[methods]]\nmethod = "l2p"\nepochs = 0', "[[methods]] table 2: epochs must be"),
         ('"rainbow"', '"rainbow"\n[[methods]]\nmethod = "protps"', "needs a CLIPModel"),
         ('"train-test"', '"./nowhere"', "no file or folder nowhere"),
-        ('"train-test"', '""', "is empty"),
+        ('"train-test"', '""', "source must be a Hub name or a folder"),
         ('"train-test"', '"train-test/train"', "set test_share"),
+        ("tasks = 2", "tasks = 2\ntest_share = 1", "above 0 and below 1"),
+        ('"rainbow"', '"rainbow"\njoint = "no"', "joint must be true or false"),
+        ('"train-test"\ntasks = 2', BY_YEAR + "[2024]\ntask_classes = [[0, 1, 2]]", "a pair [first, last]"),
         ("tasks = 2", "", "either tasks"),
         ("tasks = 2", "tasks = 0", "tasks must be a whole number"),
         ("tasks = 2", "tasks = 8", "too few"),
