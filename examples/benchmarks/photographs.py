@@ -10,10 +10,8 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 
 import camera_files
 import torch
@@ -62,12 +60,6 @@ class Bench:
         ContinualTrainer(model, TrainingConfig(**settings)).train_task(self.root / folder)
         return model
 
-    def released(self, module):
-        """A module of the release that --release names, beside ours. Its package's own imports are skipped."""
-        package = sys.modules.setdefault("released", ModuleType("released"))
-        package.__path__ = [str(self.options.release / "continual_prompts")]
-        return import_module(f"released.{module}")
-
 
 def report(title, images, function, *arguments, rival=None):
     """Print the call's cost, and how many times as fast it is as the `rival`'s. Returns the seconds for an image."""
@@ -83,11 +75,7 @@ def report(title, images, function, *arguments, rival=None):
 def decoding(bench):
     print("Decoding and resizing alone")
     ours = bench.new_model().preprocessing
-    if bench.options.release:
-        released = bench.released("data.preprocessing").Preprocessing
-        full_size = released.from_processor(bench.processor, bench.options.image_size, True)
-    else:
-        full_size = replace(ours, reduced_edge=None, colour_profiles=False)
+    full_size = replace(ours, reduced_edge=None, colour_profiles=False)
 
     def decode(preprocessing, files, threads):
         with ThreadPoolExecutor(threads) as pool:
@@ -96,8 +84,7 @@ def decoding(bench):
 
     for threads in sorted({1, worker_count()}):
         files = bench.files[: DECODED_ALONE * threads]
-        title = "the release" if bench.options.release else "at full size"
-        rival = report(f"{title}, {threads} thread(s)", len(files), decode, full_size, files, threads)
+        rival = report(f"at full size, {threads} thread(s)", len(files), decode, full_size, files, threads)
         seconds = report(f"ours, {threads} thread(s)", len(files), decode, ours, files, threads, rival=rival)
         print(f"  images a second for each thread: {1 / seconds / threads:.1f}, against {1 / rival / threads:.1f}")
 
@@ -183,11 +170,8 @@ def clip(bench):
             wanted = [int((segment + 0.5) / SEGMENTS * count) for segment in range(SEGMENTS)]
             return [frame.to_image() for index, frame in enumerate(container.decode(video=0)) if index in wanted]
 
-    title, whole = "decoded whole", in_order
-    if bench.options.release:
-        title, whole = "the release", bench.released("data.clips").load_clip
     frames = []
-    rival = report(title, 1, lambda: frames.append(whole(path)))
+    rival = report("decoded whole", 1, lambda: frames.append(in_order(path)))
     report("ours", 1, lambda: frames.append(load_clip(path)), rival=rival)
     print(f"  the frames are {'the same' if frames[0] == frames[1] else 'DIFFERENT'}")
 
@@ -206,7 +190,6 @@ def main():
     parser.add_argument("--precisions", nargs="+", default=["fp32", "auto"], help="of predicting")
     parser.add_argument("--epochs", type=int, help="of learning (default: the method's)")
     parser.add_argument("--minutes", type=float, default=10, help="of the clip")
-    parser.add_argument("--release", type=Path, help="the source of an earlier release, as the rival in decoding")
     options = parser.parse_args()
     device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
     print(f"{device}, {worker_count()} decoding worker(s), {options.base}")
