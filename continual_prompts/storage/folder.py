@@ -115,6 +115,7 @@ def _own_files(folder: Path) -> Iterator[Path]:
 
 
 def without_base_folder(manifest: Manifest) -> Manifest:
+    """No copy for others names the base's folder. The machine that makes one keeps a note of it."""
     base = manifest.base
     if base.name is None or base.hub_name:
         return manifest
@@ -132,5 +133,7 @@ def with_base_folder(manifest: Manifest) -> Manifest:
 
 
 def _note(manifest: Manifest) -> Path:
-    name = hashlib.sha256(repr(manifest.base.fingerprint).encode()).hexdigest()
-    return Path(constants.HF_ASSETS_CACHE, "continual-prompts", "bases", name)
+    """Notes outlive releases, so this text never changes, whatever the class and its fields are called."""
+    fingerprint = manifest.base.fingerprint
+    key = f"Fingerprint(signs={fingerprint.signs!r}, magnitudes={fingerprint.magnitudes!r})"
+    return Path(constants.HF_ASSETS_CACHE, "continual-prompts", "bases", hashlib.sha256(key.encode()).hexdigest())

@@ -14,7 +14,7 @@ from ..data.images.preprocessing import Preprocessing
 from ..data.names import distinct_classes
 from ..state.acceptance import Acceptance
 from ..state.kinds import Kind
-from ..utils.settings import Count, Fraction, Index, Settings
+from ..utils.settings import Count, Fraction, Index, Settings, checked
 from .migrations import FORMAT_VERSION, migrate
 
 MANIFEST_NAME = "continual_config.json"
@@ -98,11 +98,11 @@ class Manifest(Settings):
             if path.stat().st_size > MAX_MANIFEST_BYTES:
                 raise ValueError(f"It is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes.")
             values = json.loads(path.read_bytes())
-            if not isinstance(values, dict) or not isinstance(version := values.get("format_version"), int):
-                raise ValueError("It has no format_version.")
-            if version <= FORMAT_VERSION:
+            if (version := checked("format_version", values["format_version"], Count)) <= FORMAT_VERSION:
                 return cls._verified(values)
-        except (ValueError, RecursionError) as error:
+        except KeyError as error:
+            raise ValueError(f"{path} is damaged: {error.args[0]} is missing.") from error
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from error
         raise ValueError(
             f"{path} has format {version}, newer than the format {FORMAT_VERSION} that this release reads. "
@@ -111,25 +111,28 @@ class Manifest(Settings):
 
     @classmethod
     def _verified(cls, values: dict[str, Any]) -> Self:
-        checksum = values.pop("checksum", None)
-        migrate(values)
-        manifest = cls.from_dict(values)
-        if checksum != manifest._checksum() or len(manifest.statistics) != len(manifest.tasks):
+        """The checksums are of the JSON as it was saved, so they are checked before a migration renames anything."""
+        if values.pop("checksum") != _checksum(values):
             raise ValueError("Its tasks, classes or files are not the ones that were saved.")
-        found = setting_checksums(manifest.method, manifest.config, manifest.preprocessing)
-        for name, expected in manifest.setting_checksums.items():
+        found = _setting_checksums(values)
+        fixed = values["setting_checksums"] if values["format_version"] > 1 else {}
+        for name, expected in fixed.items():
             if found.get(name) != expected:
                 raise ValueError(f"{name} was edited, and what the model has learned depends on it. Put it back.")
-        return manifest
+        migrate(values)
+        # Under today's names, since a push or an export writes this manifest again.
+        free = found.keys() - fixed.keys()
+        renewed = {name: checksum for name, checksum in _setting_checksums(values).items() if name not in free}
+        return cls.from_dict(values | {"setting_checksums": renewed})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.statistics) != len(self.tasks):
+            raise ValueError("statistics must have an entry for each task.")
 
     def to_bytes(self) -> bytes:
-        values = self.to_dict() | {"format_version": FORMAT_VERSION, "checksum": self._checksum()}
-        return (json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode()
-
-    def _checksum(self) -> str:
-        """Ties the class names to the tensors, whose rows follow their order."""
-        parts = [[task.classes for task in self.tasks], [file.sha256 for file in self.files]]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        values = self.to_dict() | {"format_version": FORMAT_VERSION}
+        return (json.dumps(values | {"checksum": _checksum(values)}, indent=2, ensure_ascii=False) + "\n").encode()
 
     @property
     def files(self) -> list[FileRecord]:
@@ -171,9 +174,22 @@ class Manifest(Settings):
 
 def setting_checksums(method: str, config: Mapping[str, Any], preprocessing: Preprocessing) -> dict[str, str]:
     """One for each setting, so that an edited one can be named."""
-    settings = {"method": method}
-    for table, values in {"config": config, "preprocessing": preprocessing.to_dict()}.items():
-        settings |= {f"{table}.{name}": value for name, value in values.items()}
+    return _setting_checksums({"method": method, "config": config, "preprocessing": preprocessing.to_dict()})
+
+
+def _setting_checksums(values: Mapping[str, Any]) -> dict[str, str]:
+    settings = {"method": values["method"]}
+    for table in ("config", "preprocessing"):
+        settings |= {f"{table}.{name}": value for name, value in values[table].items()}
     # Other programs that rewrite JSON may reorder its keys, or spell 1.0 as 1.
     settings = json.loads(json.dumps(settings), parse_int=float)
     return {name: f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}" for name, value in settings.items()}
+
+
+def _checksum(values: Mapping[str, Any]) -> str:
+    """Of the JSON of any format. It ties the class names to the tensors, whose rows follow their order."""
+    files = [task["file"] for task in values["tasks"]]
+    for state in filter(None, [values, values["undo"]]):
+        files += [state["shared"], state["training"], *(state["statistics"] if values["format_version"] > 1 else ())]
+    parts = [[task["classes"] for task in values["tasks"]], [file["sha256"] for file in files if file]]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

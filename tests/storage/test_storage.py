@@ -126,7 +126,12 @@ def test_peoples_own_files_and_words_in_the_folder_are_kept(model, folder):
         (lambda manifest: manifest["config"].pop("priors"), "config.priors was edited"),
         (lambda manifest: manifest["preprocessing"].update(mean=[0.5] * 3), "preprocessing.mean was edited"),
         (lambda manifest: manifest.update(format_version=1), "damaged"),
-        (lambda manifest: manifest["preprocessing"].update(size=10**6), "size must be"),
+        (lambda manifest: manifest["preprocessing"].update(size=10**6), "preprocessing.size was edited"),
+        (lambda manifest: manifest.update(format_version=2), "damaged: It has bgr"),
+        (lambda manifest: manifest.update(format_version=0), "damaged: format_version must be"),
+        (lambda manifest: manifest.update(tasks=7), "damaged"),
+        (lambda manifest: manifest.update(config=[]), "damaged"),
+        (lambda manifest: manifest["statistics"].append(None), "damaged: statistics must have"),
         (lambda manifest: manifest.pop("tasks"), "damaged: tasks is missing"),
         (lambda manifest: manifest["tasks"][0]["classes"].pop(), "damaged"),
         (lambda manifest: manifest["tasks"].clear(), "damaged"),
@@ -291,6 +296,7 @@ def test_format_1_knows_a_whole_task_again():
         ("rainbow", "config", {"projection_size": 8}),
         ("ranpac", "config", {"projection_size": 8}),
         ("rainbow", "preprocessing", {"mean": [128]}),
+        ("rainbow", "preprocessing", {"size": 10**6}),
     ],
 )
 def test_format_1_settings_that_do_not_fit_its_tensors_are_refused_by_name(method, table, edit, tmp_path):
