@@ -1,4 +1,4 @@
-"""A program written against the previous release. It passes there too, so it changes only when a release is made.
+"""A program that follows the previous release's docs. It passes there too, and uses no name that they do not show.
 
 Later releases may add arguments, fields, keys and columns after these. None of these may go or move.
 """

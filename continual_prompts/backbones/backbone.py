@@ -1,10 +1,9 @@
 """The user's model, as the methods see it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 
 from ..utils.lazy import Lazy
 from ..utils.modules import shallow_copy
-from .families import FAMILIES, Opaque, architecture_named, find_encoder, frozen_view
-from .loading import Token, find_commit, fingerprint, load_again, name_of
+from .families import FAMILIES, Opaque, find_encoder, frozen_view
+from .loading import find_commit, fingerprint, load_again, name_of
 from .lora import with_merged_loras, with_trainable_lora
-from .records import BaseIdentity
+from .records import BaseIdentity, Token
 from .text import TEXT_ENCODERS, TextEncoder
 from .vision import ImageEncoder
 
@@ -82,7 +81,7 @@ class Backbone(nn.Module):
         ]
         self._has_our_weights = partial(_has_weights_of, self._identity, reads_text)
         # Finding the commit may ask the Hub, which loading a saved model never needs.
-        self._revision = Lazy(partial(_commit, self.name, self._identity, self._has_our_weights))
+        self._revision = Lazy(partial(find_commit, self.name, self._identity, self._has_our_weights))
 
     @property
     def revision(self) -> str | None:
@@ -108,7 +107,7 @@ class Backbone(nn.Module):
 
     def pin_origin(self, token: Token) -> None:
         """For a new model: find the base's commit, and refuse weights that its name would not bring back."""
-        self._revision = Lazy.of(_commit(self.name, self._identity, self._has_our_weights, token))
+        self._revision = Lazy.of(find_commit(self.name, self._identity, self._has_our_weights, token))
         if not (self._identity.name and self._unmarked_weights):
             return
         with torch.random.fork_rng(devices=[]):
@@ -166,14 +165,6 @@ class Backbone(nn.Module):
 
 def _has_weights_of(identity: BaseIdentity, reads_text: bool, candidate: nn.Module) -> bool:
     return Backbone(candidate, reads_text=reads_text)._identity.fingerprint.matches(identity.fingerprint)
-
-
-def _commit(
-    name: str | None, identity: BaseIdentity, has_our_weights: Callable[[nn.Module], bool], token: Token = None
-) -> str | None:
-    if name is None or Path(name).is_absolute():
-        return None
-    return identity.revision or find_commit(name, architecture_named(identity.architecture), has_our_weights, token)
 
 
 class _OneDNNLinear(nn.Linear):

@@ -20,9 +20,8 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor  #
 from transformers.utils import logging
 
 from .families import architecture_named, image_encoders_for
-from .records import BaseIdentity, Fingerprint
+from .records import BaseIdentity, Fingerprint, Token
 
-Token = str | bool | None
 GIVE_THE_BASE = "give it to a command as --base, or load it and call ContinualModel.from_pretrained(base, path)"
 _IF_PRIVATE = "If it is private, pass token= or set HF_TOKEN."
 _LFS_POINTER = b"version https://git-lfs"
@@ -112,34 +111,35 @@ def name_of(model: Any) -> str | None:
     return name or None
 
 
-def find_commit(name: str, architecture: Any, has_our_weights: Callable[[nn.Module], bool], token: Token) -> str | None:
+def find_commit(
+    name: str | None, base: BaseIdentity, has_our_weights: Callable[[nn.Module], bool], token: Token = None
+) -> str | None:
     """The commit that a base was loaded from, of which newer transformers keep no record.
 
     It is the default branch's, unless the cache holds another commit and the weights are that one's.
     """
+    if name is None or Path(name).is_absolute():
+        return None
+    if base.revision:
+        return base.revision
     try:
         newest = Path(hf_hub_download(name, "config.json", token=token)).parent.name
     except (OSError, HFValidationError):  # it is private, or we are offline
         newest = None
-    snapshots = sorted(_snapshots_with_weights(name), key=lambda snapshot: snapshot.name != newest)
+    cached = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model")).glob("snapshots/*/*")
+    with_weights = {file.parent for file in cached if file.suffix in (".safetensors", ".bin")}
+    snapshots = sorted(with_weights, key=lambda snapshot: (snapshot.name != newest, snapshot))
     if [snapshot.name for snapshot in snapshots] == [newest]:  # as nearly always, which spares a second load
         return newest
     for snapshot in snapshots:
         try:
             with loading_quietly(name), torch.random.fork_rng(devices=[]):
-                candidate = architecture.from_pretrained(snapshot, dtype=torch.float32)
+                candidate = architecture_named(base.architecture).from_pretrained(snapshot, dtype=torch.float32)
         except OSError:  # half downloaded
             continue
         if has_our_weights(candidate):
             return snapshot.name
     return newest
-
-
-def _snapshots_with_weights(name: str) -> Iterator[Path]:
-    repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
-    for snapshot in sorted(repository.glob("snapshots/*")):
-        if any(file.suffix in (".safetensors", ".bin") for file in snapshot.iterdir()):
-            yield snapshot
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from typing import Self
 
 from ..utils.settings import Settings
 
+Token = str | bool | None  # for the Hub
+
 
 @dataclass(kw_only=True)
 class Fingerprint(Settings):

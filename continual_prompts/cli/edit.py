@@ -29,17 +29,14 @@ def rename(options: Namespace) -> None:
     with changed_model(options) as model:
         merges = clean_name(options.new_name) in {*model.class_names} - {clean_name(options.name)}
         model.rename_class(options.name, options.new_name)
-    show_change(
-        options,
-        model,
-        ("Merged {!r} into {!r}." if merges else "Renamed {!r} to {!r}.").format(options.name, options.new_name),
-    )
+    change = "Merged {!r} into {!r}." if merges else "Renamed {!r} to {!r}."
+    _show(options, model, change.format(options.name, options.new_name))
 
 
 def retire(options: Namespace) -> None:
     with changed_model(options) as model:
         model.retire_class(options.name)
-    show_change(options, model, f"Retired {options.name!r}.")
+    _show(options, model, f"Retired {options.name!r}.")
 
 
 def undo(options: Namespace) -> None:
@@ -58,7 +55,7 @@ def undo(options: Namespace) -> None:
         note = "Its prompts and LoRA stay, since later tasks were trained on top of them."
     if gone := sorted(set(classes).difference(model.class_names)):
         note = f"Classes that went with it: {', '.join(gone)}.\n{note}"
-    show_change(options, model, change, f"{note} {_HUB}")
+    _show(options, model, change, f"{note} {_HUB}")
 
 
 def correct(options: Namespace) -> None:
@@ -76,7 +73,7 @@ def correct(options: Namespace) -> None:
     effect = f"The model now gives {right} of these {len(files)} that label."
     if right < len(files):
         effect += " An example counts like any other image of its class, so it can take a few more."
-    _show_mending(options, model, report, f"Images of {label!r}: {counts}.", effect)
+    _show(options, model, f"Images of {label!r}: {counts}.", effect, report)
 
 
 def forget(options: Namespace) -> int:
@@ -87,34 +84,8 @@ def forget(options: Namespace) -> int:
     if report.unknown:
         change += f" The model has not learned {len(report.unknown)}; a resized or edited copy is another image."
     stays = f"Their part in their task's prompts and LoRA stays, until that task is undone. {_HUB}"
-    _show_mending(options, model, report, change, stays if report.forgotten else "")
+    _show(options, model, change, stays if report.forgotten else "", report)
     return 0 if report.forgotten else 1
-
-
-def show_change(options: Namespace, model: ContinualModel, change: str, note: str = "") -> None:
-    rows = [{"class": name} for name in model.class_names] if options.format == "csv" else []
-    _show(options, model, {}, rows, change, note)
-
-
-def _show_mending(options: Namespace, model: ContinualModel, report: MendingReport, change: str, note: str) -> None:
-    name_device(model)
-    details = asdict(report)
-    outcomes = ("added", "relabelled", "known", "forgotten", "unknown")
-    rows = [{"outcome": outcome, "file": file} for outcome in outcomes for file in details[outcome]]
-    for heading, names in {"New class": report.new_classes, "Left with no image": report.removed_classes}.items():
-        if names:
-            change += f" {heading}: {', '.join(names)}."
-    _show(options, model, details, rows, change, note)
-
-
-def _show(
-    options: Namespace, model: ContinualModel, details: dict[str, Any], rows: list[Any], change: str, note: str
-) -> None:
-    document = {"class_names": model.class_names, "task_names": model.task_names} | details
-    counts = f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."
-    show(options.format, document, rows, f"{change} {counts}\n{note}".strip())
-    if note and options.format != "table":  # which has no place for a sentence
-        logger.warning("%s", note)
 
 
 def add_classes(options: Namespace) -> None:
@@ -135,4 +106,23 @@ def add_classes(options: Namespace) -> None:
             model = saved_model(folder, settings)
             model.add_classes(names, options.name)
         model.save_pretrained(folder)
-    show_change(options, model, f"Added {len(names)} class(es) by name.")
+    _show(options, model, f"Added {len(names)} class(es) by name.")
+
+
+def _show(
+    options: Namespace, model: ContinualModel, change: str, note: str = "", report: MendingReport | None = None
+) -> None:
+    document: dict[str, Any] = {"class_names": model.class_names, "task_names": model.task_names}
+    rows = [{"class": name} for name in model.class_names] if options.format == "csv" else []
+    if report:
+        name_device(model)
+        document |= asdict(report)
+        outcomes = ("added", "relabelled", "known", "forgotten", "unknown")
+        rows = [{"outcome": outcome, "file": file} for outcome in outcomes for file in document[outcome]]
+        for heading, names in {"New class": report.new_classes, "Left with no image": report.removed_classes}.items():
+            if names:
+                change += f" {heading}: {', '.join(names)}."
+    counts = f"{options.model} has {len(model.class_names)} class(es) from {len(model.task_names)} task(s)."
+    show(options.format, document, rows, f"{change} {counts}\n{note}".strip())
+    if note and options.format != "table":  # which has no place for a sentence
+        logger.warning("%s", note)

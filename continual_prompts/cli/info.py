@@ -7,6 +7,9 @@ from ..storage.hub import open_model
 from ..storage.manifest import Manifest, TaskRecord
 from .output import show
 
+_COLUMNS = ("task", "date", "images", "size", "classes")
+_CSV_COLUMNS = ("task", "images", "bytes", "classes", "date")
+
 
 def info(options: Namespace) -> None:
     manifest = open_model(options.model).manifest
@@ -24,22 +27,9 @@ def info(options: Namespace) -> None:
 
 
 def _row(task: TaskRecord, form: str) -> dict[str, Any]:
-    classes = ", ".join(task.class_names)
-    if form == "csv":
-        return {
-            "task": task.name,
-            "images": task.images,
-            "bytes": task.file.size,
-            "classes": classes,
-            "date": task.date,
-        }
-    return {
-        "task": task.name,
-        "date": task.date,
-        "images": task.images,
-        "size": _size(task.file.size),
-        "classes": classes,
-    }
+    cells = vars(task) | {"task": task.name, "classes": ", ".join(task.class_names)}
+    cells |= {"bytes": task.file.size, "size": _size(task.file.size)}
+    return {column: cells[column] for column in (_CSV_COLUMNS if form == "csv" else _COLUMNS)}
 
 
 def _facts(manifest: Manifest) -> dict[str, str]:

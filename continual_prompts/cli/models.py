@@ -5,10 +5,10 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 
 from ..backbones.loading import load_base
@@ -18,7 +18,7 @@ from ..model import AutoContinualModel, ContinualModel, get_continual_model
 from ..storage.folder import locked, open_folder
 from ..training.trainer import default_accelerator
 from ..utils.devices import available_device, described
-from ..utils.settings import checked, refuse_unknown
+from ..utils.settings import checked
 
 
 def accelerator_for(options: Namespace, **settings: Any) -> Accelerator:
@@ -36,10 +36,14 @@ def accelerator_for(options: Namespace, **settings: Any) -> Accelerator:
 
 def opened_model(options: Namespace) -> ContinualModel:
     """The command's saved model, on the device that it should use."""
-    device = accelerator_for(options).device if "device" in options else None
-    if options.base:
-        return ContinualModel.from_pretrained(load_base(options.base), options.model, device=device)
-    return AutoContinualModel.from_pretrained(options.model, device=device)
+    return _loaded(options.model, options.base, accelerator_for(options).device if "device" in options else None)
+
+
+def _loaded(place: str | Path, base: str | None, device: torch.device | None = None) -> ContinualModel:
+    """A base that is given has its weights checked, so this also finds one that has moved."""
+    if base:
+        return ContinualModel.from_pretrained(load_base(base), place, device=device)
+    return AutoContinualModel.from_pretrained(place, device=device)
 
 
 def name_device(model: ContinualModel) -> None:
@@ -73,21 +77,15 @@ def new_model(settings: dict[str, Any]) -> ContinualModel:
 
 def saved_model(folder: Path, settings: dict[str, Any]) -> ContinualModel:
     """The folder's model. Settings that shaped it may be repeated, but not changed."""
-    if "base" in settings:  # its weights are checked, so this also finds a base that has moved
-        model = ContinualModel.from_pretrained(load_base(checked("base", settings["base"], str)), folder)
-    else:
-        model = AutoContinualModel.from_pretrained(folder)
+    model = _loaded(folder, checked("base", settings.get("base", ""), str))
     config = model.config
     method = method_for(model.config).name
     if settings.get("method", method) != method:
         raise ValueError(f"{folder} was created with the method {method}, which cannot change.")
-    refuse_unknown("setting", _method_settings(settings), config.field_names())
-    wanted = replace(config, **_method_settings(settings))
-    for name in _method_settings(settings):
+    given = _method_settings(settings)
+    wanted = config.from_dict(config.to_dict() | given)
+    for name in given:  # the config itself refuses what cannot change
         old = getattr(config, name)
-        new = getattr(wanted, name)
-        if name in config.adjustable:
-            setattr(config, name, old | new if isinstance(old, dict) else new)
-        elif new != old:
-            raise ValueError(f"{folder} was created with {name} = {old!r}, which cannot change to {new!r}.")
+        is_merged = name in config.adjustable and isinstance(old, dict)
+        setattr(config, name, old | getattr(wanted, name) if is_merged else getattr(wanted, name))
     return model

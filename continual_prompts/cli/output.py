@@ -14,10 +14,16 @@ def show(form: str, document: Any, rows: Sequence[Row], summary: str = "") -> No
     """JSON gets the `document`, CSV the `rows`, and a table the `summary` and the `rows`."""
     if form == "json":
         print(json.dumps(document, indent=2))
-    elif form == "csv" and rows:
-        _write_csv([rows[0], *(row.values() for row in rows)])
-    elif form == "table":
-        print("\n\n".join(part for part in ("\n".join(map(_printable, summary.split("\n"))), _table(rows)) if part))
+        return
+    if form == "table" and summary:
+        print("\n".join(map(_printable, summary.split("\n"))), end="\n\n" if rows else "\n")
+    if rows:
+        RowStream(form, {name: [row.get(name) for row in rows] for name in rows[0]}).show(rows)
+
+
+def show_result(form: str, result: Row, summary: str) -> None:
+    """For people, the `summary` says it all."""
+    show(form, result, [] if form == "table" else [result], summary)
 
 
 class RowStream:
@@ -29,7 +35,7 @@ class RowStream:
     def __init__(self, form: str, columns: Mapping[str, Iterable[Any]]) -> None:
         self.form = form
         self.names = list(columns)
-        self.widths = [_width([name, *cells]) for name, cells in columns.items()]
+        self.widths = [max(len(_for_table(cell)) for cell in (name, *cells)) for name, cells in columns.items()]
         self.has_begun = False
 
     def show(self, rows: Sequence[Row]) -> None:
@@ -39,9 +45,10 @@ class RowStream:
             lines.insert(0, list(self.names))
             self.has_begun = True
         if self.form == "csv":
-            _write_csv(lines)
+            csv.writer(sys.stdout, lineterminator="\n").writerows(map(_for_spreadsheet, line) for line in lines)
         else:
-            print("\n".join(_table_line(line, self.widths) for line in lines))
+            for line in lines:
+                print("  ".join(map(str.ljust, map(_for_table, line), self.widths)).rstrip())
         sys.stdout.flush()
 
 
@@ -51,26 +58,6 @@ def show_json_lines(documents: Iterable[Any]) -> None:
 
 def complain(error: object) -> None:
     print(f"error: {_printable(' '.join(str(error).split()))}", file=sys.stderr)
-
-
-def _write_csv(lines: Iterable[Iterable[Any]]) -> None:
-    csv.writer(sys.stdout, lineterminator="\n").writerows(map(_for_spreadsheet, line) for line in lines)
-
-
-def _table(rows: Sequence[Row]) -> str:
-    if not rows:
-        return ""
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-    widths = [_width(column) for column in zip(*lines, strict=True)]
-    return "\n".join(_table_line(line, widths) for line in lines)
-
-
-def _table_line(cells: Iterable[Any], widths: Sequence[int]) -> str:
-    return "  ".join(map(str.ljust, map(_for_table, cells), widths)).rstrip()
-
-
-def _width(cells: Iterable[Any]) -> int:
-    return max(len(_for_table(cell)) for cell in cells)
 
 
 def _for_table(cell: Any) -> str:

@@ -1,27 +1,55 @@
 """Grad-CAM (Selvaraju et al., 2017): a picture of the patches that raise a class's score."""
 
+import io
 import textwrap
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Sequence
 from unicodedata import bidirectional
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 from torch import Tensor
 
+from ..data.images.inputs import ImageSource
+from ..data.names import clean_name
 from ..model import ContinualModel
+from ..utils.settings import refuse_unknown
 
-PANEL = 336  # pixels
-CAPTION = 32
-GAP = 8
-_HEAT = np.array([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]])  # from cold to hot
-MARGIN = 10  # pixels
-# Pillow's own font has little more than ASCII. It finds these by name, where Linux, macOS or Windows has them.
-SYSTEM_FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "arial.ttf", "msyh.ttc", "malgun.ttf")
-_IN_NO_FONT = "\U0010ffff"
+PANEL = 3.4  # inches, of 100 pixels
+LETTERS = 20  # of a title's line, for each panel
+# matplotlib brings the first. Each letter is taken from the first that has it, of those that this machine has.
+FONTS = ("DejaVu Sans", "Noto Sans CJK JP", "Arial Unicode MS", "Arial", "Microsoft YaHei", "Malgun Gothic")
 
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+def explain(model: ContinualModel, image: ImageSource, label: str | None = None) -> Image.Image:
+    """Draw where in an image the model sees a class, by Grad-CAM.
+
+    Args:
+        model: Of any method, on a base whose layers take prompts.
+        image: One image, of any kind that `predict` takes. Of a clip, the middle frame is drawn.
+        label: The class. By default, the model's best one.
+
+    Returns:
+        A picture of the image beside its maps. Its `info` has the "label", its "score" and the "caption".
+
+    Raises:
+        ValueError: If the model lacks that class, or its base only gives features.
+
+    Example:
+        ```python
+        explain(model, "heron.jpg").save("heron-explained.png")
+        ```
+    """
+    frames = model.preprocessing.frames(image)
+    (ranking,) = model.predict([frames], top_k=len(model.class_names) or 1, threshold=0)  # 0 withholds no label
+    scores = {one["label"]: one["score"] for one in ranking}
+    label = str(ranking[0]["label"]) if label is None else clean_name(label)
+    refuse_unknown("class", [label], model.class_names)
+    frame = frames[len(frames) // 2]
+    maps = grad_cams(model, model.preprocess([frame]), model.class_names.index(label))
+    caption = f"score {scores[label]:.1%}, rank {list(scores).index(label) + 1} of {len(scores)}"
+    picture = _drawn(frame, maps, label, caption)
+    picture.info |= {"label": label, "score": scores[label], "caption": caption}
+    return picture
 
 
 def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dict[str, Tensor]:
@@ -44,74 +72,35 @@ def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dic
     return {title: grad_cam(score) for title, score in scores.items()}
 
 
-def draw(image: Image.Image, maps: dict[str, Tensor], class_name: str, note: str) -> Image.Image:
-    """Under the class's name and the `note`: the image, and beside it each map laid over it."""
-    image = image.resize((PANEL, PANEL), Image.Resampling.BICUBIC)
-    panels = {"image": image} | {title: Image.blend(image, _heat(values), 0.55) for title, values in maps.items()}
-    width = len(panels) * (PANEL + GAP) - GAP
-    name_strip = lettered(class_name, width, size=22)
-    note_strip = lettered(note, width, size=17)
-    panels_top = name_strip.height + note_strip.height + 2 * GAP
+def spelled_for(text: str, fonts: Sequence[str]) -> str:
+    """`text` with a code in place of each letter that the `fonts` would draw wrongly, and a note if there is one."""
+    from matplotlib import __version_info__, font_manager
 
-    sheet = Image.new("RGB", (width, panels_top + PANEL + CAPTION), "white")
-    sheet.paste(name_strip, (0, GAP))
-    sheet.paste(note_strip, (0, GAP + name_strip.height))
-    for place, (title, panel) in enumerate(panels.items()):
-        left = place * (PANEL + GAP)
-        sheet.paste(panel, (left, panels_top))
-        sheet.paste(lettered(title, PANEL, size=17), (left, panels_top + PANEL + GAP // 2))
-    return sheet
-
-
-def _heat(values: Tensor) -> Image.Image:
-    levels = Image.fromarray((values / values.max().clamp(min=1e-30)).numpy())
-    smooth = np.asarray(levels.resize((PANEL, PANEL), Image.Resampling.BICUBIC))
-    stops = np.linspace(0, 1, len(_HEAT))
-    return Image.fromarray(np.dstack([np.interp(smooth, stops, channel) for channel in _HEAT.T]).astype(np.uint8))
-
-
-def lettered(text: str, width: int, size: int) -> Image.Image:
-    """All of `text`, on a white strip that is as high as its lines need."""
-    font = min(_fonts(size), key=lambda font: len(_missing_letters(text, font)))
-    lines = _wrapped(spelled_for(text, font), font, width - 2 * MARGIN)
-    line_height = round(1.4 * size)
-    strip = Image.new("RGB", (width, line_height * len(lines)), "white")
-    pen = ImageDraw.Draw(strip)
-    for place, line in enumerate(lines):
-        pen.text((width / 2, (place + 0.5) * line_height), line, "black", font, anchor="mm")
-    return strip
-
-
-def spelled_for(text: str, font: Font) -> str:
-    """`text` with a code in place of each letter that `font` would draw wrongly, and a note if there is one."""
-    missing = _missing_letters(text, font)
-    codes = {ord(letter): f"<U+{ord(letter):04X}>" for letter in missing}
-    note = " (letters that could not be drawn are given as Unicode numbers)" if missing else ""
-    return text.translate(codes) + note
-
-
-def _fonts(size: int) -> Iterator[Font]:
-    yield ImageFont.load_default(size)
-    for name in SYSTEM_FONTS:
-        with suppress(OSError):
-            yield ImageFont.truetype(name, size)
-
-
-def _missing_letters(text: str, font: Font) -> set[str]:
-    def shape(letter: str) -> tuple[float, bytes]:
-        return font.getlength(letter), bytes(font.getmask(letter))
-
-    empty_box = shape(_IN_NO_FONT)
-    missing = {letter for letter in set(text) if not letter.isprintable() or shape(letter) == empty_box}
-    if getattr(font, "layout_engine", None) != ImageFont.Layout.RAQM:  # then Arabic and Hebrew would run backwards
+    known = {code for name in fonts for code in font_manager.get_font(font_manager.findfont(name)).get_charmap()}
+    missing = {letter for letter in text if not letter.isprintable() or ord(letter) not in known}
+    if __version_info__ < (3, 11):  # Arabic and Hebrew would run backwards
         missing |= {letter for letter in text if bidirectional(letter) in ("R", "AL")}
-    return missing
+    note = " (letters that could not be drawn are given as Unicode numbers)" if missing else ""
+    return text.translate({ord(letter): f"<U+{ord(letter):04X}>" for letter in missing}) + note
 
 
-def _wrapped(text: str, font: Font, width: int) -> list[str]:
-    letters_per_line = len(text)
-    lines = [text]
-    while (widest := max(map(font.getlength, lines))) > width:
-        letters_per_line = min(letters_per_line - 1, int(letters_per_line * width / widest))
-        lines = textwrap.wrap(text, letters_per_line)
-    return lines
+def _drawn(image: Image.Image, maps: dict[str, Tensor], class_name: str, caption: str) -> Image.Image:
+    """Under the class's name and the caption: the image, and beside it each map laid over it."""
+    from matplotlib.figure import Figure  # a slow import, which predicting never needs
+    from matplotlib.font_manager import get_font_names
+
+    fonts = [name for name in FONTS if name in get_font_names()]
+    panels = 1 + len(maps)
+    title = textwrap.fill(spelled_for(class_name, fonts), LETTERS * panels)
+    figure = Figure(figsize=(PANEL * panels, PANEL))
+    figure.text(0.5, 1.02, f"{title}\n{caption}", ha="center", va="bottom", size=15, family=fonts, parse_math=False)
+    row = figure.subplots(1, panels, gridspec_kw={"left": 0, "right": 1, "bottom": 0, "top": 1, "wspace": 0.02})
+    for axes, name in zip(row, ["image", *maps], strict=True):
+        axes.set(xticks=[], yticks=[], xlabel=name)
+        axes.imshow(image, extent=(0, 1, 0, 1))
+    for axes, values in zip(row[1:], maps.values(), strict=True):
+        levels = (values / values.max().clamp(min=1e-30)).numpy()
+        axes.imshow(levels, "inferno", vmin=0, vmax=1, alpha=0.55, interpolation="bicubic", extent=(0, 1, 0, 1))
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=100, bbox_inches="tight")  # which grows until the whole title fits
+    return Image.open(content).convert("RGB")

@@ -1,20 +1,15 @@
-"""A model's files: checked when they are read, and written whole or not at all. Only their tensors need torch."""
+"""A model's files: checked when they are read, and written whole or not at all."""
 
 import errno
-import hashlib
 import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from ..utils.lazy import Lazy
 from .card import CARD_NAME
 from .manifest import FileRecord, Manifest
-
-if TYPE_CHECKING:
-    from ..utils.tensors import Tensors
 
 PARTIAL_SUFFIX = ".partial"
 _PATIENCE = 50  # tenths of a second
@@ -36,21 +31,6 @@ class SavedModel(NamedTuple):
     locate: Callable[[str], Path]  # a file's place on this machine, after fetching it if need be
     is_local: bool
 
-    def tensors_later(self, record: FileRecord) -> "Lazy[Tensors]":
-        """The file is read, and checked, only when its tensors are needed. By then its folder may be gone."""
-        from .tensor_files import keep_hold_of, parse
-
-        kept = keep_hold_of(self.locate(record.path), record.size) if self.is_local else None
-
-        def read() -> "Tensors":
-            if kept is not None and not self.locate(record.path).exists():
-                content = kept.numpy().tobytes()
-                if hashlib.sha256(content).hexdigest() == record.sha256:
-                    return parse(content, record)
-            return self.tensors(record)
-
-        return Lazy(read)
-
     def card(self) -> bytes:
         """Its model card, or nothing if it has none."""
         try:
@@ -60,11 +40,6 @@ class SavedModel(NamedTuple):
 
     def bundle(self) -> Bundle:
         return Bundle(self.manifest, {record.path: self.content(record) for record in self.manifest.files})
-
-    def tensors(self, record: FileRecord) -> "Tensors":
-        from .tensor_files import parse
-
-        return parse(self.content(record), record)
 
     def content(self, record: FileRecord) -> bytes:
         path = self.locate(record.path)
@@ -80,7 +55,7 @@ def verified_content(path: Path, record: FileRecord) -> bytes | None:
     if not path.is_file() or path.stat().st_size != record.size:
         return None
     content = path.read_bytes()
-    return content if hashlib.sha256(content).hexdigest() == record.sha256 else None
+    return content if record.matches(content) else None
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -15,12 +15,11 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import validate_repo_id
 
+from ..backbones.records import Token
 from .card import CARD_NAME, in_utf8, model_card
 from .files import Bundle, SavedModel
 from .folder import open_folder, with_base_folder, without_base_folder
 from .manifest import MANIFEST_NAME, TENSOR_FILE, Manifest
-
-Token = str | bool | None
 
 # The Hub counts downloads by requests for one of a few names. Of those, config.json would mislead transformers.
 COUNTED_NAME = "config.yaml"

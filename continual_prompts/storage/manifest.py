@@ -34,6 +34,9 @@ class FileRecord(Settings):
         if not TENSOR_FILE.fullmatch(self.path):  # so a manifest cannot point outside its folder
             raise ValueError(f"{self.path!r} is not a name that a model's file can have.")
 
+    def matches(self, content: bytes) -> bool:
+        return hashlib.sha256(content).hexdigest() == self.sha256
+
 
 @dataclass(kw_only=True)
 class TaskRecord(Settings):
@@ -150,7 +153,7 @@ class Manifest(Settings):
 
     @property
     def current(self) -> StateFiles:
-        return StateFiles(shared=self.shared, training=self.training, statistics=self.statistics)
+        return StateFiles(**{name: getattr(self, name) for name in StateFiles.field_names()})
 
     @property
     def class_names(self) -> list[str]:

@@ -13,7 +13,7 @@ from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors, from_group, into_group, outside_group
 from .files import Bundle, SavedModel
 from .manifest import MANIFEST_NAME, FileRecord, Manifest, StateFiles, TaskRecord
-from .tensor_files import FixedTensors, TensorFiles
+from .tensor_files import FixedTensors, TensorFiles, read_later, read_tensors
 
 CLASSIFIER = "statistics"  # the group of the classifier's tensors, in the files that also hold the method's
 IMAGES = "images"  # the group of the hashes, in a task's statistics file
@@ -75,12 +75,12 @@ def for_inference(saved: SavedModel) -> Bundle:
     manifest = saved.manifest
     contents = TensorFiles()
     tasks = tuple(
-        replace(task, file=_add_task(contents, position, saved.tensors(task.file), is_inference_only=True))
+        replace(task, file=_add_task(contents, position, read_tensors(saved, task.file), is_inference_only=True))
         for position, task in enumerate(manifest.tasks)
     )
-    shared = contents.add("shared", saved.tensors(manifest.shared))
-    files = StateFiles(shared=shared, training=None, statistics=(None,) * len(tasks), acceptance=manifest.acceptance)
-    return Bundle(replace(manifest, **vars(files), tasks=tasks, undo=None), contents)
+    shared = contents.add("shared", read_tensors(saved, manifest.shared))
+    copy = replace(manifest, tasks=tasks, shared=shared, training=None, statistics=(None,) * len(tasks), undo=None)
+    return Bundle(copy, contents)
 
 
 def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
@@ -90,8 +90,8 @@ def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
         Task(name=record.name, class_names=record.classes, images=record.images, kind=record.kind, date=record.date)
         for record in manifest.tasks
     )
-    task_tensors = [FixedTensors(saved.tensors(record.file)) for record in manifest.tasks]
-    later = {record.path: saved.tensors_later(record) for record in manifest.files}
+    task_tensors = [FixedTensors(read_tensors(saved, record.file)) for record in manifest.tasks]
+    later = {record.path: read_later(saved, record) for record in manifest.files}
 
     def state_of(files: StateFiles) -> ModelState:
         statistics: list[Lazy[Tensors]] = [later[record.path] if record else Lazy(dict) for record in files.statistics]
@@ -109,14 +109,13 @@ def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
         previous=Lazy(partial(state_of, manifest.undo)) if manifest.undo else None,
         history=manifest.history,
         steps_taken=manifest.steps_taken,
-        acceptance=manifest.acceptance,
         is_inference_only=manifest.is_inference_only,
     )
 
 
 def saved_tokenizer(saved: SavedModel) -> str:
     """The JSON of the model's tokenizer."""
-    return saved.tensors(saved.manifest.shared)["tokenizer"].numpy().tobytes().decode()
+    return read_tensors(saved, saved.manifest.shared)["tokenizer"].numpy().tobytes().decode()
 
 
 def _add_task(contents: TensorFiles, position: int, tensors: Tensors, *, is_inference_only: bool) -> FileRecord:

@@ -2,15 +2,20 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ..utils.lazy import Lazy
+from ..utils.tensors import Tensors
+from .files import SavedModel
 from .manifest import FileRecord
 
 
@@ -24,26 +29,17 @@ class FixedTensors(dict[str, Tensor]):
         return hashlib.sha256(content).hexdigest(), len(content)
 
 
-class TensorFiles(Mapping[str, bytes]):
+class TensorFiles(UserDict[str, Any]):
     """Files' contents by path. Each is made when it is asked for, so that a save never holds them all at once."""
-
-    def __init__(self) -> None:
-        self._tensors: dict[str, Mapping[str, Tensor]] = {}
 
     def add(self, stem: str, tensors: Mapping[str, Tensor]) -> FileRecord:
         digest, size = (tensors if isinstance(tensors, FixedTensors) else FixedTensors(tensors)).checksum
         record = FileRecord(path=f"{stem}-{digest[:16]}.safetensors", sha256=digest, size=size)
-        self._tensors[record.path] = tensors
+        self.data[record.path] = tensors
         return record
 
     def __getitem__(self, path: str) -> bytes:
-        return serialise(self._tensors[path])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+        return serialise(self.data[path])
 
 
 def serialise(tensors: Mapping[str, Tensor]) -> bytes:
@@ -57,18 +53,23 @@ def serialise(tensors: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save(distinct)
 
 
-def parse(content: bytes, record: FileRecord) -> dict[str, Tensor]:
+def read_tensors(saved: SavedModel, record: FileRecord) -> Tensors:
     try:
-        return safetensors.torch.load(content)
+        return safetensors.torch.load(saved.content(record))
     except SafetensorError as error:
         raise ValueError(f"The model's file {record.path} is damaged: {error}") from error
 
 
-def keep_hold_of(path: Path, size: int) -> Tensor | None:
-    """A mapping of the file, which reads nothing and outlives its deletion. On Windows it would prevent that."""
-    if os.name != "posix":
-        return None
-    try:
-        return torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8) if path.is_file() else None
-    except RuntimeError:  # it is cut short or unreadable, which reading it will say
-        return None
+def read_later(saved: SavedModel, record: FileRecord) -> Lazy[Tensors]:
+    """The file is read, and checked, only when its tensors are needed. By then its folder may be gone."""
+    kept = None  # a mapping of the file, which reads nothing and outlives its deletion. On Windows it would prevent it.
+    if saved.is_local and os.name == "posix" and (path := saved.locate(record.path)).is_file():
+        with suppress(RuntimeError):  # it is cut short or unreadable, which reading it will say
+            kept = torch.from_file(str(path), shared=False, size=record.size, dtype=torch.uint8)
+
+    def read() -> Tensors:
+        if kept is not None and not path.exists() and record.matches(content := kept.numpy().tobytes()):
+            return safetensors.torch.load(content)
+        return read_tensors(saved, record)
+
+    return Lazy(read)

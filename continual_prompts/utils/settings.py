@@ -9,8 +9,8 @@ from numbers import Real
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
-from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter, ValidationError
-from pydantic.fields import FieldInfo
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import core_schema
 
 Count = Annotated[int, Field(ge=1, description="a whole number of at least 1")]
 Index = Annotated[int, Field(ge=0, description="a whole number of at least 0")]
@@ -19,6 +19,7 @@ Weight = Annotated[float, Field(ge=0, description="a number of at least 0")]
 Fraction = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1")]
 
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "left out"}
+_type_hints: Any = cache(get_type_hints)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -28,9 +29,9 @@ class Settings:
     __slots__ = ("__dict__", "__weakref__", "_adjustable")  # so that `_adjustable` is not among the fields' values
 
     def __post_init__(self) -> None:
-        own_class: type = type(self)
-        for name, hint in _field_types(own_class).items():
-            setattr(self, name, checked(name, getattr(self, name), hint))
+        hints = _type_hints(type(self), include_extras=True)
+        for name in self.field_names():
+            setattr(self, name, checked(name, getattr(self, name), hints[name]))
 
     @classmethod
     def field_names(cls) -> list[str]:
@@ -70,10 +71,8 @@ class Settings:
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
         """As a field of other settings, a table goes through `from_dict`."""
 
-        def from_table(value: Any) -> Settings:
-            return value if isinstance(value, cls) else cls.from_dict(_validate(value, dict[str, Any]))
-
-        return handler.generate_schema(Annotated[Any, PlainValidator(from_table)])
+        table = handler.generate_schema(Annotated[dict[str, Any], AfterValidator(cls.from_dict)])
+        return core_schema.union_schema([core_schema.is_instance_schema(cls), table], mode="left_to_right")
 
 
 def refuse_unknown(kind: str, names: Collection[str], known: Collection[str]) -> None:
@@ -86,10 +85,9 @@ def refuse_unknown(kind: str, names: Collection[str], known: Collection[str]) ->
 
 def checked(name: str, value: Any, hint: Any) -> Any:
     """`value` as the type `hint`, or a `ValueError` that names it."""
-    if _holds_text(hint):
-        value = _paths_as_text(value)
+    value = _paths_as_text(value)
     try:
-        parsed = _validate(value, hint)
+        (parsed,) = _adapter(hint).validate_python((value,))
         if not _is_reinterpreted(value, parsed):
             return parsed
     except ValidationError as error:
@@ -100,24 +98,9 @@ def checked(name: str, value: Any, hint: Any) -> Any:
 
 
 @cache
-def _field_types(settings: type) -> dict[str, Any]:
-    hints = get_type_hints(settings, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(settings)}
-
-
-def _validate(value: Any, hint: Any) -> Any:
-    (parsed,) = _adapter(hint).validate_python((value,))
-    return parsed
-
-
-@cache
 def _adapter(hint: Any) -> TypeAdapter[Any]:
     """For a tuple of one value, since pydantic takes no config for a bare dataclass."""
     return TypeAdapter(tuple[hint], config=ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True))
-
-
-def _holds_text(hint: Any) -> bool:
-    return hint is str or any(map(_holds_text, get_args(hint)))
 
 
 def _paths_as_text(value: Any) -> Any:
@@ -145,8 +128,7 @@ def _describe(hint: Any) -> str:
     if origin in (Union, UnionType):
         return " or ".join(map(_describe, arguments))
     if origin is Annotated:
-        description = arguments[1].description if isinstance(arguments[1], FieldInfo) else None
-        return description or _describe(arguments[0])
+        return getattr(arguments[1], "description", None) or _describe(arguments[0])
     if origin is Literal:
         return " or ".join(map(repr, arguments))
     if origin in (tuple, list):

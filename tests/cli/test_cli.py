@@ -69,7 +69,7 @@ def test_learn_more_then_predict_evaluate_and_describe(method, run, tmp_path):
         ("learn new spring --config nothing.toml", "nothing.toml"),
         ("learn autumn spring --base vit", "holds something else"),
         ("learn model autumn --name task-1", "called 'task-1' already"),
-        ("learn model autumn --image-size 24", "image_size = 16, which cannot change"),
+        ("learn model autumn --image-size 24", "image_size is 16 in this model, and cannot change"),
         ("learn model autumn --method simplecil", "method rainbow, which cannot change"),
         ("learn model autumn --base clip", "other weights"),
         ("learn model spring --validation autumn", "none of the model's classes"),

@@ -1,16 +1,18 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageFont, ImageOps
+from matplotlib.figure import Figure
+from PIL import Image, ImageOps
 from torch.testing import assert_close
 from transformers import AutoModel
 
 from continual_prompts import AutoContinualModel
 from continual_prompts.cli import main
 from continual_prompts.methods.registry import METHODS
-from continual_prompts.serving.explanation import GAP, MARGIN, PANEL, grad_cams, lettered, spelled_for
+from continual_prompts.serving.explanation import explain, grad_cams, spelled_for
 
 from .. import tiny
 
@@ -53,7 +55,7 @@ def test_the_command(inside, capsys):
     assert main(["explain", "model", "photo.png", "--format", "json"]) == 0
     assert json.loads(capsys.readouterr().out)["label"] == "dog"
     with Image.open("photo-explained.png") as picture:
-        assert picture.width == 2 * PANEL + GAP
+        assert picture.tobytes() == explain(AutoContinualModel.from_pretrained("model"), "photo.png").tobytes()
     for flags, message in [
         (["--label", "dgo"], "Did you mean 'dog'"),
         (["--output", "photo.png"], "other than the image"),
@@ -61,28 +63,55 @@ def test_the_command(inside, capsys):
         assert main(["explain", "model", "photo.png", *flags]) == 1 and message in capsys.readouterr().err
 
 
+@pytest.fixture
+def figures(monkeypatch):
+    """Those that get drawn."""
+    drawn, savefig = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda *call, **options: drawn.append(call[0]) or savefig(*call, **options))
+    return drawn
+
+
 @pytest.mark.parametrize("rank", [1, 3])
-def test_the_picture_names_the_class_and_its_score(rank, inside):
+def test_the_picture_names_the_class_and_its_score(rank, inside, figures):
     (ranking,) = AutoContinualModel.from_pretrained("model").predict(["photo.png"], top_k=5)
     label = ranking[rank - 1]["label"]
     note = f"score {ranking[rank - 1]['score']:.1%}, rank {rank} of 5"
     assert main(["explain", "model", "photo.png", "--label", label, "--output", "named.png"]) == 0
     with Image.open("named.png") as picture:
         assert picture.text == {"Title": label, "Description": note}
-        for strip in (lettered(label, picture.width, 22), lettered(note, picture.width, 17)):
-            assert min(strip.tobytes()) < 50  # it has ink
-            assert strip.tobytes() in picture.tobytes()
+        assert min(picture.crop((0, 0, picture.width, 30)).tobytes()) < 50  # the title has ink
+    (figure,) = figures
+    assert figure.texts[0].get_text() == f"{label}\n{note}"
+    assert [(axes.get_xlabel(), len(axes.images)) for axes in figure.axes] == [("image", 1), ("model", 2)]
 
 
-@pytest.mark.parametrize("name", ["W" * 255, "great crested grebe " * 12, "鷺" * 255], ids=["word", "words", "kanji"])
-def test_a_long_name_is_wrapped_and_not_cut(name):
-    strip = lettered(name, 680, 22)
-    left, _, right, _ = ImageOps.invert(strip).getbbox()
-    assert left >= MARGIN - 2 and right <= 680 - MARGIN + 2
-    assert lettered(name[:-2] + "xy", 680, 22).tobytes() != strip.tobytes()
+def test_the_call_takes_an_open_file_and_lays_the_map_over_the_image(inside, figures):
+    model = AutoContinualModel.from_pretrained("model")
+    with Path("photo.png").open("rb") as file:
+        picture = explain(model, file)
+    assert picture.info.items() >= model.predict(["photo.png"])[0][0].items()
+    expected = grad_cams(model, model.preprocess(["photo.png"]), model.class_names.index("dog"))["model"]
+    photo, heat = figures[0].axes[1].images
+    assert_close(torch.tensor(heat.get_array().data), expected / expected.max())
+    assert (heat.get_extent(), heat.origin) == (photo.get_extent(), photo.origin)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["W" * 255, "great crested grebe " * 12, "鷺" * 255, r"$\frac$ and $x"],
+    ids=["word", "words", "kanji", "tex"],
+)
+def test_a_long_or_odd_name_is_wrapped_and_not_cut(name, inside):
+    model = AutoContinualModel.from_pretrained("model")
+    model.rename_class("dog", name)
+    picture = explain(model, "photo.png")
+    left, top, right, _ = ImageOps.invert(picture).getbbox()
+    assert left > 0 and top > 0 and right < picture.width < 1000
+    model.rename_class(name, name[:-2] + "xy")
+    assert explain(model, "photo.png").tobytes() != picture.tobytes()
 
 
 def test_letters_that_a_font_lacks_are_given_as_numbers_and_not_as_boxes():
-    font = ImageFont.load_default(22)
-    assert spelled_for("grey heron, 2 < 3", font) == "grey heron, 2 < 3"
-    assert spelled_for("a 鷺\u202e", font).startswith("a <U+9DFA><U+202E> (letters that could not be drawn")
+    fonts = ["DejaVu Sans"]
+    assert spelled_for("grey heron, 2 < 3, цапля", fonts) == "grey heron, 2 < 3, цапля"
+    assert spelled_for("a 鷺\u202e", fonts).startswith("a <U+9DFA><U+202E> (letters that could not be drawn")
