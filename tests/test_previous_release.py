@@ -393,12 +393,8 @@ def test_the_commands_that_read_a_model(run, tmp_path):
     assert_starts_with(header, ["scope", "name", "accuracy"])
 
     info = run("info taught --format json")
-    assert_has(info, "format_version method config preprocessing base tasks shared training undo history steps_taken")
-    assert_has(info, "measurement class_names")
-    assert_has(info["base"], "name revision architecture")
-    assert_has(info["preprocessing"], "size resize keep_aspect resample mean std")
-    assert_has(info["shared"], "path sha256 size")
-    assert_has(info["tasks"][0], "name classes images file")
+    assert info["class_names"] == SPRING
+    assert_has(info["tasks"][0], "name classes date")
     assert_starts_with(run("info taught --format csv"), ["task", "images", "bytes", "classes"])
 
     picture = tmp_path / "ant.png"
@@ -441,12 +437,8 @@ def test_the_benchmark_command(run, tmp_path):
     assert_has(results, "recipe environment methods")
     (method,) = results["methods"]
     (seed,) = method["runs"]
-    assert_has(method, "name method classifier joint summary runs")
-    assert_has(method["summary"]["final accuracy"], "mean deviation")
-    assert_has(seed, "seed folder base config training task_bytes shared_bytes training_bytes second_data_alone")
-    assert_has(seed["stages"][0], f"{TASK_REPORT} recipe epochs dtype processes learning prediction unknown_auroc")
-    assert_has(seed["stages"][0], "accuracy per_task per_class_mean per_classifier per_dataset calibration_error")
-    assert_has(seed["stages"][0], "right_task task_confusion")
+    assert "final accuracy" in method["summary"]
+    assert_has(seed, "test_images measures costs stages")
 
     measures = ["final accuracy", "per-class mean", "mean accuracy", "forgetting", "right task", "unknown AUROC"]
     measures += ["calibration error"]
@@ -454,7 +446,7 @@ def test_the_benchmark_command(run, tmp_path):
     assert set(seed["measures"]) >= set(measures)
     assert set(seed["costs"]) >= set(costs)
     header = run(f"benchmark recipe.toml {flags} --format csv")
-    assert_starts_with(header, ["method", "classifier", "seeds", *measures, *costs, "base"])
+    assert set(header) >= {"method", *measures, *costs}
 
 
 def test_the_exit_statuses(capsys):

@@ -36,10 +36,8 @@ def build_parser() -> ArgumentParser:
 
     learn = command("learn", ".learn:learn", "Create a model, or add a task to one.", _FOLDER)
     _add_data(learn, "train")
-    learn.add_argument("--name", help="the task's name (default: task-1, task-2, ...)")
     learn.add_argument("--base", help="a new model's base, by Hub name or folder (default: the method's)")
     learn.add_argument("--method", help="a new model's method (default: rainbow; an unknown name lists them all)")
-    learn.add_argument("--image-size", type=int, metavar="N", help="a new model's input size (default: the base's)")
     learn.add_argument("--epochs", type=int, metavar="N", help="passes over the task (default: the method's)")
     learn.add_argument("--seed", type=int, metavar="N", help="default: 0")
     learn.add_argument("--config", metavar="FILE.toml", help="any other method and training settings")
@@ -53,11 +51,12 @@ def build_parser() -> ArgumentParser:
 
     add = command("add-classes", ".edit:add_classes", "Create or extend a model from names alone.", _FOLDER)
     add.add_argument("names", metavar="NAME", nargs="+", help='such as heron "barn owl"')
-    add.add_argument("--name", help="the task's name (default: task-1, task-2, ...)")
     add.add_argument("--base", help="a new model's CLIP or SigLIP (default: google/siglip-base-patch16-224)")
     add.add_argument("--method", help="a new model's method: protps (the default) or zero-shot")
-    add.add_argument("--image-size", type=int, metavar="N", help="a new model's input size (default: the base's)")
     add.add_argument("--config", metavar="FILE.toml", help="any other settings of the method, such as class_texts")
+    for creating in (learn, add):
+        creating.add_argument("--name", help="the task's name (default: task-1, task-2, ...)")
+        creating.add_argument("--image-size", type=int, metavar="N", help="a new model's input (default: the base's)")
 
     predict = command("predict", ".predict:predict", "Name the class of each image or clip.", _MODEL, "jsonl")
     predict.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
@@ -82,9 +81,7 @@ def build_parser() -> ArgumentParser:
     push = command("push", ".export:push", "Upload a model to the Hugging Face Hub.")
     push.add_argument("repo", metavar="REPO", help="such as me/wildlife")
     audience = push.add_mutually_exclusive_group()
-    audience.add_argument(
-        "--private", action="store_true", default=True, help="the default: refuse a public repository"
-    )
+    audience.add_argument("--private", action="store_true", default=True, help="refuse a public repository (default)")
     audience.add_argument("--public", action="store_false", dest="private", help="let anyone download the model")
     push.add_argument("--inference-only", action="store_true", help="upload just what predicting needs")
 
@@ -136,9 +133,7 @@ def _add_data(parser: ArgumentParser, split: str) -> None:
     parser.add_argument("data", metavar="DATA", help=_DATA)
     parser.add_argument("--split", help=f"which split to read (default: {split})")
     parser.add_argument("--image-column", metavar="NAME", help="where its name is unusual")
-    parser.add_argument(
-        "--label-column", metavar="NAME", help="where its name is unusual; of a folder, folder1 or folder2"
-    )
+    parser.add_argument("--label-column", metavar="NAME", help="likewise; of a folder, folder1 or folder2")
     parser.add_argument("--image-folder", metavar="DIR", help="where a list's paths start (default: beside the list)")
     _add_reading(parser)
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..data.images.inputs import ImageSource
+from ..data.images.inputs import ImageSource, plain_source
 from ..data.names import clean_name
 from ..model import ContinualModel
 from ..utils.settings import refuse_unknown
@@ -39,8 +39,9 @@ def explain(model: ContinualModel, image: ImageSource, label: str | None = None)
         explain(model, "heron.jpg").save("heron-explained.png")
         ```
     """
+    image = plain_source(image)  # an open file is read only once
     frames = model.preprocessing.frames(image)
-    (ranking,) = model.predict([frames], top_k=len(model.class_names) or 1, threshold=0)  # 0 withholds no label
+    (ranking,) = model.predict([image], top_k=len(model.class_names) or 1, threshold=0)  # 0 withholds no label
     scores = {one["label"]: one["score"] for one in ranking}
     label = str(ranking[0]["label"]) if label is None else clean_name(label)
     refuse_unknown("class", [label], model.class_names)

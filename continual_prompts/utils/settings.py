@@ -70,7 +70,6 @@ class Settings:
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
         """As a field of other settings, a table goes through `from_dict`."""
-
         table = handler.generate_schema(Annotated[dict[str, Any], AfterValidator(cls.from_dict)])
         return core_schema.union_schema([core_schema.is_instance_schema(cls), table], mode="left_to_right")
 

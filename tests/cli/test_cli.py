@@ -99,6 +99,13 @@ def test_a_settings_file(run, tmp_path):
         assert message in run("learn model autumn --config a.toml", status=1).err
 
 
+def test_a_later_command_may_repeat_fixed_settings_and_add_to_adjustable_ones(run, tmp_path):
+    for name in ("ant", "bee"):
+        (tmp_path / "a.toml").write_text(f"templates = 'a {{}}.'\nclass_texts = {{ {name} = 'wood {name}' }}")
+        run(f"add-classes model {name} --base clip --method zero-shot --config a.toml")
+    assert AutoContinualModel.from_pretrained("model").config.class_texts == {"ant": "wood ant", "bee": "wood bee"}
+
+
 def test_unreadable_images(run, learned, tmp_path):
     (tmp_path / "autumn" / "dog" / "3-bad.jpg").write_text("oops")
     output = run("predict model autumn --format json --threshold 1", status=1)

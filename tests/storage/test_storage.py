@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from torch.testing import assert_close
 from transformers import AutoModel
 
-from continual_prompts import AutoContinualModel, ContinualModel
+from continual_prompts import AutoContinualModel, ContinualModel, load_images
 from continual_prompts.cli import main
 from continual_prompts.methods.registry import METHODS
 from continual_prompts.storage.state_files import load_state
@@ -238,7 +238,7 @@ def test_a_base_that_moved_is_named_and_can_be_given(tmp_path):
 def test_the_card_keeps_names_as_text_and_its_example_runs(model, tmp_path, monkeypatch, capsys):
     names = ["<img src=x>", "a|b", "[link](http://x.y)", "*a* _b_ `c`", "maple_tree", "&amp; \\", "~~x~~ <!--"]
     trainer = tiny.trainer_for(model)
-    trainer.train_task(tiny.dataset(names, 2), name="# <b>")
+    trainer.train_task(load_images(tiny.dataset(names, 2), label_column="label"), name="# <b>")
     accuracy = trainer.evaluate(tiny.dataset(TASKS[0], seed=1)).accuracy
     model.save_pretrained(tmp_path / "it's")
     card = (tmp_path / "it's" / "README.md").read_text()
