@@ -78,9 +78,9 @@ def _coverage(points: Sequence[Coverage], calibrated: Coverage | None) -> Figure
     shown = [(point.coverage, point.error) for point in points if point.coverage >= 0.05]  # a handful would show luck
     axes.plot(*np.transpose(shown), markevery=[-1], clip_on=False, **_pen(0))
     if calibrated:
-        dot: Pen = _pen(1) | {"linestyle": "none", "markersize": 7}
-        axes.plot(calibrated.coverage, calibrated.error, label="saved threshold", clip_on=False, **dot)
-        axes.legend()
+        place = (calibrated.coverage, calibrated.error)
+        axes.plot(*place, markersize=7, clip_on=False, **_pen(1))
+        axes.annotate("saved threshold", place, (0, 7), textcoords="offset points", ha="center", color=_COLOURS[1])
     axes.set_ylim(0, np.clip(axes.get_ylim()[1] if axes.dataLim.ymax else 0, 0.02, 1))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
