@@ -34,7 +34,7 @@ def learn_and_measure(variant, accelerator, **training):
     ]
     return model, {
         "files": sorted(model.bundle().contents),
-        "counts": model.state.classifier and model.state.classifier.first.counts().tolist(),
+        "counts": model.state.classifier and model.state.classifier.main.counts().tolist(),
         "reports": reports,
         "losses": [report.losses.get("total", 0) for report in learned],
         "adaptation": [report.adaptation for report in learned],

@@ -47,7 +47,7 @@ def test_methods_of_each_kind(variant, tmp_path):
 
 
 def test_a_model_that_adapts_to_every_task(tmp_path, monkeypatch):
-    monkeypatch.setattr("continual_prompts.learning.active_task.helps", lambda *_: True)
+    monkeypatch.setattr("continual_prompts.learning.every_task.helps", lambda *_: True)
     model = tiny.make_model(adapt_every_task=True)
     for names in TASKS[:2]:
         assert tiny.trainer_for(model, **QUICKLY).train_task(dataset(names, 16)).adaptation == "adapted"

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import AutoModel
 
 from continual_prompts import ContinualModel, export_onnx
-from continual_prompts.learning import active_task
+from continual_prompts.learning import every_task
 from continual_prompts.serving.explanation import grad_cams
 from continual_prompts.serving.pipeline import pipeline
 from continual_prompts.training.loop import TrainingLoop
@@ -44,7 +44,7 @@ def test_what_a_gpu_learns_predicts_the_same_on_a_cpu(variant, precision, tmp_pa
 
 @pytest.mark.parametrize(("kind", "precision"), [("dinov2", "bf16"), ("dinov2", "fp16"), ("siglip", "fp32")])
 def test_a_model_adapts_and_is_looked_after(kind, precision, tmp_path, monkeypatch):
-    monkeypatch.setattr(active_task, "helps", lambda *_: True)
+    monkeypatch.setattr(every_task, "helps", lambda *_: True)
     model = tiny.make_model("rainbow", tiny.make_base(kind), adapt_every_task=True)
     trainer = tiny.trainer_for(model, precision=precision)
     assert [trainer.train_task(dataset(names, 16)).adaptation for names in TASKS[:2]] == ["adapted"] * 2

@@ -88,7 +88,7 @@ class Evaluator:
         """The task whose prompt was selected, or else the last one that taught the answer."""
         if self.selector and self.selector.selects_tasks and self.affinity is not None:
             return self.affinity.argmax(dim=1)
-        return self.model.method.latest_tasks().cpu()[self.answers]
+        return self.model.method.index.latest_tasks().cpu()[self.answers]
 
     def _per_dataset(self) -> dict[str, float]:
         """On each data set that has been taught in full, with its own classes alone to choose from."""

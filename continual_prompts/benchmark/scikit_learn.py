@@ -51,5 +51,5 @@ class ScikitLearn(Method[ScikitLearnConfig]):
         return {"weight": rows[:, :-1], "bias": rows[:, -1]}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        features = self.features(pixel_values)
+        features = self.encode(pixel_values)
         return {"logits": linear(features, self.stacked("weight"), self.stacked("bias"))}

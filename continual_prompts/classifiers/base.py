@@ -40,19 +40,19 @@ class Classifier(ABC):
         usual_scale: Of its scores, until there is evidence for another.
         caution: How far its mean top score may stay under its held-out accuracy, to keep the usual scale.
         trusts_first_prompt: Whether a model of one task encodes every image under that task's prompt.
+        is_editable: Whether images and tasks can be put in and taken out one by one.
+        takes_names: Whether classes that are known by their names alone can join it.
     """
 
     usual_scale: ClassVar[float]
     caution: ClassVar[float] = 0.0
     trusts_first_prompt: ClassVar[bool] = False
+    is_editable: ClassVar[bool] = False
+    takes_names: ClassVar[bool] = False
 
     @abstractmethod
-    def scores(self, features: Tensor) -> Tensor:
-        """[images, classes]. The highest is the answer."""
-
-    @abstractmethod
-    def distances(self, features: Tensor) -> Tensor:
-        """[images]: how far each lies from all the classes, which a softmax among them cannot tell."""
+    def judge(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores [images, classes], and how far each image lies from all classes, which a softmax cannot tell."""
 
     @abstractmethod
     def logits(self, scores: Tensor, scale: Tensor) -> Tensor:

@@ -80,24 +80,18 @@ class Gaussians(NamedTuple):
         knows_spread = self.counts.sum() > 1
         return knows_spread * (border / nearest).log().clamp(-1, 1)
 
-    def scores(self, features: Tensor) -> Tensor:
-        """Minus each squared distance, in units of the spacing, and shrunk for an image that is far from all."""
-        closeness, nearest = self._closeness(features)
-        remoteness = (nearest / len(self.centre)).clamp(min=1)  # a Gaussian's own points lie about `size` away
-        return closeness / (self.spacing * remoteness)
+    def judge(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores, and the squared distance to the nearest class for each dimension.
 
-    def distances(self, features: Tensor) -> Tensor:
-        """[images]: the squared distance to the nearest class, for each dimension."""
-        _, nearest = self._closeness(features)
-        return nearest.squeeze(1) / len(self.centre)
-
-    def _closeness(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Minus the squared distances, less the |z|² that all classes share; and [images, 1], the least whole one."""
+        A score is minus the squared distance, in units of the spacing, and shrunk for an image that is far from all.
+        """
         whitened = (F.normalize(features, dim=-1) - self.centre) @ self.whitening
         along = whitened @ self.directions.flatten(0, 1).T - self.offsets.flatten()
         forgiven = along.square().unflatten(1, self.offsets.shape).sum(dim=2)
-        closeness = 2 * whitened @ self.means.T - self.biases + forgiven
-        return closeness, whitened.square().sum(dim=1, keepdim=True) - closeness.amax(dim=1, keepdim=True)
+        closeness = 2 * whitened @ self.means.T - self.biases + forgiven  # without the |z|² that all classes share
+        distances = (whitened.square().sum(dim=1) - closeness.amax(dim=1)) / len(self.centre)
+        remoteness = distances.clamp(min=1).unsqueeze(1)  # a Gaussian's own points lie about 1 away
+        return closeness / (self.spacing * remoteness), distances
 
 
 @dataclass(frozen=True)
@@ -109,6 +103,8 @@ class GaussianClassifier(Classifier):
     usual_scale = 12.0
     caution = 0.08
     trusts_first_prompt = True
+    is_editable = True
+    takes_names = True
 
     uniform_priors: bool
     terms: tuple[Term, ...] = ()
@@ -119,11 +115,8 @@ class GaussianClassifier(Classifier):
         assert self.solution is not None, "no task has been learned"
         return self.solution
 
-    def scores(self, features: Tensor) -> Tensor:
-        return self.gaussians.scores(features)
-
-    def distances(self, features: Tensor) -> Tensor:
-        return self.gaussians.distances(features)
+    def judge(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        return self.gaussians.judge(features)
 
     def logits(self, scores: Tensor, scale: Tensor) -> Tensor:
         lags = scores.amax(dim=1, keepdim=True) - scores
@@ -161,7 +154,7 @@ class GaussianClassifier(Classifier):
             places = by_class[fold::FOLDS]
             rows = held_out[places]
             others = torch.ones_like(task.labels, dtype=torch.bool).index_fill(0, rows, False)
-            scores[places] = self._with_task(earlier, task.where(others)).scores(task.features[rows])
+            scores[places], _ = self._with_task(earlier, task.where(others)).judge(task.features[rows])
         return learned, scores
 
     def prefers_prompt(self, plain: Tensor, prompted: Tensor, labels: Tensor, *, is_trusted: bool) -> bool:

@@ -64,13 +64,10 @@ class RidgeClassifier(Classifier):
     weights: Tensor = field(default_factory=lambda: torch.empty(0))  # [classes, feature size + random features]
     sums: Lazy[Tensors] = field(default_factory=lambda: Lazy(dict))  # of a `ClassSums`
 
-    def scores(self, features: Tensor) -> Tensor:
-        return self._widen(features) @ self.weights.T
-
-    def distances(self, features: Tensor) -> Tensor:
-        """Squared, from the nearest one-hot label, to which a class's own images are fitted."""
-        scores = self.scores(features)
-        return scores.square().sum(dim=1) - 2 * scores.amax(dim=1) + 1
+    def judge(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The distance is the squared one from the nearest one-hot label, to which a class's own images are fitted."""
+        scores = self._widen(features) @ self.weights.T
+        return scores, scores.square().sum(dim=1) - 2 * scores.amax(dim=1) + 1
 
     def logits(self, scores: Tensor, scale: Tensor) -> Tensor:
         return scale * scores

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from ..data.sources.listing import EVALUATION_SPLITS
+from ..data.sources.splits import EVALUATION_SPLITS
 from ..training.trainer import ContinualTrainer
 from .inputs import read_data
 from .models import accelerator_for, changed_model, name_device

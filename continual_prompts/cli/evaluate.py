@@ -4,7 +4,8 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from ..data.sources.listing import EVALUATION_SPLITS, read_column
+from ..data.sources.listing import read_column
+from ..data.sources.splits import EVALUATION_SPLITS
 from ..evaluation.report import EvaluationReport
 from ..reports.pages import TASK_ROWS, page_path, summary_of, write_evaluation_page
 from ..training.trainer import ContinualTrainer

@@ -15,7 +15,8 @@ from .images.reader import Checked, Reader, decoding_for
 from .labelled import LabelledImages
 from .names import clean_name, in_natural_order, refuse_lookalikes
 from .sources.folders import folder_of, sources_in
-from .sources.listing import TRAINING_SPLITS, Listing, list_images
+from .sources.listing import Listing, list_images
+from .sources.splits import TRAINING_SPLITS
 
 logger = logging.getLogger(__name__)
 

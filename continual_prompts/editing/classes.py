@@ -1,12 +1,13 @@
 """Renaming, merging and retiring classes. Each edit returns a new state."""
 
 from dataclasses import replace
-from typing import ClassVar, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data.names import RETIRED, clean_name, refuse_lookalikes
+from ..methods.base import Method, showing, written_state
 from ..state.known_images import without_retired
 from ..state.model_state import FinishedTask, ModelState
 from ..state.task import Task, ids_of
@@ -15,16 +16,14 @@ from ..utils.settings import refuse_unknown
 from ..utils.tensors import Tensors
 
 
-class Editable(Protocol):
-    """What an edit needs of a `Method`."""
-
-    feature_rows: ClassVar[tuple[str, ...]]
-    name_rows: ClassVar[tuple[str, ...]]
-
-    def regrouped_state(self, state: ModelState, destinations: Tensor) -> ModelState: ...
+def regrouped_state(method: Method[Any], state: ModelState, destinations: Tensor) -> ModelState:
+    """`state`, after the method has moved its rows of class i to `destinations[i]`, or away at -1."""
+    method = showing(method, state)
+    method.regroup(destinations)
+    return written_state(method)
 
 
-def scrubbed(tensors: Tensors, method: Editable, changed: Tensor, means: Tensor | None = None) -> Tensors:
+def scrubbed(tensors: Tensors, method: Method[Any], changed: Tensor, means: Tensor | None = None) -> Tensors:
     """A task's `tensors`, without the `feature_rows` of its classes in the mask `changed`.
 
     Classes that live on have `means`, which take the rows' place if they fit. The others lose their `name_rows` too.
@@ -40,7 +39,7 @@ def scrubbed(tensors: Tensors, method: Editable, changed: Tensor, means: Tensor 
     return tensors | replaced if replaced else tensors
 
 
-def relabel(state: ModelState, name: str, new_name: str, method: Editable) -> ModelState:
+def relabel(state: ModelState, name: str, new_name: str, method: Method[Any]) -> ModelState:
     """With the class `name` called `new_name`: a new name, another class or `RETIRED`."""
     name = clean_name(name)
     refuse_unknown("class", [name], state.class_names)
@@ -61,7 +60,7 @@ def relabel(state: ModelState, name: str, new_name: str, method: Editable) -> Mo
 
 @torch.inference_mode(False)  # a method may retrain its classifier
 @torch.autocast("cpu", enabled=False)  # what is stored must not depend on the caller's precision
-def _relabelled(state: ModelState, old: str, new: str, method: Editable) -> ModelState:
+def _relabelled(state: ModelState, old: str, new: str, method: Method[Any]) -> ModelState:
     def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(new if name == old else name for name in names)
 
@@ -77,4 +76,4 @@ def _relabelled(state: ModelState, old: str, new: str, method: Editable) -> Mode
 
     destinations = ids_of(renamed(state.class_names), edited.class_names)
     classifier = state.classifier and state.classifier.regrouped(destinations)
-    return replace(method.regrouped_state(edited, destinations), classifier=classifier).with_stale_threshold()
+    return replace(regrouped_state(method, edited, destinations), classifier=classifier).with_stale_threshold()

@@ -1,10 +1,9 @@
-"""Correcting and forgetting images, and taking tasks back. Each function returns a new state."""
+"""Correcting and forgetting images."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,18 +11,14 @@ from torch import Tensor
 
 from ..data.images.preprocessing import Preprocessing
 from ..data.labelled import LabelledImages, file_of
-from ..data.names import clean_name, refuse_lookalikes, refuse_respellings
+from ..data.names import refuse_lookalikes, refuse_respellings
 from ..data.passes import TaskImages
-from ..methods.base import Method
-from ..predicting.predictor import empty_state, same_task
+from ..methods.base import Method, encode_under, showing
 from ..state import known_images
 from ..state.known_images import Match
 from ..state.model_state import ModelState
 from ..utils.processes import Processes
-from ..utils.settings import refuse_unknown
-from .ledger import Ledger
-
-logger = logging.getLogger(__name__)
+from .ledger import Ledger, editing, require_editable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,18 +50,11 @@ class MendingReport:
     removed_classes: list[str] = field(default_factory=list)
 
 
-def require_gaussian(method: Method[Any], action: str, way_out: str = "") -> None:
-    if method.config.classifier != "gaussian":
-        raise ValueError(
-            f'This model\'s classifier, "{method.config.classifier}", cannot {action}. '
-            f'Only a model that was created with classifier="gaussian" can. {way_out}'.strip()
-        )
-
-
 def with_examples(
     method: Method[Any], preprocessing: Preprocessing, images: LabelledImages
 ) -> tuple[ModelState, MendingReport]:
     before = method.state
+    require_editable(method, "add examples", "This one can learn them as a task.")
     if not before.tasks:
         raise ValueError("This model has learned nothing yet, so it has nothing to correct. Teach it a task first.")
     refuse_lookalikes(images.class_names, known=before.class_names)
@@ -84,8 +72,7 @@ def with_examples(
     if not (added or relabelled):
         return before, report
 
-    with _exactly(method):
-        ledger = Ledger(before, method)
+    with editing(method) as ledger:
         _take_out(ledger, method, preprocessing, images, wrong)
         origins = {match.index_given: before.finished[match.position].origin for match in wrong}
         for origin in dict.fromkeys(origins.get(index) for index in range(len(images))):
@@ -99,13 +86,13 @@ def without_images(
     method: Method[Any], preprocessing: Preprocessing, images: LabelledImages
 ) -> tuple[ModelState, MendingReport]:
     before = method.state
+    require_editable(method, "forget images")
     matches = known_images.matches(images, before)
     found = {match.index_given for match in matches}
     report = MendingReport(forgotten=_files(images, found), unknown=_files(images, set(range(len(images))) - found))
     if not matches:
         return before, report
-    with _exactly(method):
-        ledger = Ledger(before, method)
+    with editing(method) as ledger:
         _take_out(ledger, method, preprocessing, images, matches)
         after = ledger.close()
     if not after.class_names:
@@ -113,74 +100,10 @@ def without_images(
     return after.recording("forget", images.digest.encode()), _with_classes(report, before, after)
 
 
-def without_task(method: Method[Any], name: str) -> ModelState:
-    before = method.state
-    name = clean_name(name)
-    refuse_unknown("task", [name], before.task_names)
-    if name == before.task_names[-1]:
-        return without_last_task(method)
-    require_gaussian(method, "remove a task other than the last")
-    position = next(place for place, task in enumerate(before.entries) if (task.name, task.kind) == (name, "task"))
-    with _exactly(method):
-        ledger = Ledger(before, method)
-        ledger.remove(position)
-        after = ledger.close()
-    if not after.class_names:
-        raise ValueError(f"Without {name} the model would have no class. To empty it, undo its tasks.")
-    _say_examples_went(before, after, name)
-    return after.recording("remove", name.encode())
-
-
-def without_last_task(method: Method[Any]) -> ModelState:
-    before = method.state
-    if not before.task_names:
-        raise ValueError("This model has no task to undo.")
-    previous = before.previous.get() if before.previous else None
-    if len(before.task_names) == 1:
-        after = empty_state(method)
-    elif previous and (previous.classifier is None) == (before.classifier is None):  # it is whole, so this is exact
-        after = previous
-    else:
-        if method.config.classifier != "gaussian":
-            raise ValueError(
-                f"{before.task_names[-1]} cannot be undone: this model keeps only one step back, now used. "
-                'Only a model that was created with classifier="gaussian" can go further.'
-            )
-        with _exactly(method):
-            ledger = Ledger(before, method)
-            ledger.undo()
-            after = ledger.close()
-    _say_examples_went(before, after, before.task_names[-1])
-    undone = after.continuing(before).recording("undo", b"", keeps_scores=True)
-    if after is previous and not before.entries[-1].class_names:  # the task had changed nothing
-        return undone
-    return (
-        replace(undone, acceptance=after.acceptance)
-        if after is previous and after.acceptance
-        else undone.with_stale_threshold()
-    )
-
-
-def _say_examples_went(before: ModelState, after: ModelState, task_name: str) -> None:
-    def examples(state: ModelState) -> int:
-        return sum(task.images for task in state.entries if task.kind == "examples")
-
-    if gone := examples(before) - examples(after):
-        logger.warning("%d example(s) went with %s, since they were its images or of its classes.", gone, task_name)
-
-
-@contextmanager
-def _exactly(method: Method[Any]) -> Iterator[None]:
-    """What is stored must not depend on the modes that the caller is in."""
-    device = method.backbone.device.type
-    with torch.inference_mode(False), torch.autocast(device, enabled=False), torch.autocast("cpu", enabled=False):
-        yield
-
-
 def _put_in(
     ledger: Ledger, method: Method[Any], preprocessing: Preprocessing, images: LabelledImages, origin: int | None
 ) -> None:
-    latest_tasks = dict(zip(method.class_names, method.latest_tasks().tolist(), strict=True))
+    latest_tasks = dict(zip(method.class_names, method.index.latest_tasks().tolist(), strict=True))
     prompts = torch.tensor([latest_tasks.get(label, 0) for label in images.labels])  # as the second pass will choose
     known = known_images.record(images, images.class_names) | {"prompts": prompts}
     features = _features(method, len(method.state.tasks), preprocessing, images, prompts)
@@ -220,14 +143,14 @@ def _features(
     assert state.classifier is not None
     indices = range(len(images)) if indices is None else indices
     earlier = tuple(entry for entry in state.finished if entry.task.index < tasks)
-    then = method.with_state(replace(state, finished=earlier))
+    then = showing(method, replace(state, finished=earlier))
     data = TaskImages(images, torch.empty(0), preprocessing, method.backbone.device, Processes())
 
     def under(task: int | None, rows: Sequence[int]) -> Tensor:
-        return data.encode(lambda pixels: then.encode(pixels, None if task is None else same_task(pixels, task)), rows)
+        return data.encode(partial(encode_under, then, task), rows)
 
     queries = under(state.query_task_of(tasks), indices)
-    if state.classifier.second is None:
+    if len(state.classifier.passes) == 1:
         return [queries]
     prompted = torch.empty_like(queries)
     for task in prompts.unique().tolist():

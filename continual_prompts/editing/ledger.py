@@ -1,9 +1,10 @@
 """Adding images to a Gaussian model and taking them out, with no training and no other images."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +14,14 @@ from ..classifiers.gaussian import GaussianClassifier
 from ..classifiers.moments import Moments
 from ..classifiers.terms import Term
 from ..data.names import RETIRED
+from ..methods.base import Method
 from ..state import known_images
 from ..state.kinds import today
 from ..state.model_state import ORIGIN, FinishedTask, ModelState
 from ..state.task import Task, classes_of, ids_of
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
-from .classes import Editable, scrubbed
+from .classes import regrouped_state, scrubbed
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Ledger:
     Features come as a sequence, with [images, size] for each pass of the classifier.
     """
 
-    def __init__(self, state: ModelState, method: Editable) -> None:
+    def __init__(self, state: ModelState, method: Method[Any]) -> None:
         assert state.classifier is not None
         self._state = state
         self._method = method
@@ -173,7 +175,7 @@ class Ledger:
         )
         if torch.equal(destinations, torch.arange(len(destinations))):
             return edited
-        return self._method.regrouped_state(edited, destinations)
+        return regrouped_state(self._method, edited, destinations)
 
     def _kept_step_back(self, finished: tuple[FinishedTask, ...]) -> Lazy[ModelState] | None:
         """The method's state before the last task. Its classifier would still hold the images that were taken out."""
@@ -212,3 +214,19 @@ class Ledger:
         if drift := dropped.terms and dropped.terms[0].drift.get():
             for entry in self._entries[position:]:
                 entry.terms = [term.holding(term.moments.get().moved(drift.inverse())) for term in entry.terms]
+
+
+def require_editable(method: Method[Any], action: str, way_out: str = "") -> None:
+    if not method.state.is_editable:
+        raise ValueError(
+            f'This model\'s classifier, "{method.config.classifier}", cannot {action}. '
+            f'Only a model that was created with classifier="gaussian" can. {way_out}'.strip()
+        )
+
+
+@contextmanager
+def editing(method: Method[Any]) -> Iterator[Ledger]:
+    """A ledger of the method's state. What is stored must not depend on the precision that the caller is in."""
+    device = method.backbone.device.type
+    with torch.inference_mode(False), torch.autocast(device, enabled=False), torch.autocast("cpu", enabled=False):
+        yield Ledger(method.state, method)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..data.labelled import file_of
-from ..data.names import in_natural_order, refuse_lookalikes
+from ..data.names import in_natural_order
 from ..data.passes import TaskImages
-from ..model.predicting import known_classes
 from ..predicting.cache import FeatureCache
+from ..predicting.outputs import known_classes
 from ..predicting.predictor import Predictor
 from ..state.known_images import scenes_among
 from ..state.task import ids_of
@@ -35,7 +35,6 @@ def evaluate(
     state = predictor.state
     images = data.images
     names = state.class_names
-    refuse_lookalikes(images.class_names, known=names)
     known = set(names)
     unknown = [name for name in images.class_names if name not in known]
     chosen = ids_of(names if classes is None else known_classes(classes, names), names)

@@ -11,7 +11,6 @@ import torch
 from scipy.special import bdtr
 from torch import Tensor
 
-from ..data.names import refuse_lookalikes
 from ..data.passes import TaskImages
 from ..predicting.cache import FeatureCache
 from ..predicting.predictor import Predictor
@@ -70,7 +69,6 @@ class Limits(NamedTuple):
 def calibrate(
     predictor: Predictor, cache: FeatureCache | None, data: TaskImages, max_error: float
 ) -> tuple[Acceptance, CalibrationReport]:
-    refuse_lookalikes(data.images.class_names, known=predictor.state.class_names)
     is_first, is_learned = scenes_among(data.images, predictor.state)
     rows = (is_first & ~is_learned).nonzero().flatten().tolist()
     learned = int(is_learned.sum())

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..classifiers.base import TaskFeatures
 from ..data.labelled import LabelledImages
 from ..data.names import clean_name, refuse_lookalikes, refuse_respellings
+from ..methods.abilities import NamesClasses
 from ..methods.base import Method
 from ..state import known_images
 from ..state.kinds import today
@@ -59,6 +60,11 @@ def with_empty_task(state: ModelState, name: str, images: LabelledImages) -> Mod
 @torch.no_grad()
 def with_named_classes(method: Method[Any], names: Iterable[str], task_name: str | None) -> ModelState:
     """The method's state after a task of class `names` alone."""
+    if not isinstance(method, NamesClasses):
+        raise ValueError(
+            "This model's method cannot learn a class from its name. "
+            "The methods protps and zero-shot can, on a base that reads text: a CLIPModel or a SiglipModel."
+        )
     before = method.state
     class_names = _class_names(names)
     refuse_lookalikes(class_names, known=before.class_names)
@@ -66,14 +72,14 @@ def with_named_classes(method: Method[Any], names: Iterable[str], task_name: str
     task = Task.following(before.entries, name_for_task(before.task_names, task_name), class_names, images=0)
     with torch.autocast(method.backbone.device.type, enabled=False):
         tensors = method.name_classes(task) | {BY_NAME: torch.tensor(True)}
-    if method.config.classifier == "statistics" or method.config.lora_rank:
+    if (before.classifier and not before.classifier.main.takes_names) or method.config.lora_rank:
         raise ValueError('Names cannot join a ridge or a LoRA. Create a model with classifier="gaussian", lora_rank=0.')
     state = before.after(before, finished_task(task, tensors, _NO_IMAGES, torch.empty(0, dtype=torch.bool)))
     if state.classifier:
         no_features = torch.empty(0, method.backbone.image.feature_size)
         nothing = TaskFeatures(no_features, torch.empty(0, dtype=torch.long), task.class_ids)
         with torch.autocast("cpu", enabled=False):
-            state = replace(state, classifier=state.classifier.learn(nothing, None))
+            state = replace(state, classifier=state.classifier.learn(nothing))
     return recorded(state)
 
 

@@ -2,8 +2,11 @@
 
 import torch
 
+from ..data.images.preprocessing import Preprocessing
 from ..data.passes import TaskImages
 from ..predicting.predictor import Predictor
+from ..utils.processes import Processes
+from .plan import TaskPlan
 
 JUDGED_IMAGES = (5, 24)  # of a class: with fewer they may be corrections, and more would tell nothing new
 STRANGE_ACCURACY = 1 / 3
@@ -12,21 +15,24 @@ STRANGE_CLASSES = 1 / 3  # a new camera makes about one class in twenty look str
 FAMILIAR_ACCURACY = 0.9
 
 
-def refuse_reused_names(predictor: Predictor, data: TaskImages, is_new: torch.Tensor) -> None:
+def refuse_reused_names(
+    predictor: Predictor, plan: TaskPlan, preprocessing: Preprocessing, processes: Processes
+) -> None:
     """Refuse if many returning classes look strange to the model, or any does while the others look as they did."""
-    state = predictor.state
+    state = plan.before
+    data = TaskImages(plan.taught, plan.labels, preprocessing, predictor.method.backbone.device, processes)
     least, most = JUDGED_IMAGES
     if len(state.class_names) < 2:
         return
     judged = {}
     for label in data.labels[data.labels < len(state.class_names)].unique().tolist():
-        rows = (is_new & (data.labels == label)).nonzero().flatten().tolist()
+        rows = (plan.is_new & (data.labels == label)).nonzero().flatten().tolist()
         if len(rows) >= least and state.class_names[label] not in state.named_classes:  # a name alone may mislead
             judged[state.class_names[label]] = rows[:: 1 + (len(rows) - 1) // most]
     if not judged:
         return
     rows = [row for own in judged.values() for row in own]
-    logits = data.encode(lambda pixel_values: predictor.classify(pixel_values)["logits"], rows)
+    logits = data.encode(lambda pixel_values: predictor.answer(pixel_values).logits, rows)
     ranks = (logits > logits.gather(1, data.labels[rows, None])).sum(dim=1) / (len(state.class_names) - 1)
     by_class = ranks.split([len(own) for own in judged.values()])
     accuracies = torch.stack([(own == 0).float().mean() for own in by_class])

@@ -7,10 +7,12 @@ from typing import Literal
 import torch
 
 from ..classifiers.doubts import doubts
+from ..classifiers.scaled import ScaledClassifier
 from ..data.labelled import LabelledImages, file_of
+from ..data.passes import TaskData
 from ..state.known_images import matches
 from ..state.model_state import ModelState
-from .active_task import ActiveTask
+from .plan import TaskPlan
 
 DEVIATIONS = 1.75  # by which a suspect's margin stands out from the task's usual ones
 
@@ -40,7 +42,16 @@ class SuspectLabel:
     reason: Literal["same picture", "looks alike"]
 
 
-def contradictions(images: LabelledImages, state: ModelState) -> list[SuspectLabel]:
+def suspect_labels(plan: TaskPlan, data: TaskData | None, classifier: ScaledClassifier | None) -> list[SuspectLabel]:
+    """Likeliest first. `data` is of the plan's taught images, if any, with the queries that `classifier` reads."""
+    certain = _contradictions(plan.given, plan.before)
+    named = {suspect.row for suspect in certain}
+    names = list(dict.fromkeys([*plan.before.class_names, *plan.taught.class_names]))
+    misfits = _misfits(data, classifier, names) if data and data.queries.numel() else []
+    return certain + [suspect for suspect in misfits if suspect.row not in named]
+
+
+def _contradictions(images: LabelledImages, state: ModelState) -> list[SuspectLabel]:
     """The images that have another label too, among `images` or in the model."""
     labels: dict[int, set[str]] = defaultdict(set)
     for pixels, label in zip(images.checksums, images.labels, strict=True):
@@ -54,20 +65,15 @@ def contradictions(images: LabelledImages, state: ModelState) -> list[SuspectLab
     ]
 
 
-def misfits(active: ActiveTask) -> list[SuspectLabel]:
-    """The images that lie nearer to another class, likeliest first, in the features from before the task's training."""
-    data = active.data
-    if not data.queries.numel():  # the method takes no features before it trains
-        return []
-    classifier = active.method.state.classifier
+def _misfits(data: TaskData, classifier: ScaledClassifier | None, names: list[str]) -> list[SuspectLabel]:
+    """The images that lie nearer to another class."""
     with torch.autocast("cpu", enabled=False):
-        earlier = classifier.first.moments() if classifier else None
+        earlier = classifier.main.moments() if classifier else None
         is_suspect = torch.zeros_like(data.is_new)
         for _ in range(2):  # wrong labels of one kind vouch for each other, so the second round leaves them out
             margins, rivals = doubts(data.queries, data.labels, earlier, data.is_new & ~is_suspect)
             is_suspect = stand_out(margins)
     images = data.images
-    names = active.method.class_names
     return [
         SuspectLabel(file_of(images, row), images.rows[row], images.labels[row], names[rivals[row]], "looks alike")
         for row in margins.argsort(descending=True, stable=True)[: int(is_suspect.sum())].tolist()

@@ -5,26 +5,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..backbones import Backbone
-from ..backbones.lora import has_adapter
 from ..data.passes import TaskData
-from ..predicting.cache import CachedBatch
+from ..state.class_index import ClassIndex
 from ..state.model_state import ModelState
 from ..state.task import Task, classes_of
-from ..utils.devices import send
 from ..utils.lazy import Lazy
 from ..utils.modules import TensorGroup, shallow_copy
 from ..utils.tensors import Tensors, best_by_owner
 from .config import MethodConfig, Recipe
 
 Config = TypeVar("Config", bound=MethodConfig)
-
-LEAST_ADAPTING_IMAGES = 32  # with fewer, neither the drift nor the gain can be measured
+MethodType = TypeVar("MethodType", bound="Method[Any]")
 
 
 class Batch(NamedTuple):
@@ -157,36 +154,7 @@ class Method(nn.Module, ABC, Generic[Config]):
         super().__init__()
         self.config = config
         self.backbone = backbone
-        if self.prompts_images:
-            backbone.require_layers("This method", 'Use the method simplecil with classifier="gaussian", or ranpac.')
-        if config.lora_rank:
-            backbone.require_layers("A LoRA", "Set lora_rank=0.")
-        if config.lora_rank and has_adapter(backbone.image):
-            raise ValueError("The base model has an adapter already. Call its merge_and_unload(), or set lora_rank=0.")
-        config.adapt_every_task = bool(config.adapt_every_task)
-        if config.adapt_every_task and not (config.lora_rank or self.prompts_images):
-            raise ValueError("adapt_every_task needs something that can change the features. Set lora_rank=8.")
-        self.cache: CachedBatch | None = None
         self._show(ModelState(), None)
-
-    def with_state(self, state: ModelState, open_task: Task | None = None) -> Self:
-        """A copy of this method that shows `state`."""
-        method = shallow_copy(self)
-        if list(map(id, state.loras)) != list(map(id, self.state.loras)) or self.open_task:
-            method.backbone = self.backbone.with_frozen_loras(state.loras)
-        method._show(state, open_task)
-        return method
-
-    def written_state(self) -> ModelState:
-        """The state that this copy shows, with what it has since put into `shared` and `memory`."""
-        shared = {name: tensor.cpu() for name, tensor in self.shared.as_dict().items()}
-        return replace(self.state, shared=shared, training=Lazy.of(dict(self.memory)))
-
-    def regrouped_state(self, state: ModelState, destinations: Tensor) -> ModelState:
-        """`state`, whose classes were merged or retired, after `regroup`."""
-        method = self.with_state(state)
-        method.regroup(destinations)
-        return method.written_state()
 
     @cached_property
     def memory(self) -> Tensors:
@@ -199,22 +167,26 @@ class Method(nn.Module, ABC, Generic[Config]):
         return [*self.state.tasks, self.open_task] if self.open_task else list(self.state.tasks)
 
     @property
+    def class_names(self) -> list[str]:
+        """The model's classes, with those of the open task."""
+        return classes_of([*self.state.entries, self.open_task]) if self.open_task else list(self.state.class_names)
+
+    @property
+    def index(self) -> ClassIndex:
+        """To which class and task each row of a `stacked` tensor belongs."""
+        return ClassIndex(self.tasks, self.class_names, self.backbone.device)
+
+    @property
     def recipe(self) -> Recipe:
         """How the method trains, where the user does not say."""
         return Recipe(max_steps=2000)
 
-    def adapts_features(self, task: Task) -> bool:
-        """Whether `task` may change the features. It needs classes to tell apart, and perhaps images to hold out."""
-        classes = len(task.class_names)
-        if self.config.adapt_every_task:
-            return classes > 1 and task.images >= max(LEAST_ADAPTING_IMAGES, 2 * classes)
-        return classes > 1 and task.index == 0
-
-    def trains_lora(self, task: Task) -> bool:
-        return bool(self.config.lora_rank) and self.adapts_features(task)
-
     def check_task(self, task: Task) -> None:
-        """Raise a `ValueError` if the task cannot be learned. No image has been encoded yet."""
+        """Raise a `ValueError` if a task cannot be learned.
+
+        Args:
+            task: None of its images has been encoded yet.
+        """
 
     @abstractmethod
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
@@ -225,7 +197,7 @@ class Method(nn.Module, ABC, Generic[Config]):
             data: Its images, labels and queries.
 
         Returns:
-            The task's learner, or None if there is nothing to train.
+            The task's learner, or None if the method has nothing of its own to train.
         """
 
     @abstractmethod
@@ -252,7 +224,7 @@ class Method(nn.Module, ABC, Generic[Config]):
             The "logits" [images, all classes], and those of any partial classifiers by name.
         """
 
-    def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
+    def encode(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
         """The features that the Gaussian and ridge classifiers read. A method with image prompts overrides it.
 
         Args:
@@ -263,13 +235,6 @@ class Method(nn.Module, ABC, Generic[Config]):
             [images, feature size].
         """
         return self.backbone.image(pixel_values)
-
-    def name_classes(self, task: Task) -> Tensors:
-        """The tensors to keep for a `task` of names alone. They include "text_features", as its other tasks' must."""
-        raise ValueError(
-            "This model's method cannot learn a class from its name. "
-            "The methods protps and zero-shot can, on a base that reads text: a CLIPModel or a SiglipModel."
-        )
 
     def damped(self, tensors: Tensors, share: float) -> Tensors:
         """With `adapt_every_task`, keep only a part of what a task changed. By default all of it is kept.
@@ -283,10 +248,6 @@ class Method(nn.Module, ABC, Generic[Config]):
         """
         return tensors
 
-    def reconsider(self, queries: Tensor, logits: Tensor) -> Tensor:
-        """A second opinion on images of which the statistics are unsure, if the method has one."""
-        return logits
-
     def regroup(self, destinations: Tensor) -> None:
         """Follow classes that were merged or taken out.
 
@@ -297,20 +258,6 @@ class Method(nn.Module, ABC, Generic[Config]):
                 only the Gaussian classifier allows.
         """
 
-    def describe_task(self, task: Task) -> dict[str, Any]:
-        """Facts about a finished task, for benchmark reports. They draw "gates" and "diversity"."""
-        return {}
-
-    def further_scores(self, pixel_values: Tensor, class_id: int) -> Tensors:
-        """Scores [images] for one class that are worth explaining beside the model's logit, by title."""
-        return {}
-
-    def features(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
-        """`encode`, for classifiers: evaluation reuses these features from one task to the next."""
-        if self.cache and self.cache.pixel_values is pixel_values:
-            return self.cache.fetch(self.encode, tasks)
-        return self.encode(pixel_values, tasks)
-
     def share(self, tensors: Mapping[str, Tensor]) -> None:
         """Put into `shared` what predicting needs and later tasks may replace.
 
@@ -318,10 +265,6 @@ class Method(nn.Module, ABC, Generic[Config]):
             tensors: By name. They replace those of the same names.
         """
         self.shared = TensorGroup({**self.shared.as_dict(), **tensors}, self.backbone.device)
-
-    @property
-    def class_names(self) -> list[str]:
-        return classes_of([*self.state.entries, self.open_task]) if self.open_task else list(self.state.class_names)
 
     def stacked(self, name: str) -> Tensor:
         """One tensor of every finished task.
@@ -340,33 +283,16 @@ class Method(nn.Module, ABC, Generic[Config]):
         return self._stacks[key]
 
     def inherited(self, name: str, first: Tensor) -> Tensor:
-        """A copy of the previous task's tensor called `name`, to train further. The first task starts from `first`."""
+        """Where a tensor starts that every task trains further.
+
+        Args:
+            name: As `end_task` returned it.
+            first: Its value for the first task.
+
+        Returns:
+            A copy of the previous task's tensor, on the CPU.
+        """
         return self.task_tensors[-1].get_buffer(name).to("cpu", copy=True) if self.task_tensors else first
-
-    def stacked_class_ids(self) -> Tensor:
-        """Every task's classes in turn. A class that returned appears more than once, and a retired one as -1."""
-        return send(torch.cat([task.class_ids for task in self.tasks]), self.backbone.device)
-
-    def stacked_tasks(self) -> Tensor:
-        """The task of each entry of `stacked_class_ids`."""
-        sizes = torch.tensor([len(task.class_names) for task in self.tasks])
-        return send(torch.repeat_interleave(sizes), self.backbone.device)
-
-    def earlier_entries(self, task: Task) -> list[int]:
-        """For each class that the open `task` does not teach, its last place in `stacked_class_ids`."""
-        own = set(task.class_ids.tolist())
-        entries = enumerate(self.latest_entries().tolist())
-        return [entry for class_id, entry in entries if class_id not in own and entry >= 0]
-
-    def latest_entries(self) -> Tensor:
-        """For each class, its last place in `stacked_class_ids`, or -1 if it has only examples."""
-        names = (name for task in self.tasks for name in task.class_names)
-        return self._by_class({name: entry for entry, name in enumerate(names)}, otherwise=-1)
-
-    def latest_tasks(self) -> Tensor:
-        """For each class, the last task that taught it, or the first task if it has only examples."""
-        latest = {name: task.index for task in self.tasks for name in task.class_names}
-        return self._by_class(latest, otherwise=0)
 
     def best_by_class(self, scores: Tensor) -> Tensor:
         """Give each class one score, though several tasks may have taught it.
@@ -377,7 +303,8 @@ class Method(nn.Module, ABC, Generic[Config]):
         Returns:
             [images, classes], with each class's highest.
         """
-        return best_by_owner(scores, 1 + self.stacked_class_ids(), 1 + len(self.class_names))[:, 1:]  # less the retired
+        index = self.index
+        return best_by_owner(scores, 1 + index.class_ids(), 1 + len(index.class_names))[:, 1:]  # less the retired
 
     def _show(self, state: ModelState, open_task: Task | None) -> None:
         device = self.backbone.device
@@ -388,6 +315,27 @@ class Method(nn.Module, ABC, Generic[Config]):
         self._stacks: dict[tuple[str, torch.device], Tensor] = {}
         vars(self).pop("memory", None)
 
-    def _by_class(self, numbers: Mapping[str, int], otherwise: int) -> Tensor:
-        by_class = [numbers.get(name, otherwise) for name in self.class_names]
-        return send(torch.tensor(by_class, dtype=torch.long), self.backbone.device)
+
+def showing(method: MethodType, state: ModelState, open_task: Task | None = None) -> MethodType:
+    """A copy of `method` that shows `state`."""
+    copy = shallow_copy(method)
+    if list(map(id, state.loras)) != list(map(id, method.state.loras)) or method.open_task:
+        copy.backbone = method.backbone.with_frozen_loras(state.loras)
+    copy._show(state, open_task)
+    return copy
+
+
+def written_state(method: Method[Any]) -> ModelState:
+    """The state that `method` shows, with what it has since put into `shared` and `memory`."""
+    shared = {name: tensor.cpu() for name, tensor in method.shared.as_dict().items()}
+    return replace(method.state, shared=shared, training=Lazy.of(dict(method.memory)))
+
+
+def same_task(pixel_values: Tensor, index: int) -> Tensor:
+    """The `tasks` that put every image under one task's prompt."""
+    return pixel_values.new_full(pixel_values.shape[:1], index, dtype=torch.long)
+
+
+def encode_under(method: Method[Any], task: int | None, pixel_values: Tensor) -> Tensor:
+    """The images' features under one finished task's prompt, or under none."""
+    return method.encode(pixel_values, None if task is None else same_task(pixel_values, task))

@@ -1,23 +1,13 @@
 """The settings that every method has."""
 
-import warnings
-from dataclasses import dataclass
-from typing import ClassVar, Literal, cast
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
+from ..backbones import Backbone
 from ..data.images.preprocessing import Augmentation, check_pixel_range
 from ..utils.settings import Count, Fraction, Index, Settings
 
-Classifier = Literal["gaussian", "statistics", "paper"]
-
-
-class _Unchosen(str):
-    """A default that can be told from the same word given by the user."""
-
-    def __reduce__(self) -> tuple[type[str], tuple[str]]:
-        return str, (str(self),)  # plain text in copies, dictionaries and pickles
-
-
-BEST_CLASSIFIER = cast(Classifier, _Unchosen("gaussian"))
+ClassifierName = Literal["gaussian", "statistics", "paper"]
 
 
 @dataclass(kw_only=True)
@@ -36,8 +26,8 @@ class MethodConfig(Settings):
         classifier: "paper" is the method's own. "gaussian" and "statistics", a ridge regression, choose among all
             classes from class statistics, and take the next three settings.
         priors: "uniform" treats all classes as equally likely, and "empirical" favours those with more images.
-        projection_size: The number of random features of "statistics", which setting it selects where "gaussian" is
-            only the default. By default 8 times the feature size, and at most 4,096.
+        projection_size: The number of random features of "statistics". By default 8 times the feature size, and at
+            most 4,096.
         second_pass_threshold: An image whose top score is lower gets a second look: 0 is never and 1 is always.
 
     Raises:
@@ -56,21 +46,26 @@ class MethodConfig(Settings):
     pixel_range: tuple[float, ...] | None = None
     lora_rank: Index | None = 0
     adapt_every_task: bool | None = None
-    classifier: Classifier = "paper"
+    classifier: ClassifierName = "paper"
     priors: Literal["uniform", "empirical"] = "uniform"
     projection_size: Index | None = None
     second_pass_threshold: Fraction = 0.7
 
     def __post_init__(self) -> None:
-        is_unchosen = isinstance(self.classifier, _Unchosen)
         super().__post_init__()
         check_pixel_range(self.pixel_range)
-        if is_unchosen:
-            self.classifier = BEST_CLASSIFIER if self.projection_size is None else "statistics"
         if self.adapt_every_task and self.classifier != "gaussian":
-            # No error, since a model's config may be copied with nothing but the classifier replaced.
-            warnings.warn('adapt_every_task is off, because it needs classifier="gaussian".', stacklevel=3)
-            self.adapt_every_task = False
+            raise ValueError('adapt_every_task needs classifier="gaussian". With another classifier, leave it out.')
+
+    def resolved(self, backbone: Backbone) -> Self:
+        """A copy with a value for each setting that was left to the library. A model's config is made once, here."""
+        projection_size = min(8 * backbone.image.feature_size, 4096) if self.classifier == "statistics" else None
+        defaults = {"adapt_every_task": False, "projection_size": projection_size} | self.defaults(backbone)
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    def defaults(self, backbone: Backbone) -> dict[str, Any]:
+        """For a method's settings that are None unless they are given, and depend on the base or on each other."""
+        return {}
 
     @property
     def uses_own_classifier(self) -> bool:

@@ -17,7 +17,7 @@ from ..utils.settings import Count, Fraction, Index, Positive, Weight
 from ..utils.tensors import Tensors
 from .base import Batch, Learner
 from .class_text import TextMethodConfig
-from .config import BEST_CLASSIFIER, Classifier, Recipe
+from .config import ClassifierName, Recipe
 from .registry import register_method
 from .text_prompts import TextPromptMethod, text_cosines
 
@@ -50,7 +50,7 @@ class ProTPSConfig(TextMethodConfig):
         ```
     """
 
-    classifier: Classifier = BEST_CLASSIFIER
+    classifier: ClassifierName = "gaussian"
     prompt_length: Count = 8
     sampled_names: Index = 10
     contrastive_weight: Weight = 1.0
@@ -132,15 +132,15 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         old_prototypes = means[:0]
         if self.task_tensors:
             names = self.stored_names()
-            entries = self.earlier_entries(task)
-            old_names = [names[entry] for entry in entries]
-            old_prototypes = self.stacked("prototypes")[entries]
+            rows = self.index.rows_besides(task)
+            old_names = [names[row] for row in rows]
+            old_prototypes = self.stacked("prototypes")[rows]
         return ProTPSLearner(self.config, means, first_prompt, self.name_tokens(task), old_names, old_prototypes)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         assert isinstance(learner, ProTPSLearner)
         tensors = super().end_task(task, data, learner) | {"prototypes": F.normalize(learner.prototypes)}
-        if self.config.classifier == "gaussian":  # for when classes are added by name
+        if self.state.classifier and self.state.classifier.main.takes_names:  # for when classes are added by name
             tensors["text_features"] = self._text_features(task)
         return tensors
 
@@ -152,13 +152,13 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         return {"text_features": texts, "prototypes": texts, "prompts": prompts, "tokens": self.padded_tokens(task)}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        features = self.features(pixel_values)
+        features = self.encode(pixel_values)
         encoder = self.backbone.text
         vision = cosines(features, self.stacked("prototypes"))
         strength, chosen = vision.max(dim=1)
         prompts = scaled(self.stacked("prompts")[chosen], strength)
         names = self.stored_names()
-        closeness = vision.masked_fill(self.stacked_class_ids() < 0, -torch.inf)  # retired names are no candidates
+        closeness = vision.masked_fill(self.index.class_ids() < 0, -torch.inf)  # retired names are no candidates
         candidates, texts = candidate_texts(encoder, prompts, names, closeness, self.config.text_candidates)
         text = among_all(text_cosines(features, texts), candidates, len(names))
         vision, text = (encoder.logit_scale * self.best_by_class(one) for one in (vision, text))
@@ -170,23 +170,23 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         names = self.stored_names()
         weight = self.config.text_weight
         best, candidates = logits.topk(min(self.config.text_candidates, logits.shape[1]))
-        entries = self.latest_entries()[candidates]  # [images, candidates]
-        strength = F.cosine_similarity(queries, self.stacked("prototypes")[entries[:, 0]])
-        prompts = scaled(self.stacked("prompts")[entries[:, 0]], strength).repeat_interleave(best.shape[1], dim=0)
-        texts = encoder.pairs(prompts, [names[entry] for entry in entries.flatten().tolist()]).unflatten(0, best.shape)
+        rows = self.index.latest_rows()[candidates]  # [images, candidates]
+        strength = F.cosine_similarity(queries, self.stacked("prototypes")[rows[:, 0]])
+        prompts = scaled(self.stacked("prompts")[rows[:, 0]], strength).repeat_interleave(best.shape[1], dim=0)
+        texts = encoder.pairs(prompts, [names[row] for row in rows.flatten().tolist()]).unflatten(0, best.shape)
         mixed = (1 - weight) * best + weight * encoder.logit_scale * text_cosines(queries, texts)
         return logits.scatter(1, candidates, mixed.log_softmax(dim=1) + best.logsumexp(dim=1, keepdim=True))
 
     def further_scores(self, pixel_values: Tensor, class_id: int) -> Tensors:
         """Figure 1: the class's name behind its own learned prompt, and behind CLIP's usual one."""
         encoder = self.backbone.text
-        entry = int(self.latest_entries()[class_id])
-        if entry < 0:  # a class of examples alone has neither a text nor a prompt
+        row = int(self.index.latest_rows()[class_id])
+        if row < 0:  # a class of examples alone has neither a text nor a prompt
             return {}
         features = self.backbone.image(pixel_values)
-        name = [self.stored_names()[entry]]
-        strength = F.cosine_similarity(features.detach(), self.stacked("prototypes")[entry, None])
-        learned = encoder.all_pairs(scaled(self.stacked("prompts")[entry], strength), name)
+        name = [self.stored_names()[row]]
+        strength = F.cosine_similarity(features.detach(), self.stacked("prototypes")[row, None])
+        learned = encoder.all_pairs(scaled(self.stacked("prompts")[row], strength), name)
         usual = encoder.all_pairs(encoder.embed([encoder.tokenize(USUAL_PROMPT)]), name)
         plain_title = "plain CLIP" if encoder.packs else "plain SigLIP"
         return {

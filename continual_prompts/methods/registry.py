@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from ..backbones import Backbone
+from ..backbones.lora import has_adapter
 from ..utils.settings import refuse_unknown
 from .base import Method
 from .config import MethodConfig
@@ -62,3 +64,18 @@ def method_for(config: MethodConfig) -> Registration:
             return registration
     configs = ", ".join(f"{registration.config_class.__name__}()" for registration in METHODS.values())
     raise TypeError(f"config must be one of {configs}, not {config!r:.80}.")
+
+
+def build_method(config: MethodConfig, backbone: Backbone) -> Method[Any]:
+    """The method that `config` chooses, with a resolved config of its own."""
+    method_class = method_for(config).method_class
+    if method_class.prompts_images:
+        backbone.require_layers("This method", 'Use the method simplecil with classifier="gaussian", or ranpac.')
+    config = config.resolved(backbone)
+    if config.lora_rank:
+        backbone.require_layers("A LoRA", "Set lora_rank=0.")
+    if config.lora_rank and has_adapter(backbone.image):
+        raise ValueError("The base model has an adapter already. Call its merge_and_unload(), or set lora_rank=0.")
+    if config.adapt_every_task and not (config.lora_rank or method_class.prompts_images):
+        raise ValueError("adapt_every_task needs something that can change the features. Set lora_rank=8.")
+    return method_class(config, backbone)

@@ -1,8 +1,9 @@
 """What the methods share that prompt the image encoder."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +11,34 @@ from torch import Tensor
 
 from ..backbones import Backbone, Prefix
 from ..data.passes import TaskData
-from ..predicting.predictor import same_task
 from ..state.task import Task
+from ..utils.settings import Index
 from ..utils.tensors import Tensors, best_by_owner
-from .base import Config, Learner, Method
+from .base import Config, Learner, Method, same_task
+from .config import MethodConfig
 from .probes import linear
+
+
+@dataclass(kw_only=True)
+class LayersConfig(MethodConfig):
+    """Base of the configs of methods that prompt some layers."""
+
+    usual_layers: ClassVar[Sequence[int]] = range(5)
+
+    layers: tuple[Index, ...] | None = None
+
+    def resolved(self, backbone: Backbone) -> Self:
+        """With the given layers in order, or else the usual ones, as far as this base reaches."""
+        last = backbone.image.depth - 1
+        if self.layers is not None and (not self.layers or max(self.layers) > last):
+            raise ValueError(f"layers must list at least one of 0 to {last} in this model, not {list(self.layers)}.")
+        layers = sorted({min(layer, last) for layer in self.layers or self.usual_layers})
+        return replace(super().resolved(backbone), layers=tuple(layers))
+
+
+def token_count(backbone: Backbone, *, paper: int, safe: int) -> int:
+    """For prompts that join the sequence. The papers' ViT bears many, but they drown DINOv2's own tokens."""
+    return paper if backbone.identity.architecture == "ViTModel" else safe
 
 
 class VisualPromptMethod(Method[Config]):
@@ -29,11 +53,16 @@ class VisualPromptMethod(Method[Config]):
     feature_rows: ClassVar[tuple[str, ...]] = ("head/weight", "key")
     learns_one_class: ClassVar[bool] = False  # whether its own classifier can
 
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """Those of a `LayersConfig`."""
+        return getattr(self.config, "layers", ())
+
     @abstractmethod
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
         """Each image's feature under the prompts that its entry in `tasks` left."""
 
-    def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
+    def encode(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
         if tasks is None:
             return self.backbone.plain_image(pixel_values)  # a LoRA goes with the prompts
         return self.encode_under(pixel_values, tasks)
@@ -50,24 +79,13 @@ class VisualPromptMethod(Method[Config]):
         return learner.tensors()
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        return {"logits": self.head_logits(self.features(pixel_values, self.newest_task(pixel_values)))}
+        return {"logits": self.head_logits(self.encode(pixel_values, self.newest_task(pixel_values)))}
 
     def head_logits(self, features: Tensor) -> Tensor:
         return self.best_by_class(linear(features, self.stacked("head/weight"), self.stacked("head/bias")))
 
     def newest_task(self, pixel_values: Tensor) -> Tensor:
         return same_task(pixel_values, len(self.task_tensors) - 1)
-
-    def token_count(self, *, paper: int, safe: int) -> int:
-        """For prompts that join the sequence. The papers' ViT bears many, but they drown DINOv2's own tokens."""
-        return paper if self.backbone.identity.architecture == "ViTModel" else safe
-
-    def layers_or(self, given: Sequence[int] | None, usual: Iterable[int]) -> tuple[int, ...]:
-        """The `given` layers, checked, or else the `usual` ones, as far as this model reaches."""
-        last = self.backbone.image.depth - 1
-        if given is not None and (not given or max(given) > last):
-            raise ValueError(f"layers must list at least one of 0 to {last} in this model, not {list(given)}.")
-        return tuple(sorted({min(layer, last) for layer in given or usual}))
 
 
 class SelectingMethod(VisualPromptMethod[Config]):
@@ -81,7 +99,7 @@ class SelectingMethod(VisualPromptMethod[Config]):
 
     def classify_by(self, pixel_values: Tensor, affinity: Tensor) -> Tensor:
         """Logits [images, all classes], with each image under what its row of `affinity` selects."""
-        return self.head_logits(self.features(pixel_values, affinity.argmax(dim=1)))
+        return self.head_logits(self.encode(pixel_values, affinity.argmax(dim=1)))
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         return {"logits": self.classify_by(pixel_values, self.affinity(pixel_values))}  # per image, never by vote

@@ -39,7 +39,10 @@ class CachedBatch(NamedTuple):
     def part(self, rows: Tensor, pixel_values: Tensor) -> Self:
         return self._replace(pixel_values=pixel_values, hashes=[self.hashes[row] for row in rows.tolist()])
 
-    def fetch(self, encode: Callable[[Tensor, Tensor | None], Tensor], tasks: Tensor | None) -> Tensor:
+    def fetch(self, encode: Callable[..., Tensor], pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
+        """A method's `encode`, which is asked only for what the cache lacks."""
+        if pixel_values is not self.pixel_values:
+            return encode(pixel_values, tasks)
         keys = list(zip(self.hashes, [-1] * len(self.hashes) if tasks is None else tasks.tolist(), strict=True))
         found = self.cache.find(keys)
         if missing := [index for index, key in enumerate(keys) if key not in found]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..data.images.inputs import ImageSource, plain_source
 from ..data.names import clean_name
+from ..methods.abilities import HasFurtherScores
 from ..model import ContinualModel
 from ..utils.settings import refuse_unknown
 
@@ -61,7 +62,9 @@ def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dic
     pixel_values = pixel_values.to(model.device, copy=True).requires_grad_()
     with torch.enable_grad(), backbone.recording_patches() as passes:
         logit = model(pixel_values).logits[:, class_id]
-        scores = {"model": logit, **model.method.further_scores(pixel_values, class_id)}
+        scores = {"model": logit}
+        if isinstance(model.method, HasFurtherScores):
+            scores |= model.method.further_scores(pixel_values, class_id)
 
     def grad_cam(score: Tensor) -> Tensor:
         """Summed over the image's passes through the backbone. The patches are each pass's last tokens."""

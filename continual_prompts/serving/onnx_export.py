@@ -15,6 +15,7 @@ from ..data.images.preprocessing import Preprocessing
 from ..methods.registry import METHODS, method_for
 from ..model import ContinualModel
 from ..predicting.predictor import Predictor
+from ..predicting.second_pass import SecondPassPredictor
 from ..storage.files import write_atomically
 from ..utils.extras import require_extra
 from .onnx_framing import Framing
@@ -43,29 +44,28 @@ class _Graph(nn.Module):
         self.predictor = predictor
         self.framing = framing or nn.Identity()
         self.input_name = "images" if framing else "pixel_values"
-        has_second = predictor.classifier is not None and predictor.classifier.second is not None
+        has_second = predictor.classifier is not None and len(predictor.classifier.passes) == 2
         self.has_two_passes = has_second and predictor.method.config.second_pass_threshold > 0
 
     def forward(self, inputs: Tensor) -> list[Tensor]:
         predictor = self.predictor
         pixel_values = self.framing(inputs)
-        if predictor.classifier is None:
-            return self._outputs(None, predictor.classify(pixel_values)["logits"])
-        queries, logits = predictor.first_pass(pixel_values)
+        if not isinstance(predictor, SecondPassPredictor):
+            return self._outputs(*predictor.answer(pixel_values)[:2])
+        queries = predictor.queries(pixel_values)
+        logits, distances = predictor.classifier.judge(queries)
         if not self.has_two_passes:
-            return self._outputs(queries, logits)
+            return self._outputs(logits, distances)
         is_unsure = predictor.is_unsure(logits)
         rows = is_unsure.nonzero().flatten()
         torch._check(rows.shape[0] > 0)  # as it will be, inside its branch
         revised = logits.index_copy(0, rows, predictor.second_pass(pixel_values[rows], queries[rows], logits[rows]))
-        return [is_unsure.any(), *self._outputs(queries, logits), *self._outputs(queries, revised)]
+        return [is_unsure.any(), *self._outputs(logits, distances), *self._outputs(revised, distances)]
 
-    def _outputs(self, queries: Tensor | None, logits: Tensor) -> list[Tensor]:
+    def _outputs(self, logits: Tensor, distances: Tensor) -> list[Tensor]:
         acceptance = self.predictor.acceptance
         top_scores = logits.softmax(dim=1).amax(dim=1)
-        if acceptance is None:
-            return [logits, top_scores >= 0]
-        return [logits, acceptance.accepts(top_scores, self.predictor.distances(queries, logits))]
+        return [logits, acceptance.accepts(top_scores, distances) if acceptance else top_scores >= 0]
 
 
 @torch.no_grad()
@@ -109,7 +109,7 @@ def export_onnx(
     model = model if model.device == torch.device("cpu") else copy.deepcopy(model).cpu()
     graph = _Graph(model.predictor, Framing(model.preprocessing) if preprocess else None)
     inputs = _noise(model.preprocessing.size, as_images=preprocess)
-    expected = graph.predictor.classify(model.preprocess(list(inputs.numpy())) if preprocess else inputs)["logits"]
+    expected = graph.predictor.answer(model.preprocess(list(inputs.numpy())) if preprocess else inputs).logits
     exported, layer_nodes = _exported(graph, model.preprocessing, inputs[:2])
     exported.metadata_props.add(key="max_error", value=json.dumps(_promised_error(graph.predictor, int8=int8)))
     content = _serialised(exported, graph)

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 from transformers import ImageClassificationPipeline
 
-from ..data.images.inputs import plain_source
-from ..model import ContinualModel, Prediction
-from ..model.predicting import is_one_image
+from ..data.images.inputs import is_one_image, plain_source
+from ..model import ContinualModel
+from ..predicting.outputs import Prediction
 from ..utils.devices import predicting_in, quickest_batch_size
 from ..utils.settings import Count, checked, refuse_unknown
 
@@ -86,7 +86,7 @@ class ContinualPipeline(ImageClassificationPipeline):
         ids = model.label2id
         for image, classes in zip(images, answers, strict=True):
             with predicting_in(options.get("precision", "fp32"), model.device):
-                (logits,) = model.classify(model.preprocess([image]).to(model.device))["logits"].float()
+                (logits,) = model.predictor.answer(model.preprocess([image]).to(model.device)).logits.float()
             scores = (logits.sigmoid() if function == "sigmoid" else logits).tolist()
             for one in classes:
                 one["score"] = scores[ids[one["label"] or one["candidate"]]]

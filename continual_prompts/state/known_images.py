@@ -103,12 +103,6 @@ def scenes_among(images: LabelledImages, state: ModelState) -> tuple[Tensor, Ten
     return is_first, torch.from_numpy(np.isin(own, [*learned, *exact]) | is_whole_task)
 
 
-def images_to_train_on(images: LabelledImages, state: ModelState) -> LabelledImages:
-    """The new ones. But a method's own head needs all the classes that it was given to compete, if it trains at all."""
-    new_images = images.where(new_among(images, state))
-    return images if len(new_images) and state.classifier is None else new_images
-
-
 def _perceptual_hashes(state: ModelState) -> tuple[np.ndarray, list[tuple[int, int, str]]]:
     """Those of the learned images, and each one's position, row and label. Formats 1 and 2 kept none."""
     hashes = [scenes.as_array([])]

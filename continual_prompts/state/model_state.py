@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from ..backbones.lora import has_lora
-from ..classifiers.two_pass import TwoPassClassifier
+from ..classifiers.scaled import ScaledClassifier
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
 from .acceptance import Acceptance
@@ -52,7 +52,7 @@ class ModelState:
     finished: tuple[FinishedTask, ...] = ()
     shared: Tensors = field(default_factory=dict)
     training: Lazy[Tensors] = field(default_factory=lambda: Lazy(dict))
-    classifier: TwoPassClassifier | None = None
+    classifier: ScaledClassifier | None = None
     previous: "Lazy[ModelState] | None" = None
     history: tuple[str, ...] = ()
     steps_taken: int = 0
@@ -88,6 +88,11 @@ class ModelState:
         """Whether names join the classifier, which they do from the first class that is added by name."""
         kept = (entry for entry in self.finished if entry.task.kind == "task")
         return self.classifier is not None and any(BY_NAME in entry.tensors for entry in kept)
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether images and tasks can be put in and taken out one by one."""
+        return self.classifier is not None and self.classifier.main.is_editable
 
     @property
     def task_names(self) -> list[str]:

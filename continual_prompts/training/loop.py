@@ -75,6 +75,8 @@ class TrainingLoop:
         config = self.config
         run = self._run_digest()
         checkpoint = None
+        if self.accelerator.log_with and not self.accelerator.trackers:
+            self.accelerator.init_trackers("continual-prompts")
         self.processes.check_agree(run)
         if config.checkpoint_dir:
             checkpoint = Checkpoint(config.checkpoint_dir, run, self.active, self.optimizer, self.scaler)
@@ -92,7 +94,7 @@ class TrainingLoop:
                     losses = self._mean_losses(done)
                     bar.set_postfix(loss=f"{losses['total']:.3f}", refresh=False)
                     logged = {f"loss/{name}": loss for name, loss in losses.items()}
-                    self.accelerator.log(logged, step=self.active.before.steps_taken + done)
+                    self.accelerator.log(logged, step=self.active.plan.before.steps_taken + done)
                 if checkpoint and saving:
                     checkpoint.save(done)
         return losses
@@ -182,6 +184,6 @@ class TrainingLoop:
         subject = (active.method.config, active.data.preprocessing, active.method.backbone.identity.fingerprint.signs)
         classes = (active.method.class_names, active.data.images.digest)
         digest = hashlib.sha256(repr((schedule, subject, self.scaler.is_enabled(), classes)).encode())
-        for tensors in active.before.task_tensors:
+        for tensors in active.plan.before.task_tensors:
             digest.update(serialise(tensors))
         return digest.hexdigest()

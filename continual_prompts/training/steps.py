@@ -59,6 +59,7 @@ class Steps:
         self.accumulation = accumulation
         self.augmentation = augmentation
         self.images_per_step = batch_size * accumulation * self.data.processes.size
+        self.per_epoch = math.ceil(len(self.data) / self.images_per_step)
 
     def between(self, start: int, stop: int) -> Iterator[list[Part]]:
         """This process's parts of each step."""
@@ -69,12 +70,11 @@ class Steps:
 
     def _rows(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
         # An epoch's steps are equally full: a last step of one image would move the weights as far as any other.
-        steps_per_epoch = math.ceil(len(self.data) / self.images_per_step)
         for step in range(start, stop):
-            epoch, position = divmod(step, steps_per_epoch)
+            epoch, position = divmod(step, self.per_epoch)
             if position == 0 or step == start:
                 with seeded(*self.key, "order", epoch):
-                    order = torch.randperm(len(self.data)).tensor_split(steps_per_epoch)
+                    order = torch.randperm(len(self.data)).tensor_split(self.per_epoch)
             yield epoch, order[position]
 
     def _shares(self, epoch: int, rows: Tensor) -> list[_Share]:

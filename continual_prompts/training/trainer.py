@@ -1,39 +1,34 @@
 """`ContinualTrainer`."""
 
+import logging
 import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate import Accelerator
-from pydantic import Field
 
 from ..data.labelled import LabelledImages
 from ..data.loading import images_for
-from ..data.passes import TaskImages
-from ..data.sources.listing import EVALUATION_SPLITS, read_column
-from ..evaluation.accuracy import evaluate
+from ..data.sources.splits import EVALUATION_SPLITS
+from ..evaluation.examiner import Examiner
 from ..evaluation.report import EvaluationReport
-from ..evaluation.thresholds import CalibrationReport, calibrate
-from ..learning.active_task import ActiveTask
-from ..learning.adaptation import Outcome
+from ..evaluation.thresholds import CalibrationReport
+from ..evaluation.validation import Validation, check_validation
+from ..learning.active_task import Outcome
+from ..learning.plan import TaskPlan
 from ..learning.records import name_for_task, with_empty_task
-from ..learning.suspects import SuspectLabel, contradictions, misfits
+from ..learning.suspects import SuspectLabel, suspect_labels
 from ..model import ContinualModel
-from ..predicting.cache import FeatureCache
-from ..state.known_images import images_to_train_on, new_among
 from ..state.model_state import ModelState
-from ..state.task import ids_of
-from ..storage.manifest import Measurement
 from ..utils.processes import Processes
-from ..utils.settings import checked
 from .config import TrainingConfig
 from .loop import TrainingLoop
 from .steps import seeded
 
-_ErrorRate = Annotated[float, Field(gt=0, lt=1, description="a share between 0 and 1, such as 0.02")]
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,8 +45,9 @@ class TaskReport:
         losses: Each part's mean over the last steps.
         known_images: Those that had been learned under the same label, and did not count again.
         adaptation: What became of the features, in a model that adapts to every task.
-        suspect_labels: The images whose labels look wrong, likeliest first. Each has a `file`, `row` and `label`, a
-            `suggestion` and a `reason`.
+        suspect_labels: The images whose labels look wrong, likeliest first.
+        validation: How the accuracy changed, if validation images were given.
+        epochs: The passes over its training images that the steps amount to.
 
     Example:
         ```python
@@ -67,16 +63,32 @@ class TaskReport:
     steps: int
     seconds: float
     losses: dict[str, float]
-    known_images: int = 0
+    known_images: int
     adaptation: Outcome | None = None
     suspect_labels: list[SuspectLabel] = field(default_factory=list, repr=False)
+    validation: Validation | None = field(default=None, repr=False)
+    epochs: float = 0.0
 
 
-class _Learned(NamedTuple):
-    state: ModelState
-    losses: dict[str, float]
-    outcome: Outcome | None
-    misfits: list[SuspectLabel]
+class DropError(ValueError):
+    """A task would have cost an earlier class more than `max_drop`, so the model stays as it was.
+
+    Args:
+        message: Which classes, and how much.
+        report: What the task would have done, with its `validation`.
+
+    Example:
+        ```python
+        try:
+            trainer.train_task("photos/autumn", validation="photos/held-out", max_drop=10)
+        except DropError as error:
+            print(error.report.validation.changes)
+        ```
+    """
+
+    def __init__(self, message: str, report: TaskReport) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 class ContinualTrainer:
@@ -109,17 +121,48 @@ class ContinualTrainer:
         self.processes = _processes_of(self.accelerator)
         self.model = model.to(self.accelerator.device)
         self.config = config or TrainingConfig()
-        self._caches: dict[int, FeatureCache] = {}
+        self._examiner = Examiner(model.preprocessing, self.processes)
 
-    def train_task(self, data: Any, name: str | None = None, *, same_classes: bool = False) -> TaskReport:
+    def plan_task(self, data: Any) -> TaskPlan:
+        """Read a task's data, and tell what is new in it. Nothing is learned.
+
+        Args:
+            data: Labelled images: anything that `load_images` reads.
+
+        Returns:
+            The plan, which `train_task` takes in place of the data.
+
+        Example:
+            ```python
+            print(trainer.plan_task("photos/autumn").new_classes)
+            ```
+        """
+        model = self.model
+        if isinstance(data, TaskPlan) and data.before is model.state:
+            return data
+        images = images_for(model.preprocessing, data.given if isinstance(data, TaskPlan) else data)
+        return TaskPlan.of(model.state, images, sees_known=model.mode.task.sees_known_images)
+
+    def train_task(
+        self,
+        data: Any,
+        name: str | None = None,
+        *,
+        same_classes: bool = False,
+        validation: Any = None,
+        max_drop: float | None = None,
+    ) -> TaskReport:
         """Learn one task. If that fails or is interrupted, the model stays as it was.
 
         An image that the model knows under the same label does not count again. Other threads can go on predicting.
 
         Args:
             data: Labelled images, such as a folder with one folder per class: anything that `load_images` reads.
+                Or their plan, from `plan_task`.
             name: By default "task-1", "task-2" and so on.
             same_classes: Whether known names are sure to mean the same things, however different their images look.
+            validation: Held-out images, on which the model is compared before and after the task.
+            max_drop: The most percentage points that an earlier class may lose on those.
 
         Returns:
             What was learned, and which labels look wrong.
@@ -127,6 +170,7 @@ class ContinualTrainer:
         Raises:
             ValueError: If the data cannot be read or does not suit the method, the name is taken, or a known class's
                 name seems to be used for something else.
+            DropError: If an earlier class would lose more than `max_drop`.
             FloatingPointError: If the loss stops being finite.
 
         Example:
@@ -135,137 +179,93 @@ class ContinualTrainer:
             ```
         """
         started = time.perf_counter()
-        with self.model.changing("begin another") as before:
+        model = self.model
+        with model.changing("begin another") as before:
             name = name_for_task(before.task_names, name)
-            images = images_for(self.model.preprocessing, data)
-            self.processes.check_agree((images.digest, before.task_names, before.class_names))
-            new_images = images.where(new_among(images, before))
-            suspects = contradictions(images, before)
-            if new_images:
-                learned = self._learn(images_to_train_on(images, before), name, same_classes)
-            else:
-                learned = _Learned(with_empty_task(before, name, images), {}, None, [])
-            self.model.commit(learned.state)
-        known_classes = set(before.class_names)
-        named_rows = {suspect.row for suspect in suspects}
-        return TaskReport(
-            name=name,
-            new_classes=[one for one in new_images.class_names if one not in known_classes],
-            returning_classes=[one for one in new_images.class_names if one in known_classes],
-            images=len(new_images),
-            steps=learned.state.steps_taken - before.steps_taken,
-            seconds=time.perf_counter() - started,
-            losses=learned.losses,
-            known_images=len(images) - len(new_images),
-            adaptation=learned.outcome,
-            suspect_labels=suspects + [one for one in learned.misfits if one.row not in named_rows],
-        )
+            plan = self.plan_task(data)
+            self.processes.check_agree((plan.given.digest, before.task_names, before.class_names))
+            held_out = None if validation is None else images_for(model.preprocessing, validation, EVALUATION_SPLITS)
+            check_validation(held_out, before.class_names, plan.given.class_names, max_drop)
+            after, report = self._learn(plan, name, same_classes)
+            report = replace(report, seconds=time.perf_counter() - started)
+            if held_out is not None:
+                report = self._validated(report, after, held_out, max_drop)
+            model.commit(after)
+        return report
 
     def evaluate(
         self, data: Any, classes: Sequence[str] | None = None, *, by: str | Sequence[str] | None = None
     ) -> EvaluationReport:
-        """Measure the accuracy, and list the mistakes. The model card quotes the last evaluation among all classes.
+        """`ContinualModel.evaluate`, shared among the processes. Features are kept, so a second call is quick.
 
         Args:
-            data: Labelled images: anything that `load_images` reads. Of data with splits, the test split.
-            classes: Only these compete, and only their images count. By default, all that the model has.
-            by: A column of the data, such as "camera", to give the accuracy for each of its values.
-                Or those values themselves, one for each row.
+            data: Labelled images: anything that `load_images` reads.
+            classes: Only these compete, and only their images count.
+            by: A column of the data, to give the accuracy for each of its values.
 
         Returns:
             The accuracies, and every wrong image.
-
-        Raises:
-            ValueError: If the data cannot be read, lacks the column `by`, or has none of the model's classes.
-
-        Example:
-            ```python
-            report = trainer.evaluate("test.csv", by="camera")
-            print(report.accuracy, report.per_group)
-            ```
         """
-        if isinstance(by, str) and isinstance(data, LabelledImages):
-            raise ValueError("Loaded images have no columns. Pass the data itself, or a value for each row as by.")
-        groups = read_column(data, by, EVALUATION_SPLITS, None) if isinstance(by, str) else by
-        predictor = self.model.predictor
-        held_out = self._held_out(data, predictor.state)
-        if groups is not None and len(groups) != len(held_out.images.sources):
-            raise ValueError(f"by has {len(groups)} values, and the data has {len(held_out.images.sources)} rows.")
-        groups = None if groups is None else list(map(str, groups))
-        report = evaluate(predictor, self._cache(predictor.state), held_out, classes, groups)
-        if classes is None:
-            measurement = Measurement(
-                accuracy=report.accuracy,
-                images=report.images,
-                classes=len(report.per_class),
-                data=held_out.images.name,
-                learned_images=report.learned_images,
-            )
-            self.model.measurements = {predictor.state.history: measurement}
-        return report
+        return self.model.evaluate(data, classes, by=by, examiner=self._examiner)
 
     def calibrate(self, data: Any, max_error: float = 0.02) -> CalibrationReport:
-        """Choose the threshold that labels most images while at most `max_error` of the labels are wrong.
-
-        `predict` then uses it, and also withholds the label of an image that is far from all classes. It is saved
-        with the model. After a change of the model it still applies, but promises nothing until you calibrate again.
+        """`ContinualModel.calibrate`, shared among the processes.
 
         Args:
-            data: Held-out images like those that the model will meet. An image of a class that was never taught
-                counts as an error if it gets a label.
+            data: Held-out images like those that the model will meet.
             max_error: The share of labels that may be wrong, between 0 and 1.
 
         Returns:
             The threshold, and the share of images that it labels.
-
-        Raises:
-            ValueError: If the images are too few for the promise, or no threshold keeps it. Nothing changes then.
-
-        Example:
-            ```python
-            print(trainer.calibrate("photos/held-out", max_error=0.05).coverage)
-            ```
         """
-        max_error = checked("max_error", max_error, _ErrorRate)
-        model = self.model
-        with model.changing("calibrate") as before:
-            held_out = self._held_out(data, before)
-            acceptance, report = calibrate(model.predictor, self._cache(before), held_out, max_error)
-            after = replace(before.recording("calibrate", repr(acceptance).encode()), acceptance=acceptance)
-            model.commit(after)
-            if measurement := model.measurements.get(before.history):  # the answers themselves have not changed
-                model.measurements = {after.history: measurement}
-        return report
+        return self.model.calibrate(data, max_error, examiner=self._examiner)
 
-    def _held_out(self, data: Any, state: ModelState) -> TaskImages:
-        """The images, with -1 for a class that the model lacks."""
-        preprocessing = self.model.preprocessing
-        images = images_for(preprocessing, data, EVALUATION_SPLITS)
-        self.processes.check_agree((images.digest, state.task_names, state.class_names))
-        labels = ids_of(images.labels, state.class_names)
-        return TaskImages(images, labels, preprocessing, self.model.device, self.processes)
-
-    def _learn(self, images: LabelledImages, name: str, same_classes: bool) -> _Learned:
+    def _learn(self, plan: TaskPlan, name: str, same_classes: bool) -> tuple[ModelState, TaskReport]:
+        report = TaskReport(name, plan.new_classes, plan.returning_classes, plan.images, 0, 0.0, {}, plan.known_images)
+        if not plan.images:
+            suspects = suspect_labels(plan, None, None)
+            return with_empty_task(plan.before, name, plan.given), replace(report, suspect_labels=suspects)
         config = replace(self.config)  # checked again, since it may have been edited
-        method = self.model.method
-        key = (config.seed, len(method.state.tasks))
+        key = (config.seed, len(plan.before.tasks))
         with seeded(*key, "begin"):
-            active = ActiveTask.begin(method, self.model.preprocessing, images, name, self.processes, same_classes)
-        suspects = misfits(active)
-        loop = TrainingLoop(active, config, self.accelerator) if active.is_worth_training else None
-        if self.accelerator.log_with and not self.accelerator.trackers:
-            self.accelerator.init_trackers("continual-prompts")
-        losses = loop.run() if loop else {}
+            active = self.model.opened(plan, name, self.processes, same_classes)
+        suspects = suspect_labels(plan, active.data, active.method.state.classifier)
+        if active.is_worth_training:
+            loop = TrainingLoop(active, config, self.accelerator)
+            epochs = loop.step_count / loop.steps.per_epoch
+            report = replace(report, losses=loop.run(), steps=loop.step_count, epochs=epochs)
         with seeded(*key, "end"):
-            after = active.finish(images, steps=loop.step_count if loop else 0)
-        return _Learned(after, losses, active.outcome, suspects)
+            after = active.finish(plan, report.steps)
+        return after, replace(report, adaptation=active.outcome, suspect_labels=suspects)
 
-    def _cache(self, state: ModelState) -> FeatureCache | None:
-        if torch.is_autocast_enabled(self.model.device.type):
-            return None
-        undone = state.undone_tasks  # after an undo, a task's number stands for another prompt
-        self._caches = {undone: self._caches.get(undone) or FeatureCache()}
-        return self._caches[undone]
+    def _validated(
+        self, report: TaskReport, after: ModelState, images: LabelledImages, max_drop: float | None
+    ) -> TaskReport:
+        """`report` with the comparison, unless the state `after` costs too much."""
+        model = self.model
+        examiner = Examiner(model.preprocessing, self.processes)  # ours must keep no features of a task that is dropped
+        earlier = model.class_names
+        unguarded = set(earlier).difference(images.class_names)
+        if max_drop is not None and unguarded:
+            logger.warning(
+                "--max-drop cannot guard %d class(es) with no images, such as %r.", len(unguarded), min(unguarded)
+            )
+        old = examiner.evaluate(model.predictor, images, earlier)[0] if len(unguarded) < len(earlier) else None
+        new, measurement = examiner.evaluate(model.predictor_for(after), images)
+        validation = Validation(old, new)
+        report = replace(report, validation=validation)
+        drops = {
+            name: -change for name, change in validation.changes.items() if max_drop is not None and -change > max_drop
+        }
+        if drops:
+            worst = next(iter(drops))
+            raise DropError(
+                f"Nothing was learned: {len(drops)} earlier class(es) would lose more than {max_drop:g} points, "
+                f"and {worst!r} would lose {drops[worst]:.1f}.",
+                report,
+            )
+        model.measurements = {after.history: measurement}
+        return report
 
 
 def default_accelerator(**options: Any) -> Accelerator:

@@ -29,7 +29,7 @@ from continual_prompts import (
     load_images,
 )
 from continual_prompts.backbones.backbone import _OneDNNLinear
-from continual_prompts.data.sources.listing import EVALUATION_SPLITS
+from continual_prompts.data.sources.splits import EVALUATION_SPLITS
 from continual_prompts.learning.active_task import ActiveTask
 from continual_prompts.storage.folder import open_folder
 from continual_prompts.training.config import training_dtype

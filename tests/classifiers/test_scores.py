@@ -102,10 +102,10 @@ def test_easy_and_hard_classes_each_get_honest_scores_and_keep_their_answers(kin
     accuracies = []
     for one in domains:
         asked = domain(*one, count=200, seed=101)
-        scores, answers = classifier.logits(classifier.first, asked.features).softmax(dim=1).max(dim=1)
+        scores, answers = classifier.logits(classifier.main, asked.features).softmax(dim=1).max(dim=1)
         accuracies.append(float((answers == asked.labels).float().mean()))
         assert float(scores.mean()) == pytest.approx(accuracies[-1], abs=0.05)
-        assert torch.equal(answers, classifier.first.scores(asked.features).argmax(dim=1))
+        assert torch.equal(answers, classifier.main.scores(asked.features).argmax(dim=1))
     assert max(accuracies) - min(accuracies) > 0.4
 
 
@@ -156,7 +156,7 @@ def test_ones_own_loop_may_see_known_images_which_count_once(variant):
     model.end_task(data)
     assert model.state.tasks[-1].images == 0
     assert_close(probe(model), before, atol=1e-3, rtol=1e-3)
-    assert model.state.classifier is None or model.state.classifier.first.counts().tolist() == [6, 6, 6]
+    assert model.state.classifier is None or model.state.classifier.main.counts().tolist() == [6, 6, 6]
 
 
 def test_an_image_is_known_under_its_label_of_today_until_it_is_retired_or_undone():

@@ -136,7 +136,7 @@ def test_tasks_add_up_to_joint_learning_and_keep_no_features():
     for part in parts:
         tiny.trainer_for(split).train_task(part)
     tiny.trainer_for(joint).train_task(concatenate_datasets(parts))
-    assert_close(*(model.state.classifier.first.weights for model in (split, joint)), atol=1e-4, rtol=0)
+    assert_close(*(model.state.classifier.main.weights for model in (split, joint)), atol=1e-4, rtol=0)
     sizes = {size for tensor in tiny.saved_tensors(split) if tensor.is_floating_point() for size in tensor.shape}
     assert sizes.isdisjoint({7, 11, 14, 22, 36})
 

@@ -271,8 +271,8 @@ def test_every_method_takes_clips_and_images_in_any_mixture(variant, folders):
 
 def test_a_clips_feature_is_the_mean_of_its_frames(tmp_path):
     model, path = tiny.make_model("simplecil"), write_clip(tmp_path / "clip.mp4", tiny.probe_images())
-    of_frames = model.method.features(model.preprocess(load_clip(path)))
-    assert_close(model.method.features(model.preprocess([path])), of_frames.mean(dim=0, keepdim=True))
+    of_frames = model.method.encode(model.preprocess(load_clip(path)))
+    assert_close(model.method.encode(model.preprocess([path])), of_frames.mean(dim=0, keepdim=True))
 
 
 def test_learning_evaluating_and_predicting(folders):

@@ -13,7 +13,8 @@ from PIL import Image
 
 from continual_prompts.data.loading import load_images
 from continual_prompts.data.sources.folders import find_images
-from continual_prompts.data.sources.listing import EVALUATION_SPLITS, list_images, read_column
+from continual_prompts.data.sources.listing import list_images, read_column
+from continual_prompts.data.sources.splits import EVALUATION_SPLITS
 
 from .listed import listed, write
 

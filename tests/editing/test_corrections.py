@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 from continual_prompts import ContinualModel
 from continual_prompts.classifiers.moments import Moments, pooled_scatter
+from continual_prompts.methods.base import same_task
 from continual_prompts.methods.registry import METHODS
-from continual_prompts.predicting.predictor import same_task
 
 from .. import tiny
 from ..tiny import TASKS, files_in, probe, trainer_for
@@ -36,7 +36,7 @@ def pairs(names, count=6, seed=0):
 def learned(tasks, **settings):
     model = tiny.make_model(**settings or FROZEN)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("continual_prompts.learning.active_task.helps", lambda *features: True)
+        patch.setattr("continual_prompts.learning.every_task.helps", lambda *features: True)
         for data in tasks:
             trainer_for(model, epochs=None, steps=2, lora_learning_rate=0.01).train_task(data)
     return model
@@ -59,7 +59,7 @@ def reloaded(model, folder):
 def assert_same_answers(model, expected):
     assert sorted(model.class_names) == sorted(expected.class_names)
     order = [model.class_names.index(name) for name in expected.class_names]
-    one, other = (each.state.classifier.first.gaussians for each in (model, expected))
+    one, other = (each.state.classifier.main.gaussians for each in (model, expected))
     features = expected.embed(tiny.probe_images())
     assert_close(one.scores(features)[:, order], other.scores(features), atol=2e-3, rtol=2e-3)
 
@@ -280,7 +280,7 @@ def test_a_relabelled_image_stays_and_goes_with_the_task_that_brought_it(name, c
     earlier, its_own = tiny.pictures("ant")[0], tiny.pictures(own)[0]
     model.add_examples([(earlier, own), (its_own, "ant")])
     model.remove_task(name)
-    counts = dict(zip(model.class_names, model.state.classifier.first.counts().tolist(), strict=True))
+    counts = dict(zip(model.class_names, model.state.classifier.main.counts().tolist(), strict=True))
     assert (counts["ant"], counts[own]) == (5, 1) and "1 example(s) went" in caplog.text
     assert model.forget([earlier, its_own]).unknown == ["image 1"]
 
@@ -312,7 +312,7 @@ def test_a_forgotten_image_leaves_every_file_and_no_undo_brings_it_back(tmp_path
     model = reloaded(model, tmp_path)
     assert not any(trace in b"".join(files_in(tmp_path).values()) for trace in traces)
     model.undo_task()
-    assert model.forget([image]).unknown and model.state.classifier.first.counts()[0] == 15
+    assert model.forget([image]).unknown and model.state.classifier.main.counts()[0] == 15
 
 
 def test_a_file_and_its_pixels_are_one_image_and_strangers_are_named(tmp_path, caplog):
@@ -321,7 +321,7 @@ def test_a_file_and_its_pixels_are_one_image_and_strangers_are_named(tmp_path, c
     model = learned([folder])
     report = model.forget([Image.open(folder / "ant/0.png"), folder / "ant/0.png", folder / "bee", stranger])
     assert (len(report.forgotten), report.unknown, report.removed_classes) == (8, [str(stranger)], ["bee"])
-    assert str(stranger) in caplog.text and model.state.classifier.first.counts().tolist() == [5, 6]
+    assert str(stranger) in caplog.text and model.state.classifier.main.counts().tolist() == [5, 6]
 
 
 def test_examples_count_once_and_replace_every_other_label():
@@ -330,7 +330,7 @@ def test_examples_count_once_and_replace_every_other_label():
     assert model.add_examples([(image, "cat"), (image, "cat")]).relabelled == ["image 0", "image 1"]
     history = model.state.history
     assert model.add_examples([(image, "cat")]).known == ["image 0"] and model.state.history == history
-    assert model.state.classifier.first.counts().tolist() == [5, 6, 7]
+    assert model.state.classifier.main.counts().tolist() == [5, 6, 7]
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ from continual_prompts.classifiers.drift import Drift
 from continual_prompts.classifiers.gaussian import GaussianClassifier
 from continual_prompts.classifiers.moments import Moments, pooled_scatter
 from continual_prompts.cli import main
-from continual_prompts.learning import active_task
-from continual_prompts.learning.adaptation import held_out_images, helps
+from continual_prompts.learning import every_task
+from continual_prompts.learning.held_out import held_out_images, helps
 from continual_prompts.methods.registry import METHODS
 
 from .. import tiny
@@ -33,7 +33,7 @@ IMAGES = 16  # of each class, so that every task is large enough
 
 @pytest.fixture
 def always_helps(monkeypatch):
-    monkeypatch.setattr(active_task, "helps", lambda *features: True)
+    monkeypatch.setattr(every_task, "helps", lambda *features: True)
 
 
 def adapting_model(**settings):
@@ -135,7 +135,7 @@ def test_each_task_moves_the_features_and_old_means_follow(settings, always_help
     start = F.normalize(features(model, old_images)).mean(dim=0)
     assert teach(model, [[*TASKS[1], *TASKS[2], "hen", "owl"]], learning_rate=0.05) == ["adapted"]
     end = F.normalize(features(model, old_images)).mean(dim=0)
-    first, second = model.state.classifier.first.terms
+    first, second = model.state.classifier.main.terms
     followed = first.moments.get().moved(second.drift.get()).means[0]
     assert (end - start).norm() > 1e-3
     assert (end - followed).norm() < 0.8 * (end - start).norm()
@@ -184,7 +184,7 @@ def test_a_dropped_change_leaves_no_trace_in_later_tasks(method, monkeypatch):
     ends = []
     for rate in (0.001, 0.5):
         verdicts = [True, False, True]
-        monkeypatch.setattr(active_task, "helps", lambda *arguments, verdicts=verdicts: verdicts.pop(0))
+        monkeypatch.setattr(every_task, "helps", lambda *arguments, verdicts=verdicts: verdicts.pop(0))
         model = tiny.make_model(method, classifier="gaussian", lora_rank=2, adapt_every_task=True)
         teach(model, TASKS[:1], epochs=1)
         assert teach(model, TASKS[1:2], epochs=1, learning_rate=rate) == ["no gain"]

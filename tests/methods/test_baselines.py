@@ -185,7 +185,7 @@ def test_cprompt_stays_stable_where_features_are_long_before_the_final_norm():
     base = tiny.make_base("vit")
     base.layers[-1].mlp.fc2.weight.data *= 1000
     model = tiny.make_model("cprompt", base, prompt_length=3)
-    assert model.method.features(model.preprocess(tiny.probe_images())).norm(dim=1).min() > 20
+    assert model.method.encode(model.preprocess(tiny.probe_images())).norm(dim=1).min() > 20
     prompts = teach(model, TASKS[:1], epochs=None, steps=10).method.stacked("prompt")
     assert prompts.norm() < 0.5  # It starts at 0.07, and ten clipped steps add at most 0.2.
 

@@ -108,7 +108,7 @@ def test_the_learn_command_on_one_machine_then_on_two(tmp_path, base_folders):
         report = json.loads(start(machines, "continual_prompts", "learn", str(tmp_path / "model"), str(data), *options))
         assert report["steps"] == 4  # 55 and 34 images train, in steps of 2 × 16
     model = AutoContinualModel.from_pretrained(tmp_path / "model")
-    assert model.state.classifier.first.counts().tolist() == [21] * 5
+    assert model.state.classifier.main.counts().tolist() == [21] * 5
 
 
 def test_processes_that_do_not_know_of_each_other_are_refused(monkeypatch):

@@ -107,3 +107,9 @@ def content_of(file: IO[bytes]) -> bytes:
         content = file.read()
         file.seek(position)
         return content
+
+
+def is_one_image(images: Any) -> bool:
+    is_array = isinstance(images, np.ndarray) and images.ndim < 4
+    is_file = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(images, "read")
+    return is_array or is_file or isinstance(images, Image.Image)

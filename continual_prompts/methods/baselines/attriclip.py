@@ -108,7 +108,7 @@ class AttriCLIP(TextPromptMethod[AttriCLIPConfig]):
         return AttriCLIPLearner(self.config, keys, prompts, self.name_tokens(task))
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        features = self.features(pixel_values)
+        features = self.encode(pixel_values)
         newest = self.task_tensors[-1]
         chosen = cosines(features, newest.get_buffer("keys")).topk(self.config.selected).indices
         logits = _logits(self.backbone.text, features, newest.get_buffer("prompts"), chosen, self.stored_names())

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from ...backbones import Backbone
 from ...data.passes import TaskData
 from ...state.task import Task
-from ...utils.settings import Count, Index, Weight
+from ...utils.settings import Count, Weight
 from ...utils.tensors import Tensors
 from ..base import Batch, Learner
-from ..config import MethodConfig, Recipe
+from ..config import Recipe
 from ..probes import LinearHead
 from ..registry import register_method
-from ..visual_prompts import VisualPromptMethod, prefixes_at, query_of
+from ..visual_prompts import LayersConfig, VisualPromptMethod, prefixes_at, query_of
 
 
 @dataclass(kw_only=True)
-class CodaPromptConfig(MethodConfig):
+class CodaPromptConfig(LayersConfig):
     """CODA-Prompt (Smith et al., 2023): an image's prefix is a weighted sum of learned components.
 
     Each task adds components of its own, and leaves the earlier ones frozen.
@@ -43,7 +43,6 @@ class CodaPromptConfig(MethodConfig):
 
     components: Count = 10
     prefix_length: Count = 4
-    layers: tuple[Index, ...] | None = None
     orthogonality_weight: Weight = 0.0
 
 
@@ -88,7 +87,6 @@ class CodaLearner(Learner):
 class CodaPrompt(VisualPromptMethod[CodaPromptConfig]):
     def __init__(self, config: CodaPromptConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
-        self.layers = config.layers = self.layers_or(config.layers, range(5))
         if config.components > backbone.image.width:
             raise ValueError(f"components must be at most {backbone.image.width}, or they cannot be orthogonal.")
 
@@ -102,7 +100,7 @@ class CodaPrompt(VisualPromptMethod[CodaPromptConfig]):
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
         components = self._components()
         owners = torch.arange(len(components.keys), device=tasks.device) // self.config.components
-        rows = components.mixed(self.features(pixel_values), (owners <= tasks.unsqueeze(1)).unsqueeze(-1))
+        rows = components.mixed(self.encode(pixel_values), (owners <= tasks.unsqueeze(1)).unsqueeze(-1))
         return self.backbone.image(pixel_values, prefixes_at(self.layers, rows))
 
     def _components(self) -> Components:

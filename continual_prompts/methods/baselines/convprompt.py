@@ -13,20 +13,20 @@ from ...classifiers.class_sums import cosines
 from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.modules import TensorGroup
-from ...utils.settings import Count, Fraction, Index, Weight
+from ...utils.settings import Count, Fraction, Weight
 from ...utils.tensors import Tensors
 from ..base import Batch, Learner
 from ..config import MethodConfig, Recipe
 from ..probes import LinearHead
 from ..registry import register_method
-from ..visual_prompts import VisualPromptMethod
+from ..visual_prompts import LayersConfig, VisualPromptMethod
 
 GENERATORS = ("kernels", "biases", "keys")  # each task adds rows to these
 ANCHORED = ("maps", "hidden/weight", "hidden/bias", "output/weight", "output/bias")  # shared, and held near their past
 
 
 @dataclass(kw_only=True)
-class ConvPromptConfig(MethodConfig):
+class ConvPromptConfig(LayersConfig):
     """ConvPrompt (Roy et al., 2024): convolutions make an image's prefixes out of maps that all tasks share.
 
     Each task adds convolutions of its own, which are called generators.
@@ -49,11 +49,11 @@ class ConvPromptConfig(MethodConfig):
         >>> model = get_continual_model(base, ConvPromptConfig(generators=3, similarity=0.8))
     """
 
+    usual_layers = range(7)
     adjustable = (*MethodConfig.adjustable, "similarity")
 
     prefix_length: Count = 20
     kernel_size: Count = 17
-    layers: tuple[Index, ...] | None = None
     generators: Count = 5
     similarity: Fraction = 0.5
     drift_weight: Weight = 0.01
@@ -113,10 +113,6 @@ class ConvPromptLearner(Learner):
 @register_method("convprompt", ConvPromptConfig)
 class ConvPrompt(VisualPromptMethod[ConvPromptConfig]):
     """It has no query pass. It trains copies of the backbone's LayerNorms, as `norms`."""
-
-    def __init__(self, config: ConvPromptConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        self.layers = config.layers = self.layers_or(config.layers, range(7))
 
     @property
     def recipe(self) -> Recipe:

@@ -104,11 +104,11 @@ class CoOp(TextPromptMethod[CoOpConfig]):
         return super().end_task(task, data, learner)
 
     def regroup(self, destinations: Tensor) -> None:
-        is_retired = self.stacked_class_ids() < 0
+        is_retired = self.index.class_ids() < 0
         self.share({"text_features": self.shared["text_features"][: len(is_retired)] * ~is_retired.unsqueeze(1)})
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        scores = cosines(self.features(pixel_values), self.shared["text_features"])
+        scores = cosines(self.encode(pixel_values), self.shared["text_features"])
         return {"logits": self.backbone.text.logit_scale * self.best_by_class(scores)}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,17 +14,17 @@ from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.devices import rows_at, send
 from ...utils.modules import TensorGroup
-from ...utils.settings import Count, Index, Positive
+from ...utils.settings import Count, Positive
 from ...utils.tensors import Tensors
 from ..base import Batch, Learner
-from ..config import MethodConfig, Recipe
+from ..config import Recipe
 from ..probes import LinearHead, linear
 from ..registry import register_method
-from ..visual_prompts import SelectingMethod, query_of
+from ..visual_prompts import LayersConfig, SelectingMethod, query_of, token_count
 
 
 @dataclass(kw_only=True)
-class CPromptConfig(MethodConfig):
+class CPromptConfig(LayersConfig):
     """CPrompt (Gao et al., 2024): each task has a prompt and a head, which is trained under other tasks' prompts too.
 
     So an image is still classified well when the wrong task's prompt is picked for it.
@@ -42,9 +43,13 @@ class CPromptConfig(MethodConfig):
         >>> model = get_continual_model(base, CPromptConfig(prompt_length=10))
     """
 
+    usual_layers = (0, 5)
+
     prompt_length: Count | None = None
-    layers: tuple[Index, ...] | None = None
     temperature: Positive = 1.2
+
+    def defaults(self, backbone: Backbone) -> dict[str, Any]:
+        return {"prompt_length": token_count(backbone, paper=50, safe=5)}
 
 
 class CPromptLearner(Learner):
@@ -55,14 +60,14 @@ class CPromptLearner(Learner):
         width = method.backbone.image.width
         self.temperature = config.temperature
         self.layers = method.layers
-        first = 0.01 * torch.rand(1, len(self.layers), method.prompt_length, width)
+        first = 0.01 * torch.rand(1, len(self.layers), cast(int, config.prompt_length), width)
         self.prompt = nn.Parameter(method.inherited("prompt", first))
         self.keys = nn.Parameter(0.01 * torch.rand(classes, width))
         self.head = LinearHead(classes, width)
         self.auxiliary_head = LinearHead(classes, width)
         self.earlier_head_sizes = [len(earlier.class_names) for earlier in method.state.tasks]
         earlier = {name: method.stacked(name) if task.index else one[:0] for name, one in self.tensors().items()}
-        earlier["keys"] = earlier["keys"][method.earlier_entries(task)]
+        earlier["keys"] = earlier["keys"][method.index.rows_besides(task)]
         self.earlier = TensorGroup(earlier, method.backbone.device)
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
@@ -99,11 +104,6 @@ class CPrompt(SelectingMethod[CPromptConfig]):
 
     feature_rows = ("head/weight", "keys")
 
-    def __init__(self, config: CPromptConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        self.layers = config.layers = self.layers_or(config.layers, (0, 5))
-        self.prompt_length = config.prompt_length = config.prompt_length or self.token_count(paper=50, safe=5)
-
     @property
     def recipe(self) -> Recipe:
         # Clipped, unlike the source: ViT-B's feature is 30 times as long before its LayerNorm, and plain SGD diverges.
@@ -114,7 +114,7 @@ class CPrompt(SelectingMethod[CPromptConfig]):
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         return CPromptLearner(self, task)
 
-    def encode(self, pixel_values: Tensor, tasks: Tensor | None) -> Tensor:
+    def encode(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
         if tasks is None:
             return self.backbone.plain_image(pixel_values, final_norm=False)
         return self.encode_under(pixel_values, tasks)
@@ -123,7 +123,7 @@ class CPrompt(SelectingMethod[CPromptConfig]):
         return _encode(self.backbone, pixel_values, self.layers, self.stacked("prompt")[tasks])
 
     def affinity(self, pixel_values: Tensor) -> Tensor:
-        return self.best_by_task(cosines(self.features(pixel_values), self.stacked("keys")), self.stacked_tasks())
+        return self.best_by_task(cosines(self.encode(pixel_values), self.stacked("keys")), self.index.task_ids())
 
 
 def smoothing_loss(earlier_heads: Sequence[Tensor], current: Tensor, temperature: float) -> Tensor:

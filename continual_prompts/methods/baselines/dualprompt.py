@@ -14,14 +14,14 @@ from ...state.task import Task
 from ...utils.settings import Count, Index, Weight
 from ...utils.tensors import Tensors
 from ..base import Batch, Learner
-from ..config import MethodConfig, Recipe
+from ..config import Recipe
 from ..probes import LinearHead
 from ..registry import register_method
-from ..visual_prompts import SelectingMethod, prefixes_at, query_of
+from ..visual_prompts import LayersConfig, SelectingMethod, prefixes_at, query_of
 
 
 @dataclass(kw_only=True)
-class DualPromptConfig(MethodConfig):
+class DualPromptConfig(LayersConfig):
     """DualPrompt (Wang et al., 2022): a general prefix that all tasks train, and an expert prefix for each task.
 
     An image takes the expert prefix of the task whose learned key is nearest to its unprompted feature.
@@ -41,7 +41,6 @@ class DualPromptConfig(MethodConfig):
     """
 
     prefix_length: Count = 5
-    layers: tuple[Index, ...] | None = None
     general_layers: Index = 2
     matching_weight: Weight = 1.0
 
@@ -76,7 +75,6 @@ class DualPromptLearner(Learner):
 class DualPrompt(SelectingMethod[Config]):
     def __init__(self, config: Config, backbone: Backbone) -> None:
         super().__init__(config, backbone)
-        self.layers = config.layers = self.layers_or(config.layers, range(5))
         if config.general_layers >= len(self.layers):
             raise ValueError(f"general_layers must leave one of the {len(self.layers)} layers for the task's prefix.")
 
@@ -95,7 +93,7 @@ class DualPrompt(SelectingMethod[Config]):
         return self.backbone.image(pixel_values, prefixes_at(self.layers, self.stacked("prompt")[tasks]))
 
     def affinity(self, pixel_values: Tensor) -> Tensor:
-        return cosines(self.features(pixel_values), self.stacked("key"))
+        return cosines(self.encode(pixel_values), self.stacked("key"))
 
     def classify_by(self, pixel_values: Tensor, affinity: Tensor) -> Tensor:
         """Under the newest general prefix, and the selected task's expert prefix."""

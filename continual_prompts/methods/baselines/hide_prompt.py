@@ -18,10 +18,10 @@ from ...utils.modules import TensorGroup
 from ...utils.settings import Count, Fraction, Index, Positive, Weight
 from ...utils.tensors import Tensors
 from ..base import Batch, Learner
-from ..config import MethodConfig, Recipe
+from ..config import Recipe
 from ..probes import LinearHead, linear
 from ..registry import register_method
-from ..visual_prompts import SelectingMethod, prefixes_at
+from ..visual_prompts import LayersConfig, SelectingMethod, prefixes_at
 
 SELECTOR_EPOCHS = 20
 SELECTOR_BATCH_SIZE = 128
@@ -32,7 +32,7 @@ CLASS_ROWS = ("head/weight", "head/bias", "selector/weight", "selector/bias")
 
 
 @dataclass(kw_only=True)
-class HiDePromptConfig(MethodConfig):
+class HiDePromptConfig(LayersConfig):
     """HiDe-Prompt (Wang et al., 2023): a prefix for each task, a classifier that picks the task, and one for the class.
 
     After each task, both classifiers are retrained on features drawn around stored centroids of all classes.
@@ -55,7 +55,6 @@ class HiDePromptConfig(MethodConfig):
     """
 
     prefix_length: Count = 5
-    layers: tuple[Index, ...] | None = None
     momentum: Fraction = 0.01
     repulsion_weight: Weight = 0.1
     temperature: Positive = 0.8
@@ -109,10 +108,6 @@ class HiDePrompt(SelectingMethod[HiDePromptConfig]):
     reads_queries = True
     learns_one_class = True
 
-    def __init__(self, config: HiDePromptConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        self.layers = config.layers = self.layers_or(config.layers, range(5))
-
     @property
     def recipe(self) -> Recipe:
         return Recipe(epochs=50, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
@@ -150,7 +145,7 @@ class HiDePrompt(SelectingMethod[HiDePromptConfig]):
         return self.backbone.image(pixel_values, prefixes_at(self.layers, self.stacked("prompt")[tasks]))
 
     def affinity(self, pixel_values: Tensor) -> Tensor:
-        return self.best_by_task(selector(self.shared.as_dict(), self.features(pixel_values)), self.latest_tasks())
+        return self.best_by_task(selector(self.shared.as_dict(), self.encode(pixel_values)), self.index.latest_tasks())
 
     def head_logits(self, features: Tensor) -> Tensor:
         return head(self.shared.as_dict(), features)

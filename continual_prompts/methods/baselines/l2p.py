@@ -1,6 +1,7 @@
 """L2P (Wang et al., 2022): each image picks a few prompts from one pool, which all tasks train."""
 
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from ..base import Batch, Learner
 from ..config import MethodConfig, Recipe
 from ..probes import LinearHead
 from ..registry import register_method
-from ..visual_prompts import SelectingMethod, query_of
+from ..visual_prompts import SelectingMethod, query_of, token_count
 
 
 @dataclass(kw_only=True)
@@ -48,6 +49,9 @@ class L2PConfig(MethodConfig):
         if self.selected > self.pool_size:
             raise ValueError(f"selected must be at most pool_size, {self.pool_size}, not {self.selected}.")
 
+    def defaults(self, backbone: Backbone) -> dict[str, Any]:
+        return {"prompt_length": token_count(backbone, paper=10, safe=1)}
+
 
 class L2PLearner(Learner):
     def __init__(self, config: L2PConfig, pool: Tensor, keys: Tensor, classes: int) -> None:
@@ -73,10 +77,6 @@ class L2PLearner(Learner):
 class L2P(SelectingMethod[L2PConfig]):
     selects_tasks = False
 
-    def __init__(self, config: L2PConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        self.prompt_length = config.prompt_length = config.prompt_length or self.token_count(paper=10, safe=1)
-
     @property
     def recipe(self) -> Recipe:
         return Recipe(epochs=5, batch_size=128, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
@@ -84,16 +84,16 @@ class L2P(SelectingMethod[L2PConfig]):
     def begin_task(self, task: Task, data: TaskData) -> Learner:
         size = self.config.pool_size
         width = self.backbone.image.width
-        pool = self.inherited("pool", 0.01 * torch.rand(1, size, self.prompt_length, width))
+        pool = self.inherited("pool", 0.01 * torch.rand(1, size, cast(int, self.config.prompt_length), width))
         keys = self.inherited("keys", 0.01 * torch.rand(1, size, width))
         return L2PLearner(self.config, pool, keys, len(task.class_names))
 
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
-        affinity = F.cosine_similarity(self.features(pixel_values).unsqueeze(1), self.stacked("keys")[tasks], dim=-1)
+        affinity = F.cosine_similarity(self.encode(pixel_values).unsqueeze(1), self.stacked("keys")[tasks], dim=-1)
         return self._encode_by(pixel_values, tasks, affinity)
 
     def affinity(self, pixel_values: Tensor) -> Tensor:
-        return cosines(self.features(pixel_values), self.stacked("keys")[-1])
+        return cosines(self.encode(pixel_values), self.stacked("keys")[-1])
 
     def classify_by(self, pixel_values: Tensor, affinity: Tensor) -> Tensor:
         return self.head_logits(self._encode_by(pixel_values, self.newest_task(pixel_values), affinity))

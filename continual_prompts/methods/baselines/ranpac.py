@@ -1,6 +1,7 @@
 """RanPAC (McDonnell et al., 2023): ridge regression on a wide random projection of frozen features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from ...state.task import Task
 from ...utils.tensors import Tensors, from_group, into_group
 from ..base import Learner, Method
 from ..config import MethodConfig
-from ..probes import LoraLearner, linear
+from ..probes import linear
 from ..registry import register_method
 
 PENALTIES = [10.0**power for power in range(8, -9, -1)]
@@ -41,23 +42,25 @@ class RanPACConfig(MethodConfig):
         >>> model = get_continual_model(base, RanPACConfig(lora_rank=8))
     """
 
+    def resolved(self, backbone: Backbone) -> Self:
+        size = self.projection_size or 10_000 * min(backbone.image.feature_size, 768) // 768
+        return replace(super().resolved(backbone), projection_size=size)
+
 
 @register_method("ranpac", RanPACConfig)
 class RanPAC(Method[RanPACConfig]):
     exports_to_onnx = True
 
-    def __init__(self, config: RanPACConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        self.size = config.projection_size = (
-            config.projection_size or 10_000 * min(backbone.image.feature_size, 768) // 768
-        )
+    @property
+    def size(self) -> int:
+        return self.config.projection_size or 0
 
     def check_task(self, task: Task) -> None:
         if self.config.uses_own_classifier and self.task_tensors and self.shared["projection"].shape[1] != self.size:
             raise ValueError(f"projection_size must be {self.shared['projection'].shape[1]}, as it was saved.")
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
-        return LoraLearner(task, data) if self.trains_lora(task) else None
+        return None
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         if not self.config.uses_own_classifier:
@@ -80,7 +83,7 @@ class RanPAC(Method[RanPACConfig]):
         self._keep(statistics.regrouped(destinations), self.stacked("penalty")[-1].item())
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        return {"logits": USUAL_SCALE * linear(self._project(self.features(pixel_values)), self.shared["weights"])}
+        return {"logits": USUAL_SCALE * linear(self._project(self.encode(pixel_values)), self.shared["weights"])}
 
     def _keep(self, statistics: ClassSums, penalty: float) -> None:
         self.memory |= into_group("ridge", statistics.tensors())

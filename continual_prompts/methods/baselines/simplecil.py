@@ -10,7 +10,7 @@ from ...state.task import Task
 from ...utils.tensors import Tensors
 from ..base import Learner, Method
 from ..config import MethodConfig
-from ..probes import CosineHead, LoraLearner
+from ..probes import CosineHead
 from ..registry import register_method
 
 
@@ -35,7 +35,7 @@ class SimpleCIL(Method[SimpleCILConfig]):
     feature_rows = ("means",)
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
-        return LoraLearner(task, data) if self.trains_lora(task) else None
+        return None
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         labels = data.labels[data.is_new]
@@ -45,5 +45,5 @@ class SimpleCIL(Method[SimpleCILConfig]):
     def classify(self, pixel_values: Tensor) -> Tensors:
         # A class that returned has a mean in several tasks. Their weighted sum points along its overall mean.
         parts = self.stacked("means") * self.stacked("counts").unsqueeze(1)
-        sums = sum_by_class(parts, self.stacked_class_ids(), len(self.class_names))
-        return {"logits": CosineHead.SCALE * cosines(self.features(pixel_values), sums)}
+        sums = sum_by_class(parts, self.index.class_ids(), len(self.class_names))
+        return {"logits": CosineHead.SCALE * cosines(self.encode(pixel_values), sums)}

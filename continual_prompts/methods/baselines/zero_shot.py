@@ -68,7 +68,7 @@ class ZeroShotCLIP(Method[ZeroShotCLIPConfig]):
         return {"text_features": F.normalize(features).unflatten(0, (len(task.class_names), -1)).mean(dim=1)}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
-        scores = cosines(self.features(pixel_values), self.stacked("text_features"))
+        scores = cosines(self.encode(pixel_values), self.stacked("text_features"))
         return {"logits": self.backbone.text.logit_scale * self.best_by_class(scores)}
 
     def _sentences(self, class_name: str) -> list[Tokens]:

@@ -1,8 +1,10 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from ...backbones import Backbone
+from ...backbones.lora import has_adapter
 from ...utils.settings import Count, Fraction, Index, Positive, Weight
-from ..config import BEST_CLASSIFIER, Classifier, MethodConfig
+from ..config import ClassifierName, MethodConfig
 
 
 @dataclass(kw_only=True)
@@ -42,7 +44,7 @@ class RainbowPromptConfig(MethodConfig):
         ```
     """
 
-    classifier: Classifier = BEST_CLASSIFIER
+    classifier: ClassifierName = "gaussian"
     lora_rank: Index | None = None
     prompt_length: Count = 20
     projection_dim: Count = 96
@@ -67,3 +69,10 @@ class RainbowPromptConfig(MethodConfig):
             raise ValueError(f"prompt_length must be even, to split into keys and values, not {self.prompt_length}.")
         if self.layers == ():
             raise ValueError("layers must list at least one layer, or be left out for the learned gate.")
+
+    def defaults(self, backbone: Backbone) -> dict[str, Any]:
+        return {
+            "lora_rank": 0 if self.uses_own_classifier or has_adapter(backbone.image) else 8,
+            "adapt_every_task": self.classifier == "gaussian",
+            "patch_dropout": 0.0 if self.uses_own_classifier else 0.5,
+        }

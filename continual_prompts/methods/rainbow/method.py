@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ...backbones import Backbone, Prefix
-from ...backbones.lora import has_adapter
 from ...classifiers.class_sums import cosines
 from ...data.passes import TaskData
 from ...state.task import Task
@@ -33,12 +32,6 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
     exports_to_onnx = True
 
     def __init__(self, config: RainbowPromptConfig, backbone: Backbone) -> None:
-        if config.lora_rank is None:
-            config.lora_rank = 0 if config.uses_own_classifier or has_adapter(backbone.image) else 8
-        if config.adapt_every_task is None:
-            config.adapt_every_task = config.classifier == "gaussian"
-        if config.patch_dropout is None:
-            config.patch_dropout = 0.0 if config.uses_own_classifier else 0.5
         super().__init__(config, backbone)
         self.depth = backbone.image.depth
         self.width = backbone.image.width
@@ -55,7 +48,8 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
         if self.task_tensors:
             return Recipe(epochs=2, min_steps=15, max_steps=1000)
-        return Recipe(max_steps=2000, wanted_steps=128 if self.config.classifier == "gaussian" else 0)
+        is_trusted = self.state.classifier and self.state.classifier.main.trusts_first_prompt
+        return Recipe(max_steps=2000, wanted_steps=128 if is_trusted else 0)
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         if len(task.class_names) == 1:
@@ -100,7 +94,7 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         return self.backbone.image(pixel_values, prefixes)
 
     def affinity(self, pixel_values: Tensor) -> Tensor:
-        return cosines(self.features(pixel_values), self.stacked("key"))
+        return cosines(self.encode(pixel_values), self.stacked("key"))
 
     def vote(self, affinity: Tensor) -> Tensor:
         return affinity.mean(dim=0)

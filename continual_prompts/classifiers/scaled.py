@@ -1,0 +1,115 @@
+"""A model's classifier, with the scales that make its scores honest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..utils.lazy import Lazy
+from ..utils.tensors import Tensors
+from . import scales
+from .base import Classifier, ClassifierTensors, TaskFeatures
+
+HELD_OUT_IMAGES = 1000  # of a task, at most, are scored to fit the scales
+PASS_NAMES = ("first", "second")  # in the files
+
+
+@dataclass(frozen=True)
+class ScaledClassifier:
+    """Never changes: learning and editing return a new one.
+
+    Attributes:
+        passes: The first reads the query: a feature that is made the same way for every image, so that all classes
+            compete fairly. Only a `TwoPassClassifier` has another.
+        query_task: The task under whose prompt queries are encoded, if any.
+        class_scales: Turn an image's scores into logits: that of the class which wins it. Or one for all classes.
+        evidence: What the scales are fitted to.
+    """
+
+    passes: tuple[Classifier, ...]
+    query_task: int | None = None
+    class_scales: Tensor = field(default_factory=lambda: torch.tensor(1.0))
+    evidence: Lazy[Tensor] = field(default_factory=lambda: Lazy(scales.no_evidence))
+
+    @property
+    def main(self) -> Classifier:
+        return self.passes[0]
+
+    def judge(self, features: Tensor, by_pass: int = 0) -> tuple[Tensor, Tensor]:
+        """The logits, and each image's distance from all classes. They are float32 also under autocast."""
+        with torch.autocast(features.device.type, enabled=False):
+            scores, distances = self.passes[by_pass].judge(features)
+            scale = self.class_scales.expand(scores.shape[1])[scores.argmax(dim=1, keepdim=True)]
+            return self.passes[by_pass].logits(scores, scale), distances
+
+    def learn(self, queries: TaskFeatures) -> Self:
+        """The classifier whose first pass also knows a task."""
+        rows = held_out_rows(self.main, queries)
+        main, scores = self.main.learn(queries, rows)
+        known = self.main.counts()
+        returning = queries.labels[queries.labels < len(known)]
+        growth = len(returning) / max(1, float(known[returning.unique()].sum()))
+        evidence = scales.evidence_of(main, scores, queries.labels[rows], len(known), growth)
+        return self._refitted((main, *self.passes[1:]), torch.cat([self._evidence(), evidence]))
+
+    def regrouped(self, destinations: Tensor) -> Self:
+        """With class i moved to `destinations[i]`, or retired at -1."""
+        return self.with_passes([one.regrouped(destinations) for one in self.passes], destinations)
+
+    def with_passes(self, passes: Sequence[Classifier], destinations: Tensor) -> Self:
+        """With these in place of its `passes`. In them, class i has moved to `destinations[i]`, or gone at -1."""
+        return self._refitted(tuple(passes), scales.regrouped(self._evidence(), destinations))
+
+    def ready(self, device: torch.device) -> Self:
+        """A copy that predicts on `device`, and is for nothing else."""
+        passes = tuple(one.ready(device) for one in self.passes)
+        return replace(self, passes=passes, class_scales=self.class_scales.to(device))
+
+    def tensors(self) -> ClassifierTensors:
+        parts = [one.tensors(name) for one, name in zip(self.passes, PASS_NAMES, strict=False)]
+        # The evidence is small, and changes with every correction, which the large training file must not.
+        predicting = {"scale": self.class_scales, "evidence": self.evidence.get()}
+        if self.query_task is not None:
+            predicting["query_is_prompted"] = torch.tensor(True)
+        if self.query_task:
+            predicting["query_task"] = torch.tensor(self.query_task)
+        for part in parts:
+            predicting |= part.predicting
+        learning = _joined([part.learning for part in parts])
+        by_task = [_joined(tensors) for tensors in zip(*(part.by_task for part in parts), strict=True)]
+        return ClassifierTensors(predicting, learning, by_task)
+
+    def restored(self, saved: ClassifierTensors, class_ids: Sequence[Tensor]) -> Self:
+        """A classifier with these settings and the `saved` state. `class_ids` has each task's classes."""
+        is_prompted = "query_is_prompted" in saved.predicting
+        holds_evidence = Lazy.of(saved.predicting) if "evidence" in saved.predicting else saved.learning  # format 1
+        return type(self)(
+            passes=tuple(
+                one.restored(saved, name, class_ids) for one, name in zip(self.passes, PASS_NAMES, strict=False)
+            ),
+            query_task=int(saved.predicting.get("query_task", 0)) if is_prompted else None,
+            class_scales=saved.predicting["scale"],
+            evidence=holds_evidence.map(lambda tensors: tensors.get("evidence", scales.no_evidence())),
+        )
+
+    def _evidence(self) -> Tensor:
+        return scales.upgraded(self.evidence.get(), self.main)
+
+    def _refitted(self, passes: tuple[Classifier, ...], evidence: Tensor) -> Self:
+        fitted = scales.fitted_scales(evidence, passes[0])
+        return replace(self, passes=passes, class_scales=fitted, evidence=Lazy.of(evidence))
+
+
+def held_out_rows(classifier: Classifier, task: TaskFeatures) -> Tensor:
+    """Evenly spread images whose class would still exist without them."""
+    known = classifier.counts()
+    counts = task.labels.bincount(minlength=len(known))
+    counts[: len(known)] += known.long()
+    rows = (counts[task.labels] > 1).nonzero().flatten()
+    return rows[:: 1 + max(0, len(rows) - 1) // HELD_OUT_IMAGES]
+
+
+def _joined(parts: Sequence[Lazy[Tensors]]) -> Lazy[Tensors]:
+    return Lazy(lambda: {name: tensor for part in parts for name, tensor in part.get().items()})

@@ -1,0 +1,129 @@
+"""The default mode: every task adapts the features that all classes share, and the earlier classes follow them."""
+
+import copy
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backbones.lora import ATTENTION_AND_MLP, scaled_lora
+from ..classifiers.drift import Drift
+from ..data.passes import TaskData
+from ..methods.base import Batch, Method, encode_under, showing, written_state
+from ..state.model_state import ADAPTED, ModelState
+from ..utils.tensors import Tensors
+from .active_task import ActiveTask, Outcome, encoded
+from .held_out import held_out_images, helps
+from .plan import TaskPlan
+
+logger = logging.getLogger(__name__)
+
+EXPLANATIONS: dict[Outcome, str] = {
+    "adapted": "It adapted the features, which helped on its own held-out images.",
+    "too small": "It is too small to adapt the features safely, so they stay as they were.",
+    "no gain": "Adapting the features did not help on its held-out images, so they stay as they were.",
+}
+
+DISTILLATION = 2.0  # the most weight of the loss that keeps each image's feature near to what it was
+BROAD_TASK = 8  # classes; left to itself, a narrower task flattens all that does not tell its own classes apart
+
+
+class EveryTaskAdapts(ActiveTask):
+    """A task that is large enough holds some images out. Its change is kept, in part, if it helps on those."""
+
+    sees_known_images = False
+    lora_roles = ATTENTION_AND_MLP
+
+    def __init__(self, method: Method[Any], *arguments: Any) -> None:
+        super().__init__(method, *arguments)
+        assert method.state.classifier is not None
+        self._earlier_features = partial(encode_under, method, method.state.classifier.query_task)
+        self._untrained = copy.deepcopy(self.learner.state_dict()) if self.trains else {}
+        earlier_images = sum(task.images for task in self.plan.before.tasks)
+        # The part of the change that is kept falls as the model learns, since the features serve all tasks.
+        self.kept = min(
+            self.task.images / max(1, self.task.images + earlier_images), len(self.task.class_names) / BROAD_TASK
+        )
+
+    @property
+    def is_worth_training(self) -> bool:
+        """An image prompt goes unused if its task is too small to adapt to."""
+        return super().is_worth_training and (self._changes_features() or not self.method.prompts_images)
+
+    def forward(self, batch: Batch, earlier_features: Tensor) -> tuple[Tensor, Tensors]:
+        if self.kept == 1 or not self._changes_features():
+            return super().forward(batch, earlier_features)
+        with self.method.backbone.recording_features() as passes:
+            logits, losses = super().forward(batch, earlier_features)
+        change = (1 - F.cosine_similarity(passes[0], earlier_features)).mean()
+        return logits, losses | {"distillation": DISTILLATION * (1 - self.kept) * change}
+
+    def own_loop_step(self, pixel_values: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensors]:
+        """A user's loop also passes the held-out images. Those get logits, but add no loss.
+
+        An image is taken for the one whose query is nearest to its own, so it may have been augmented.
+        """
+        if labels is None or not self._changes_features():
+            return super().own_loop_step(pixel_values, labels)
+        with torch.no_grad():
+            earlier = self._earlier_features(pixel_values)
+        nearest = (earlier.float().cpu() @ F.normalize(self.data.queries).T).argmax(dim=1)
+        is_held_out = self.is_held_out[nearest].to(labels.device)
+        if is_held_out.all():
+            logits, losses = self(Batch(pixel_values, labels), earlier)
+            return logits, {name: 0 * loss for name, loss in losses.items()}
+        trains = ~is_held_out
+        trained, losses = self(Batch(pixel_values[trains], labels[trains]), earlier[trains])
+        logits = trained.new_zeros(len(labels), trained.shape[1]).index_put((trains,), trained)
+        if is_held_out.any():
+            with torch.no_grad():
+                held_out, _ = super().own_loop_step(pixel_values[is_held_out], None)
+            logits = logits.index_put((is_held_out,), held_out)
+        return logits, losses
+
+    def _training_data(self) -> TaskData:
+        self.is_held_out = held_out_images(self.data)
+        return self.data.where(~self.is_held_out)
+
+    def _changes_features(self) -> bool:
+        return len(self.training_data) < len(self.data)
+
+    def _finished(self, plan: TaskPlan) -> ModelState:
+        self.method.backbone = self.method.backbone.with_frozen_loras(plan.before.loras)
+        has_trained = self.trains and self._changes_features()
+        images = self.data.images
+        self._take_final_data(plan, is_stale=False)
+        is_held_out = self.is_held_out if self.data.images is images else held_out_images(self.data)
+        state = None
+        self.outcome = "too small"
+        if has_trained and is_held_out.any():
+            state = self._with_change(is_held_out)
+            self.outcome = "adapted" if state else "no gain"
+        logger.info("Learned %s. %s", self.task.name, EXPLANATIONS[self.outcome])
+        return state or self._without_change()
+
+    def _with_change(self, is_held_out: Tensor) -> ModelState | None:
+        """The state with the kept part of what was trained, or None if that does not help."""
+        trial = showing(self.method, written_state(self.method), self.task)  # which `end_task` may write to
+        tensors = trial.damped(self._kept_tensors(trial), self.kept)
+        tensors |= scaled_lora(self._trained_lora(), self.kept) | {ADAPTED: torch.tensor(True)}
+        state = self._with_task(trial, tensors)
+        moved = encoded(showing(trial, state), self.data, self.task.index)
+        if not helps(self.data.queries, moved, self.data.labels, is_held_out):
+            return None
+        assert state.classifier is not None
+        drift = Drift.fit(self.data.queries, moved) if self.plan.before.tasks else None
+        classifier = replace(state.classifier, query_task=self.task.index)
+        return replace(state, classifier=classifier.learn(self._new_features(moved, drift)))
+
+    def _without_change(self) -> ModelState:
+        """The state with the task's classes, in the features as they were."""
+        if self.trains and self.method.prompts_images:  # or later tasks would start from the prompt that was dropped
+            self.learner.load_state_dict(self._untrained)
+        state = self._with_task(self.method, self._kept_tensors(self.method))
+        assert state.classifier is not None
+        return replace(state, classifier=state.classifier.learn(self._new_features(self.data.queries)))

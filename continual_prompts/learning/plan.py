@@ -1,0 +1,63 @@
+"""What a task will teach. It is worked out once, before anything is encoded."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..data.labelled import LabelledImages
+from ..data.names import refuse_lookalikes, refuse_respellings
+from ..state import known_images
+from ..state.model_state import ModelState
+from ..state.task import ids_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskPlan:
+    """What `ContinualTrainer.train_task` would do with some data. That call takes it in place of the data.
+
+    Attributes:
+        new_classes: Those that the model does not have.
+        returning_classes: Those that it has, and that get more images.
+        images: Those that are new.
+        known_images: Those that it has learned under the same label, and that do not count again.
+
+    Example:
+        ```python
+        plan = trainer.plan_task("photos/autumn")
+        if plan.new_classes:
+            trainer.train_task(plan)
+        ```
+    """
+
+    new_classes: list[str]
+    returning_classes: list[str]
+    images: int
+    known_images: int
+    before: ModelState = field(repr=False)
+    given: LabelledImages = field(repr=False)
+    taught: LabelledImages = field(repr=False)  # those that the task sees; the tensors have an entry for each
+    labels: Tensor = field(repr=False)  # among the model's classes, with the new ones after them
+    is_new: Tensor = field(repr=False)
+
+    @classmethod
+    def of(cls, before: ModelState, given: LabelledImages, *, sees_known: bool) -> Self:
+        """A task `sees_known` images too where all the classes that were given must compete in its training."""
+        known = set(before.class_names)
+        refuse_lookalikes(given.class_names, known=before.class_names)
+        refuse_respellings(set(given.class_names) - known, before.named_classes)
+        is_new = torch.tensor(known_images.new_among(given, before))
+        new = given.where(is_new.tolist())
+        taught = given if sees_known else new
+        return cls(
+            new_classes=[name for name in new.class_names if name not in known],
+            returning_classes=[name for name in new.class_names if name in known],
+            images=len(new),
+            known_images=len(given) - len(new),
+            before=before,
+            given=given,
+            taught=taught,
+            labels=ids_of(taught.labels, dict.fromkeys([*before.class_names, *taught.class_names])),
+            is_new=is_new if sees_known else is_new[is_new],
+        )
