@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -10,12 +9,11 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from ..learning.adaptation import held_out_count
+from ..methods.abilities import DescribesTasks
 from ..methods.class_text import TextMethodConfig
 from ..model import ContinualModel, get_continual_model
 from ..predicting.cache import FeatureCache
 from ..reports.results import RunRecord, Stage
-from ..state.known_images import images_to_train_on
 from ..state.task import Task
 from ..storage.files import write_atomically
 from ..storage.folder import holds_model, open_folder
@@ -97,21 +95,19 @@ class Run:
         recipe = self.training.applied_to(model.method.recipe)
         resumes = any(self.checkpoints.glob("*"))
 
-        trained_on = images_to_train_on(images, model.state)
-        report = trainer.train_task(images, name, same_classes=True)
-        stage = asdict(report) | model.method.describe_task(model.method.tasks[-1])
-        epochs = 1.0
+        plan = trainer.plan_task(images)
+        report = trainer.train_task(plan, name, same_classes=True)
+        stage = asdict(report)
+        if isinstance(method := model.method, DescribesTasks):
+            stage |= method.describe_task(method.tasks[-1])
+        epochs = report.epochs or 1.0
         dtype = torch.float32
         if report.steps:
-            accumulation = self.training.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
-            images_per_step = recipe.batch_size * accumulation * processes
-            held_out = held_out_count(len(trained_on), len(trained_on.class_names)) if report.adaptation else 0
-            epochs = report.steps / math.ceil((len(trained_on) - held_out) / images_per_step)
             dtype = training_dtype(self.training.precision, accelerator.mixed_precision, accelerator.device)
         stage |= {"recipe": asdict(recipe), "epochs": epochs, "dtype": str(dtype), "processes": processes}
         stopwatch = Stopwatch(model, self.base)
-        if trained_on and not resumes:  # or the seconds are only those since the checkpoint
-            stage["learning"] = stopwatch.learning(trained_on, report.seconds * processes, epochs, dtype)
+        if plan.images and not resumes:  # or the seconds are only those since the checkpoint
+            stage["learning"] = stopwatch.learning(plan.taught, report.seconds * processes, epochs, dtype)
 
         evaluator = Evaluator(model, self.scenario, trainer.processes, cache)
         stage |= evaluator.evaluate()

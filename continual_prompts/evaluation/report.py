@@ -88,10 +88,9 @@ class EvaluationReport:
         images_per_group: The counts behind `per_group`.
         learned_images: Of `images`, those whose scene the model has learned. They flatter it.
         repeated_images: Left out, as further copies or frames of a scene.
-        errors: Every wrong image, the surest first. Each has a `file`, `row`, `label`, `answer` and `score`.
-        confusions: Every pair of classes that was confused, the most frequent first. Each has a `label`, an
-            `answer` and a number of `images`.
-        coverage_curve: Up to 100 points, each with a `threshold`, its `coverage` and its `error`, highest first.
+        errors: Every wrong image, the surest first.
+        confusions: Every pair of classes that was confused, the most frequent first.
+        coverage_curve: Up to 100 points, the highest threshold first.
         calibrated: Such a point for the model's own threshold, if it is calibrated. Here a label for an image of an
             untaught class counts as an error.
 
@@ -109,15 +108,15 @@ class EvaluationReport:
     per_classifier: dict[str, float]
     images_per_class: dict[str, int]
     unknown_classes: list[str]
+    right: int
+    interval: tuple[float, float]
+    images_per_task: dict[str, int]
+    per_group: dict[str, float]
+    images_per_group: dict[str, int]
     # Reports are equal if their accuracies are, wherever the files lay and however the scores were rounded.
-    right: int = field(default=0, compare=False)
-    interval: tuple[float, float] = field(default=(0.0, 1.0), compare=False)
-    images_per_task: dict[str, int] = field(default_factory=dict, compare=False)
-    per_group: dict[str, float] = field(default_factory=dict, compare=False)
-    images_per_group: dict[str, int] = field(default_factory=dict, compare=False)
-    learned_images: int = field(default=0, compare=False)
-    repeated_images: int = field(default=0, compare=False)
-    errors: list[WrongAnswer] = field(default_factory=list, repr=False, compare=False)
-    confusions: list[Confusion] = field(default_factory=list, repr=False, compare=False)
-    coverage_curve: list[Coverage] = field(default_factory=list, repr=False, compare=False)
-    calibrated: Coverage | None = field(default=None, compare=False)
+    learned_images: int = field(compare=False)
+    repeated_images: int = field(compare=False)
+    errors: list[WrongAnswer] = field(repr=False, compare=False)
+    confusions: list[Confusion] = field(repr=False, compare=False)
+    coverage_curve: list[Coverage] = field(repr=False, compare=False)
+    calibrated: Coverage | None = field(compare=False)

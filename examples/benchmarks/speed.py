@@ -43,7 +43,7 @@ BATCH_SIZE = quickest_batch_size(DEVICE)  # of F
 FORWARDS = 1 if DEVICE.type == "cpu" else 20
 IMAGES = {"dinov2-small": 500, "ViT-B/16": 48, "CLIP L/14": 32} if DEVICE.type == "cpu" else {}  # in a task
 GPU_IMAGES = 500
-PHASES = {"queries": (ActiveTask, "begin"), "steps": (TrainingLoop, "run"), "statistics": (ActiveTask, "finish")}
+PHASES = {"queries": (ActiveTask, "__init__"), "steps": (TrainingLoop, "run"), "statistics": (ActiveTask, "finish")}
 
 
 class Bench:

@@ -56,7 +56,7 @@ def textbook_scores(features, labels, asked):
 
 
 def lags(classifier, asked):
-    scores = classifier.scores(asked)
+    scores = classifier.judge(asked)[0]
     return scores - scores.amax(dim=1, keepdim=True)
 
 
@@ -111,14 +111,14 @@ def test_rare_classes_keep_their_images_unless_priors_are_empirical():
     rare = {}
     for uniform in (True, False):
         classifier = taught(task, uniform_priors=uniform)
-        answers = classifier.logits(classifier.scores(features), classifier.usual_scale).argmax(dim=1)
+        answers = classifier.logits(classifier.judge(features)[0], classifier.usual_scale).argmax(dim=1)
         rare[uniform] = (answers == labels)[labels % 2 == 1].float().mean()
     assert rare[True] > 0.8 and rare[False] < rare[True] - 0.15
 
 
 def test_thousands_of_classes_of_one_image():
     classifier, (features, labels) = taught(blobs([1] * 3000, 64, 0.1)), blobs([1] * 3000, 64, 0.1, seed=1)
-    assert torch.equal(classifier.scores(features).argmax(dim=1), labels)
+    assert torch.equal(classifier.judge(features)[0].argmax(dim=1), labels)
 
 
 def test_identical_features_give_finite_and_equal_scores():

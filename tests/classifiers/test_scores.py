@@ -15,7 +15,7 @@ from continual_prompts import AutoContinualModel, ContinualModel
 from continual_prompts.classifiers.base import TaskFeatures
 from continual_prompts.classifiers.gaussian import GaussianClassifier
 from continual_prompts.classifiers.ridge import RidgeClassifier, random_signs
-from continual_prompts.classifiers.two_pass import TwoPassClassifier
+from continual_prompts.classifiers.scaled import ScaledClassifier
 from continual_prompts.cli import main
 
 from .. import tiny
@@ -96,16 +96,16 @@ def domain(first_id, classes, spread, count, seed):
 @pytest.mark.parametrize("domains", [[(0, 20, 0.3), (20, 5, 0.8)], [(0, 20, 0.8), (20, 10, 0.3)]], ids=["hard", "easy"])
 def test_easy_and_hard_classes_each_get_honest_scores_and_keep_their_answers(kind, domains):
     first = GaussianClassifier(True) if kind == "gaussian" else RidgeClassifier(random_signs(32, 64), True)
-    classifier = TwoPassClassifier(first, None)
+    classifier = ScaledClassifier((first,))
     for one in domains:
         classifier = classifier.learn(domain(*one, count=50, seed=100), None)
     accuracies = []
     for one in domains:
         asked = domain(*one, count=200, seed=101)
-        scores, answers = classifier.logits(classifier.main, asked.features).softmax(dim=1).max(dim=1)
+        scores, answers = classifier.judge(asked.features)[0].softmax(dim=1).max(dim=1)
         accuracies.append(float((answers == asked.labels).float().mean()))
         assert float(scores.mean()) == pytest.approx(accuracies[-1], abs=0.05)
-        assert torch.equal(answers, classifier.main.scores(asked.features).argmax(dim=1))
+        assert torch.equal(answers, classifier.main.judge(asked.features)[0].argmax(dim=1))
     assert max(accuracies) - min(accuracies) > 0.4
 
 

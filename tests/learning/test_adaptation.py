@@ -162,7 +162,7 @@ def test_a_task_keeps_its_share_of_the_images_unless_it_has_few_classes(earlier,
     model = adapting_model()
     teach(model, [[f"old {name}" for name in earlier]] if earlier else [], epochs=1)
     model.begin_task(tiny.dataset([f"new {number}" for number in range(classes)], IMAGES))
-    assert model.active_task.adaptation.share == pytest.approx(share)
+    assert model.active_task.kept == pytest.approx(share)
 
 
 def test_the_prompt_moves_by_the_tasks_share_in_the_first_tasks_layers(always_helps):

@@ -54,7 +54,7 @@ def test_protps_on_siglip_bounds_the_texts_for_an_image(monkeypatch):
     tiny.teach(model, tiny.TASKS, batch_size=6)
     assert set(counts) == {6 * 2}
     pixels = model.preprocess(tiny.probe_images())
-    logits = model.classify(pixels)
+    logits = model.method.classify(pixels)
     assert counts[-1] == 2 * len(pixels)
 
     siglip = tiny.make_base("siglip")
@@ -135,7 +135,7 @@ def test_a_class_without_images_keeps_its_answers_beside_classes_with_them(seed,
     moments = Moments.of(features[is_taught], labels[is_taught], 6)
     gaussians = Gaussians.solve(moments)
     assert_close(gaussians.class_means()[:3], moments.means[:3])
-    logits = Names.of(30 * centres, torch.arange(6), gaussians).logits(features, gaussians.scores(features))
+    logits = Names.of(30 * centres, torch.arange(6), gaussians).logits(features, gaussians.judge(features)[0])
     assert torch.equal(logits.argmax(dim=1), labels)
 
 
@@ -146,7 +146,7 @@ def test_good_names_mend_the_answers_of_one_image_a_class_however_often_they_are
     labels = torch.arange(10).repeat(30)
     features = F.normalize(centres[labels] + 0.25 * torch.randn(len(labels), 64, generator=generator))
     gaussians = Gaussians.solve(Moments.of(features[:10], labels[:10], 10))
-    by_images = gaussians.scores(features)
+    by_images = gaussians.judge(features)[0]
     logits = Names.of(30 * centres, torch.arange(10), gaussians).logits(features, by_images)
     assert (logits.argmax(dim=1) == labels).sum() > (by_images.argmax(dim=1) == labels).sum() + 30
     owners = torch.tensor([*range(10), 3, 3, 7])

@@ -89,7 +89,7 @@ def test_onnxruntime_gives_our_logits(method, kind, settings, tmp_path):
 def test_only_unsure_images_take_a_second_pass_and_a_calibrated_file_says_what_is_accepted(tmp_path):
     model, path = tiny.teach(tiny.make_model("rainbow", shallow_base("dinov2"))), tmp_path / "model.onnx"
     pixels = model.preprocess(tiny.probe_images())
-    scores = model.predictor.first_pass(pixels)[1].softmax(dim=1).amax(dim=1)
+    scores = model.predictor.classifier.judge(model.predictor.queries(pixels))[0].softmax(dim=1).amax(dim=1)
     model.config.second_pass_threshold = scores[[0, -1]].mean().item()
     tiny.trainer_for(model).calibrate(tiny.dataset(model.class_names, 10, seed=5), max_error=0.2)
     export_onnx(model, path)
