@@ -14,7 +14,7 @@ from continual_prompts.training.loop import TrainingLoop
 
 from . import tiny
 
-VARIANTS = tiny.variants() | {"rainbow-adapting": ("rainbow", {"adapt_every_task": True})}
+VARIANTS = tiny.variants()
 
 
 def learn_and_measure(variant, accelerator, **training):

@@ -123,9 +123,14 @@ def trainer_for(model, **settings):
     return ContinualTrainer(model, TrainingConfig(**{"epochs": 2, "batch_size": 8, "precision": "fp32", **settings}))
 
 
+def task_for(model, names):
+    """A model that adapts to every task does so only from 32 images."""
+    return dataset(names, 16 if model.config.adapt_every_task else 6)
+
+
 def teach(model, tasks=TASKS[:2], **settings):
     for names in tasks:
-        trainer_for(model, **settings).train_task(dataset(names))
+        trainer_for(model, **settings).train_task(task_for(model, names))
     return model
 
 
@@ -160,12 +165,13 @@ def edit_manifest(folder, edit):
 
 def variants():
     """Every registered method, and the options that change how one learns or classifies."""
-    cases = {name: (name, {}) for name in METHODS}
+    cases = {name: (name, {"adapt_every_task": None}) for name in METHODS}
+    cases["rainbow-two-passes"] = ("rainbow", {"adapt_every_task": False})
     for name, registration in METHODS.items():
         if registration.config_class().classifier != "paper":
             cases[f"{name}-paper"] = (name, {"classifier": "paper"})
     cases |= {f"{name}-lora": (name, {"lora_rank": 2}) for name in ("protps", "ranpac")}
-    cases["rainbow-without-lora"] = ("rainbow", {"lora_rank": 0})
+    cases["rainbow-without-lora"] = ("rainbow", {"lora_rank": 0, "adapt_every_task": None})
     cases |= {f"{name}-statistics": (name, {"classifier": "statistics"}) for name in ("rainbow", "simplecil")}
     cases["simplecil-gaussian"] = ("simplecil", {"classifier": "gaussian"})
     return cases

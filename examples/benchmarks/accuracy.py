@@ -108,7 +108,8 @@ def over_batches(model, dataset, function):
 
 
 def logits_of(model, dataset):
-    batches = over_batches(model, dataset, model.classify)
+    answers = over_batches(model, dataset, model.predictor.answer)
+    batches = [{"logits": logits, **partial} for logits, _, partial in answers]
     return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
 
 

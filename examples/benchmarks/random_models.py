@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from continual_prompts import get_continual_model
 from continual_prompts.classifiers.base import TaskFeatures
+from continual_prompts.classifiers.two_pass import TwoPassClassifier
 from continual_prompts.state.task import Task
 from continual_prompts.utils.lazy import Lazy
 
@@ -82,6 +83,8 @@ def pretend_tasks(model, count):
         class_ids = torch.arange(len(state.class_names), count * CLASSES_PER_TASK)
         labels = class_ids.repeat(IMAGES_PER_CLASS)
         features = TaskFeatures(torch.randn(len(labels), model.method.backbone.image.feature_size), labels, class_ids)
-        classifier = classifier.learn(features, features)
+        classifier = classifier.learn(features)
+        if isinstance(classifier, TwoPassClassifier):
+            classifier = classifier.learn_prompted(features)
     model.commit(replace(state, finished=tuple(finished), training=Lazy.of(training), classifier=classifier))
     return model

@@ -31,6 +31,7 @@ from continual_prompts import (
 from continual_prompts.backbones.backbone import _OneDNNLinear
 from continual_prompts.data.sources.splits import EVALUATION_SPLITS
 from continual_prompts.learning.active_task import ActiveTask
+from continual_prompts.predicting.predictor import Predictor
 from continual_prompts.storage.folder import open_folder
 from continual_prompts.training.config import training_dtype
 from continual_prompts.training.loop import TrainingLoop
@@ -161,7 +162,7 @@ def protps(name, root, training):
     bench.learn("task 10", hundred := at_task(model, 10), later, training)
     bench.predict("100 classes, text for every image", hundred, files_in(first), 1)
     bench.predict("1,000 classes, text for every image", at_task(model, 101), files_in(first), 1)
-    hundred.commit(replace(hundred.state, classifier=None))
+    hundred.predictor = Predictor(hundred.method)  # which answers by the method's own classifier
     bench.predict('100 classes, classifier="paper"', hundred, files_in(first), 1)
 
 

@@ -103,7 +103,7 @@ def test_held_out_scores_never_saw_their_image():
     _, scores = GaussianClassifier(True).learn(TaskFeatures(features, labels, labels.unique()), rows)
     for row, own in zip(rows, scores, strict=True):
         others = torch.arange(16) != row
-        assert_close(own, taught((features[others], labels[others])).scores(features[row, None])[0])
+        assert_close(own, taught((features[others], labels[others])).judge(features[row, None])[0][0])
 
 
 def test_rare_classes_keep_their_images_unless_priors_are_empirical():
@@ -123,7 +123,7 @@ def test_thousands_of_classes_of_one_image():
 
 def test_identical_features_give_finite_and_equal_scores():
     classifier = taught((torch.ones(6, 8), torch.arange(6) % 2))
-    assert_close(classifier.logits(classifier.scores(torch.randn(3, 8)), 12).exp(), torch.full((3, 2), 0.5))
+    assert_close(classifier.logits(classifier.judge(torch.randn(3, 8))[0], 12).exp(), torch.full((3, 2), 0.5))
 
 
 @pytest.mark.parametrize(("images", "numbers"), [(4, 2 * 3 * 40), (100, 40 * 41 // 2)])

@@ -98,7 +98,7 @@ def test_easy_and_hard_classes_each_get_honest_scores_and_keep_their_answers(kin
     first = GaussianClassifier(True) if kind == "gaussian" else RidgeClassifier(random_signs(32, 64), True)
     classifier = ScaledClassifier((first,))
     for one in domains:
-        classifier = classifier.learn(domain(*one, count=50, seed=100), None)
+        classifier = classifier.learn(domain(*one, count=50, seed=100))
     accuracies = []
     for one in domains:
         asked = domain(*one, count=200, seed=101)

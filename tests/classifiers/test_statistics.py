@@ -11,7 +11,7 @@ from sklearn import linear_model
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
-from continual_prompts.classifiers import calibration
+from continual_prompts.classifiers import scales
 from continual_prompts.classifiers.base import TaskFeatures
 from continual_prompts.classifiers.class_sums import ClassSums
 from continual_prompts.classifiers.ridge import Ridge, RidgeClassifier
@@ -78,7 +78,7 @@ def test_thousands_of_classes_of_one_image():
 def fitted_scale(scores, labels):
     task = TaskFeatures(*blobs([1] * scores.shape[1]), torch.arange(scores.shape[1]))
     ridge, _ = RidgeClassifier(torch.empty(12, 0), uniform_priors=True).learn(task, held_out=labels[:0])
-    return float(calibration.fitted_scales(calibration.evidence_of(ridge, scores, labels), ridge).mean())
+    return float(scales.fitted_scales(scales.evidence_of(ridge, scores, labels), ridge).mean())
 
 
 def test_held_out_calibration_holds_on_new_images():
@@ -105,7 +105,7 @@ def test_evidence_of_an_older_format_still_sets_the_scales(version):
     confidence = 50 * (0.5 * torch.logspace(0, 2.5, 128)).sigmoid()  # of 50 images a class, each with a lead of 0.5
     by_class = torch.cat([torch.tensor([50, 50, 45, 1]), confidence]).repeat(2, 1)
     old = by_class if version == 2 else torch.cat([torch.tensor([100, 90]), 2 * confidence])
-    scales = calibration.fitted_scales(calibration.upgraded(old.double(), ridge), ridge)
+    scales = scales.fitted_scales(scales.upgraded(old.double(), ridge), ridge)
     assert_close((0.5 * scales).sigmoid(), torch.full((2,), 0.9), atol=0.001, rtol=0)
 
 

@@ -61,7 +61,7 @@ def assert_same_answers(model, expected):
     order = [model.class_names.index(name) for name in expected.class_names]
     one, other = (each.state.classifier.main.gaussians for each in (model, expected))
     features = expected.embed(tiny.probe_images())
-    assert_close(one.scores(features)[:, order], other.scores(features), atol=2e-3, rtol=2e-3)
+    assert_close(one.judge(features)[0][:, order], other.judge(features)[0], atol=2e-3, rtol=2e-3)
 
 
 def term_means(model, task):

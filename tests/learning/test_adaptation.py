@@ -97,13 +97,15 @@ def test_a_classifier_that_followed_rotations_equals_one_that_saw_only_the_last_
         taught = TaskFeatures(current[own], labels[own], labels[own].unique(), Drift(turn, torch.zeros(12)))
         following, _ = following.learn(taught, labels[:0])
         fresh, _ = fresh.learn(taught._replace(features=final[own], drift=None), labels[:0])
-    assert_close(following.scores(final), fresh.scores(final), atol=1e-3, rtol=0)
+    assert_close(following.judge(final)[0], fresh.judge(final)[0], atol=1e-3, rtol=0)
 
 
 def held_out_among(labels):
     hashes = [random.Random(row).randbytes(32) for row in range(len(labels))]
-    images = SimpleNamespace(labels=labels.tolist(), checksums=range(len(labels)), perceptual_hashes=hashes)
-    return held_out_images(SimpleNamespace(images=images, labels=labels))
+    images = SimpleNamespace(
+        class_names=labels.unique(), labels=labels.tolist(), checksums=range(len(labels)), perceptual_hashes=hashes
+    )
+    return held_out_images(SimpleNamespace(images=images, labels=labels, is_new=labels >= 0))
 
 
 @pytest.mark.parametrize("seed", range(0, 20, 3))

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from continual_prompts import ContinualModel
-from continual_prompts.predicting.predictor import Predictor
+from continual_prompts.predicting.predictor import OnePassPredictor, Predictor
 
 from .. import tiny
 from ..tiny import TASKS, dataset, files_in, probe, teach, trainer_for
@@ -74,6 +74,13 @@ def test_it_learns(case):
         pytest.skip("it classifies by text alone, and a random text tower knows no names")
     model = teach(case.new_model(), epochs=8, augmentation="none")
     assert trainer_for(model).evaluate(dataset(model.class_names, seed=1)).accuracy > 0.5  # chance is 0.2
+
+
+def test_a_default_model_meets_its_own_mode():
+    method, settings = VARIANTS["rainbow"]
+    model = tiny.make_model(method, **settings)
+    assert trainer_for(model).train_task(tiny.task_for(model, TASKS[0])).adaptation == "adapted"
+    assert type(model.predictor) is OnePassPredictor
 
 
 def test_logits_are_the_same_alone_and_in_any_batch(model):
@@ -208,7 +215,7 @@ def test_a_returning_class_keeps_one_output(model):
 def test_ones_own_loop_can_teach(case):
     model = case.new_model()
     for names in TASKS[:2]:
-        data = dataset(names)
+        data = tiny.task_for(model, names)
         model.begin_task(data)
         pixels = model.preprocess(data[:]["image"])
         labels = torch.tensor([model.class_names.index(label) for label in data["label"]])

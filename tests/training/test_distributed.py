@@ -91,7 +91,7 @@ def test_two_processes_agree_with_each_other_and_with_one(variant, ranks):
 
 
 def test_two_processes_adapt_to_each_large_task(ranks):
-    assert ranks[0]["rainbow-adapting"]["adaptation"] == ["adapted", "adapted", "too small"]
+    assert ranks[0]["rainbow"]["adaptation"] == ["adapted", "adapted", "too small"]
 
 
 def test_one_process_writes_and_all_resume(folder, ranks):
