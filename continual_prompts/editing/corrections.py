@@ -4,15 +4,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
+from PIL.ImageFile import ImageFile
 from torch import Tensor
 
 from ..data.images.preprocessing import Preprocessing
 from ..data.labelled import LabelledImages, file_of
+from ..data.loading import check_images
 from ..data.names import refuse_lookalikes, refuse_respellings
 from ..data.passes import TaskImages
+from ..data.sources.listing import Listing
 from ..methods.base import Method, encode_under, showing
 from ..state import known_images
 from ..state.known_images import Match
@@ -60,6 +65,7 @@ def with_examples(
     refuse_lookalikes(images.class_names, known=before.class_names)
     refuse_respellings(set(images.class_names).difference(before.class_names), before.named_classes)
     _refuse_contradictions(images)
+    images = _with_files(images, before, preprocessing)
     wrong = [one for one in known_images.matches(images, before) if one.label != images.labels[one.index_given]]
     is_new = known_images.new_among(images, before)
     relabelled = {match.index_given for match in wrong}
@@ -87,6 +93,7 @@ def without_images(
 ) -> tuple[ModelState, MendingReport]:
     before = method.state
     require_editable(method, "forget images")
+    images = _with_files(images, before, preprocessing)
     matches = known_images.matches(images, before)
     found = {match.index_given for match in matches}
     report = MendingReport(forgotten=_files(images, found), unknown=_files(images, set(range(len(images))) - found))
@@ -98,6 +105,28 @@ def without_images(
     if not after.class_names:
         raise ValueError("These are all the images that the model has. To empty it, undo its tasks.")
     return after.recording("forget", images.digest.encode()), _with_classes(report, before, after)
+
+
+def _with_files(images: LabelledImages, state: ModelState, preprocessing: Preprocessing) -> LabelledImages:
+    """A large JPEG is learned at a reduced size, so it has other pixels once opened. Its file stands in for it."""
+    known = {match.index_given for match in known_images.matches(images, state)}
+    files = {
+        index: file
+        for index in range(len(images))
+        if index not in known and (file := _file_behind(images.image(index)))
+    }
+    if not files:
+        return images
+    sources = [files.get(index) or images.image(index) for index in range(len(images))]
+    return check_images(Listing(sources, images.labels), preprocessing=preprocessing)
+
+
+def _file_behind(image: object) -> str | None:
+    """Of an opened picture that has not been changed since."""
+    if not (isinstance(image, ImageFile) and isinstance(image.filename, str) and Path(image.filename).is_file()):
+        return None
+    with Image.open(image.filename) as original:
+        return image.filename if original.tobytes() == image.tobytes() else None
 
 
 def _put_in(

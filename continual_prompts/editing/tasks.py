@@ -50,6 +50,8 @@ def without_last_task(method: Method[Any], empty_state: ModelState) -> ModelStat
             after = ledger.close()
     _say_examples_went(before, after, before.task_names[-1])
     undone = after.continuing(before).recording("undo", b"", keeps_scores=True)
+    if after is empty_state:
+        return replace(undone, acceptance=None)
     if after is previous and not before.entries[-1].class_names:  # the task had changed nothing
         return undone
     return (

@@ -16,7 +16,7 @@ from ..data.passes import TaskData
 from ..methods.base import Batch, Method, encode_under, showing, written_state
 from ..state.model_state import ADAPTED, ModelState
 from ..utils.tensors import Tensors
-from .active_task import ActiveTask, Outcome, encoded
+from .active_task import ActiveTask, Outcome, encoded, full_precision
 from .held_out import held_out_images, helps
 from .plan import TaskPlan
 
@@ -63,26 +63,25 @@ class EveryTaskAdapts(ActiveTask):
         return logits, losses | {"distillation": DISTILLATION * (1 - self.kept) * change}
 
     def own_loop_step(self, pixel_values: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensors]:
-        """A user's loop also passes the held-out images. Those get logits, but add no loss.
+        """A user's loop also passes the held-out images. They get logits and a loss, but no gradient.
 
         An image is taken for the one whose query is nearest to its own, so it may have been augmented.
         """
-        if labels is None or not self._changes_features():
+        if not self._changes_features():
             return super().own_loop_step(pixel_values, labels)
-        with torch.no_grad():
+        with torch.no_grad(), full_precision(pixel_values.device), full_precision(self.data.queries.device):
             earlier = self._earlier_features(pixel_values)
-        nearest = (earlier.float().cpu() @ F.normalize(self.data.queries).T).argmax(dim=1)
-        is_held_out = self.is_held_out[nearest].to(labels.device)
-        if is_held_out.all():
-            logits, losses = self(Batch(pixel_values, labels), earlier)
-            return logits, {name: 0 * loss for name, loss in losses.items()}
-        trains = ~is_held_out
-        trained, losses = self(Batch(pixel_values[trains], labels[trains]), earlier[trains])
-        logits = trained.new_zeros(len(labels), trained.shape[1]).index_put((trains,), trained)
-        if is_held_out.any():
-            with torch.no_grad():
-                held_out, _ = super().own_loop_step(pixel_values[is_held_out], None)
-            logits = logits.index_put((is_held_out,), held_out)
+            nearest = (earlier.cpu() @ F.normalize(self.data.queries).T).argmax(dim=1)
+        is_held_out = self.is_held_out[nearest].to(pixel_values.device)
+        logits = earlier.new_zeros(len(earlier), len(self.task.class_names))
+        losses: Tensors = {}
+        for rows, gradient in [(~is_held_out, 1), (is_held_out, 0)]:
+            if rows.any():
+                batch = Batch(pixel_values[rows], None if labels is None else labels[rows])
+                own_logits, own_losses = self(batch, earlier[rows])
+                logits = logits.index_put((rows,), own_logits.detach().lerp(own_logits, gradient).float())
+                for name, loss in own_losses.items():
+                    losses[name] = losses.get(name, 0) + rows.float().mean() * loss.detach().lerp(loss, gradient)
         return logits, losses
 
     def _training_data(self) -> TaskData:

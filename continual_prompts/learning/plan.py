@@ -47,7 +47,7 @@ class TaskPlan:
         known = set(before.class_names)
         refuse_lookalikes(given.class_names, known=before.class_names)
         refuse_respellings(set(given.class_names) - known, before.named_classes)
-        is_new = torch.tensor(known_images.new_among(given, before))
+        is_new = torch.tensor(known_images.new_among(given, before, or_copies=True))
         new = given.where(is_new.tolist())
         taught = given if sees_known else new
         return cls(

@@ -13,6 +13,8 @@ STRANGE_ACCURACY = 1 / 3
 STRANGE_RANK = 0.15  # the share of the other classes that fit its images better; by chance it is a half
 STRANGE_CLASSES = 1 / 3  # a new camera makes about one class in twenty look strange
 FAMILIAR_ACCURACY = 0.9
+FEW_CLASSES = 3  # among so few, other things often get the right name by chance
+FAR = 1.5  # times the distance at which a class's own images lie
 
 
 def refuse_reused_names(
@@ -22,8 +24,6 @@ def refuse_reused_names(
     state = plan.before
     data = TaskImages(plan.taught, plan.labels, preprocessing, predictor.method.backbone.device, processes)
     least, most = JUDGED_IMAGES
-    if len(state.class_names) < 2:
-        return
     judged = {}
     for label in data.labels[data.labels < len(state.class_names)].unique().tolist():
         rows = (plan.is_new & (data.labels == label)).nonzero().flatten().tolist()
@@ -32,11 +32,16 @@ def refuse_reused_names(
     if not judged:
         return
     rows = [row for own in judged.values() for row in own]
-    logits = data.encode(lambda pixel_values: predictor.answer(pixel_values).logits, rows)
-    ranks = (logits > logits.gather(1, data.labels[rows, None])).sum(dim=1) / (len(state.class_names) - 1)
-    by_class = ranks.split([len(own) for own in judged.values()])
-    accuracies = torch.stack([(own == 0).float().mean() for own in by_class])
-    is_strange = (accuracies < STRANGE_ACCURACY) & (torch.stack([own.mean() for own in by_class]) > STRANGE_RANK)
+    others = max(1, len(state.class_names) - 1)
+    answers = data.encode(lambda pixel_values: torch.column_stack(predictor.answer(pixel_values)[:2]), rows)
+    logits, distances = answers[:, :-1], answers[:, -1]
+    sizes = [len(own) for own in judged.values()]
+    ranks = ((logits > logits.gather(1, data.labels[rows, None])).sum(dim=1) / others).split(sizes)
+    accuracies = torch.stack([(own == 0).float().mean() for own in ranks])
+    is_strange = (accuracies < STRANGE_ACCURACY) & (torch.stack([own.mean() for own in ranks]) > STRANGE_RANK)
+    if len(state.class_names) <= FEW_CLASSES:  # a new camera is as far, so only a mere number is doubted for that
+        is_far = torch.stack([own.median() > FAR for own in distances.split(sizes)])
+        is_strange |= is_far & torch.tensor([name.isdecimal() for name in judged])
     stand_out = is_strange.any() and accuracies[~is_strange].mean() >= FAMILIAR_ACCURACY
     if stand_out or is_strange.sum() >= STRANGE_CLASSES * len(judged):
         names = [repr(name) for name, strange in zip(judged, is_strange, strict=True) if strange]

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..backbones.records import Token
 from ..model import AutoContinualModel, ContinualModel
-from ..storage.hub import Token
 from ..utils.devices import available_device
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Which images a model has learned, so that one counts once, and can be taken out again."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,21 +42,8 @@ def without_retired(known: Tensors, class_ids: Tensor) -> Tensors:
     return known and where(known, class_ids[known["labels"]] >= 0)
 
 
-def matches(images: LabelledImages, state: ModelState, within: int = scenes.SAME_PICTURE) -> list[Match]:
-    """Wherever the model holds one of the `images`, under any label. Each place is listed for each image that fits.
-
-    An image that is nowhere exactly may be a copy, whose perceptual hash is `within` so many bits of a learned one.
-    """
-    found = _exact_matches(images, state)
-    exact = {match.index_given for match in found}
-    hashes, places = _perceptual_hashes(state)
-    for index, original in enumerate(scenes.originals(scenes.as_array(images.perceptual_hashes), hashes, within)):
-        if original >= 0 and index not in exact:
-            found.append(Match(index, *places[original]))
-    return found
-
-
-def _exact_matches(images: LabelledImages, state: ModelState) -> list[Match]:
+def matches(images: LabelledImages, state: ModelState) -> list[Match]:
+    """Wherever the model holds exactly one of the `images`, under any label. A place is listed for each that fits."""
     by_hash = defaultdict(set)  # a file and its decoded image have different hashes, but the same pixels
     for index, (file_hash, pixel_hash) in enumerate(zip(images.hashes, images.checksums, strict=True)):
         by_hash[file_hash].add(index)
@@ -74,12 +61,12 @@ def _exact_matches(images: LabelledImages, state: ModelState) -> list[Match]:
     return found
 
 
-def new_among(images: LabelledImages, state: ModelState) -> list[bool]:
-    """For each image, whether this is the first time that it comes under its label."""
+def new_among(images: LabelledImages, state: ModelState, *, or_copies: bool = False) -> list[bool]:
+    """For each image, whether this is the first time that it comes under its label, `or_copies` of it do."""
     if any(_repeats_unrecorded_task(images, finished) for finished in state.finished):
         return [False] * len(images)
-    copies = matches(images, state, scenes.COPY)
-    known = {match.index_given for match in copies if match.label == images.labels[match.index_given]}
+    found = matches(images, state) + (_copies(images, state, scenes.COPY) if or_copies else [])
+    known = {match.index_given for match in found if match.label == images.labels[match.index_given]}
     first_copies: dict[tuple[int, str], int] = {}
     for index, image in enumerate(zip(images.checksums, images.labels, strict=True)):
         first_copies.setdefault(image, index)
@@ -98,9 +85,19 @@ def scenes_among(images: LabelledImages, state: ModelState) -> tuple[Tensor, Ten
     own, learned = np.split(numbers, [len(images)])
     is_first = torch.zeros(len(images), dtype=torch.bool)
     is_first[np.unique(own, return_index=True)[1]] = True
-    exact = own[[match.index_given for match in _exact_matches(images, state)]]
+    under_any_label = own[
+        [match.index_given for match in matches(images, state) + _copies(images, state, scenes.COPY // 2)]
+    ]
     is_whole_task = any(_repeats_unrecorded_task(images, finished) for finished in state.finished)
-    return is_first, torch.from_numpy(np.isin(own, [*learned, *exact]) | is_whole_task)
+    return is_first, torch.from_numpy(np.isin(own, [*learned, *under_any_label]) | is_whole_task)
+
+
+def _copies(images: LabelledImages, state: ModelState, within: int) -> list[Match]:
+    """The images that alone are like one learned image. Several such are a fixed camera's frames, and no copies."""
+    hashes, places = _perceptual_hashes(state)
+    originals = scenes.originals(scenes.as_array(images.perceptual_hashes), hashes, within).tolist()
+    claims = Counter(originals)
+    return [Match(index, *places[one]) for index, one in enumerate(originals) if one >= 0 and claims[one] == 1]
 
 
 def _perceptual_hashes(state: ModelState) -> tuple[np.ndarray, list[tuple[int, int, str]]]:

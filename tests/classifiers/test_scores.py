@@ -113,7 +113,7 @@ def test_easy_and_hard_classes_each_get_honest_scores_and_keep_their_answers(kin
 def test_a_large_hard_task_of_known_classes_is_a_sample(variant):
     trainer, asked = trainer_for(new_model(variant)), hard_images(NAMES, 30, seed=6, mix=0.55)
     trainer.train_task(hard_images(NAMES, 10, seed=0, mix=0.2))
-    trainer.train_task(hard_images(NAMES, 60, seed=5, mix=0.55))
+    trainer.train_task(hard_images(NAMES, 60, seed=5, mix=0.55), same_classes=True)
     accuracy = trainer.evaluate(asked).accuracy
     scores = [best["score"] for (best,) in trainer.model.predict(asked[:]["image"])]
     assert accuracy < 0.5 and np.mean(scores) == pytest.approx(accuracy, abs=0.1)
@@ -147,7 +147,8 @@ def test_a_folder_that_has_grown_teaches_only_what_is_new(variant):
 
 @pytest.mark.parametrize("variant", COUNTING)
 def test_ones_own_loop_may_see_known_images_which_count_once(variant):
-    model, data = teach(new_model(variant), TASKS[:1], epochs=1), dataset(TASKS[0])
+    model = teach(new_model(variant), TASKS[:1], epochs=1)
+    data = tiny.task_for(model, TASKS[0])
     model.config.second_pass_threshold = 0  # which would use the new task's prompt
     before = probe(model)
     model.begin_task(data)
@@ -156,7 +157,7 @@ def test_ones_own_loop_may_see_known_images_which_count_once(variant):
     model.end_task(data)
     assert model.state.tasks[-1].images == 0
     assert_close(probe(model), before, atol=1e-3, rtol=1e-3)
-    assert model.state.classifier is None or model.state.classifier.main.counts().tolist() == [6, 6, 6]
+    assert model.state.classifier is None or model.state.classifier.main.counts().tolist() == [len(data) // 3] * 3
 
 
 def test_an_image_is_known_under_its_label_of_today_until_it_is_retired_or_undone():

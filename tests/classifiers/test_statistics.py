@@ -105,8 +105,8 @@ def test_evidence_of_an_older_format_still_sets_the_scales(version):
     confidence = 50 * (0.5 * torch.logspace(0, 2.5, 128)).sigmoid()  # of 50 images a class, each with a lead of 0.5
     by_class = torch.cat([torch.tensor([50, 50, 45, 1]), confidence]).repeat(2, 1)
     old = by_class if version == 2 else torch.cat([torch.tensor([100, 90]), 2 * confidence])
-    scales = scales.fitted_scales(scales.upgraded(old.double(), ridge), ridge)
-    assert_close((0.5 * scales).sigmoid(), torch.full((2,), 0.9), atol=0.001, rtol=0)
+    fitted = scales.fitted_scales(scales.upgraded(old.double(), ridge), ridge)
+    assert_close((0.5 * fitted).sigmoid(), torch.full((2,), 0.9), atol=0.001, rtol=0)
 
 
 @pytest.mark.parametrize("classifier", CLASSIFIERS)

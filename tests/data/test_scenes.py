@@ -107,7 +107,34 @@ def test_a_large_jpeg_is_forgotten_though_it_was_opened_by_hand(tmp_path):
     photograph("ant", 99, size=(2000, 1500)).save(path := tmp_path / "large.jpg")
     model = learned([[*photographs(4), (path, "ant")]])
     assert model.forget([Image.open(path)]).forgotten == [str(path)]
-    torch.testing.assert_close(tiny.probe(model), tiny.probe(learned([photographs(4)])), atol=0.2, rtol=0.05)
+    torch.testing.assert_close(tiny.probe(model), tiny.probe(learned([photographs(4)])), atol=0.05, rtol=0.02)
+
+
+def test_an_edited_copy_never_takes_a_learned_image_out(model):
+    darker = [image.point(lambda level: level // 2) for image, _ in photographs(2)]
+    assert len(model.forget(darker).unknown) == 6
+    report = model.add_examples([(image, "night") for image in darker] + copies(photographs(1)))
+    assert (len(report.added), report.relabelled) == (9, [])
+
+
+def test_a_fixed_cameras_new_frames_are_all_learned():
+    def frame(place):
+        pixels = np.array(photograph("ant", 0))
+        pixels[40:43, place : place + 3] = 0
+        return Image.fromarray(pixels), "ant"
+
+    model = learned([[frame(0), *photographs(3, start=1)]])
+    assert trainer_for(model).train_task([frame(place) for place in range(10, 110, 10)]).images == 10
+
+
+def test_one_wrong_label_does_not_break_up_a_burst(model):
+    noise = np.random.default_rng(0).normal(0, 4, (100, 96, 128, 3))
+    frames = [(Image.fromarray(pixels), "ant") for pixels in np.uint8((photograph("ant", 50) + noise).clip(0, 255))]
+    assert trainer_for(model).evaluate([*frames[1:], (frames[0][0], "bee")]).images <= 3
+
+
+def test_a_copy_is_known_under_another_label(model):
+    assert trainer_for(model).evaluate([(copy, "cat") for copy, _ in copies(photographs(12)[:24])]).learned_images > 18
 
 
 def test_sorting_finds_what_comparing_all_pairs_would():

@@ -318,12 +318,13 @@ def test_ones_own_loop_does_not_train_on_the_images_that_judge():
     pixels = model.preprocess(data[:]["image"])
     pixels = (pixels + 0.02 * torch.randn_like(pixels)).requires_grad_()
     labels = torch.tensor([model.class_names.index(label) for label in data["label"]])
-    output = model.eval()(pixels, labels)
-    output.loss.backward()
-    is_held_out = held_out_images(model.active_task.data)
-    assert is_held_out.sum() == 8 and torch.equal(pixels.grad.flatten(1).any(dim=1), ~is_held_out)
-    assert_close(output.logits, model(pixels).logits)
-    assert model(pixels[is_held_out], labels[is_held_out]).loss == 0
+    is_held_out = held_out_images(model.eval().active_task.data)
+    for loss in (model(pixels, labels).loss, F.cross_entropy(model(pixels).logits, labels)):
+        (gradient,) = torch.autograd.grad(loss, pixels)
+        assert is_held_out.sum() == 8 and torch.equal(gradient.flatten(1).any(dim=1), ~is_held_out)
+    for rows in (is_held_out, labels >= 0):
+        output = model(pixels[rows], labels[rows])
+        assert_close(output.losses["classification"], F.cross_entropy(output.logits, labels[rows]))
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "zero-shot"])

@@ -34,3 +34,12 @@ def test_a_dimmer_camera_is_no_reuse():
     model = learned([pairs(TASKS[0] + TASKS[1])])
     dimmer = [(ImageEnhance.Brightness(image).enhance(0.93), name) for image, name in pairs(TASKS[0], seed=1)]
     assert trainer_for(model).train_task(dimmer).returning_classes == TASKS[0]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_few_numbered_classes_are_judged_by_their_distance(count):
+    model = learned([numbered(TASKS[0][:count])])
+    for others in (["dog", "eel", "gnu"], ["gnu", "hen", "fox"]):
+        with pytest.raises(ValueError, match="same_classes=True"):
+            trainer_for(model).train_task(numbered(others[:count]))
+    assert trainer_for(model).train_task(numbered(TASKS[0][:count], seed=1)).images == 8 * count

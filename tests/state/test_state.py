@@ -59,18 +59,13 @@ def test_adjustable_settings_are_checked_and_the_preprocessing_is_fixed(model):
 
 
 @pytest.mark.parametrize("config_class", [RainbowPromptConfig, ProTPSConfig])
-def test_a_projection_size_selects_the_classifier_that_it_belongs_to(config_class):
-    edited = config_class()
-    edited.projection_size = 8
-    configs = [
-        config_class(),
-        config_class(projection_size=0),
-        edited,
-        config_class(classifier="paper", projection_size=8),
-    ]
-    models = [get_continual_model(tiny.make_base("clip"), config, tiny.make_processor()) for config in configs]
-    assert [model.config.classifier for model in models] == ["gaussian", "statistics", "statistics", "paper"]
-    assert [config.classifier for config in configs[:2]] == ["gaussian", "statistics"]
+def test_a_model_resolves_a_config_of_its_own(config_class):
+    config = config_class(classifier="statistics")
+    model = get_continual_model(tiny.make_base("clip"), config, tiny.make_processor())
+    assert (model.config.projection_size, model.config.image_size) == (8 * model.embed([]).shape[1], tiny.SIZE)
+    assert config == config_class(classifier="statistics")
+    with pytest.raises(ValueError, match="adapt_every_task needs"):
+        config_class(classifier="statistics", adapt_every_task=True)
 
 
 def test_a_configs_dictionary_holds_plain_text():

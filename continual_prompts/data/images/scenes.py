@@ -17,10 +17,10 @@ from .frames import Frames
 HASH_BYTES = 32
 
 # In how many of the 256 bits two hashes may differ. Those of unrelated pictures differ in about 110.
-SAME_PICTURE = 4  # one file, decoded at two sizes
 COPY = 24
 SCENE = 38
 
+_STRAYS = 5  # with so many friends for each rival around an image, the rivals are taken for slips
 _NEIGHBOURS = 8  # that are compared with each hash, in each order
 
 _EDGE = 32  # of the thumbnail
@@ -59,9 +59,13 @@ def scene_numbers(hashes: np.ndarray, checksums: Sequence[int], labels: Sequence
     count = len(hashes)
     _, classes = np.unique(labels, return_inverse=True)
     reach = np.full(count, float(SCENE))
+    nearby = np.zeros((count, 2))  # of each image's pairs within a scene's distance: the friends, and the rivals
     for one, other, distances in _near_pairs(hashes):
         are_rivals = classes[one] != classes[other]
         np.minimum.at(reach, one[are_rivals], _reach(distances[are_rivals]))
+        nearby += np.bincount((2 * one + are_rivals)[distances <= SCENE], minlength=2 * count).reshape(count, 2)
+    friends, rivals = nearby.T
+    reach[(rivals > 0) & (friends > _STRAYS * rivals)] = SCENE  # one wrong label must not break up a burst
     _, firsts, repeats = np.unique(
         np.column_stack([checksums, classes]), axis=0, return_index=True, return_inverse=True
     )
@@ -92,7 +96,7 @@ def originals(hashes: np.ndarray, candidates: np.ndarray, within: int) -> np.nda
 
 def _reach(rival: np.ndarray) -> np.ndarray:
     """A match must be far nearer than its nearest `rival`, or the hash does not show what tells the pictures apart."""
-    return (rival - 2 * SAME_PICTURE) / 2.5
+    return (rival - 8) / 2.5
 
 
 def _near_pairs(hashes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
