@@ -12,10 +12,10 @@ __version__ = "0.2.0"
 
 def __getattr__(name: str) -> Any:
     """The public names load on first use: torch takes seconds to import, and `--help` must not wait for it."""
-    if name == "__all__" or not (name.startswith("_") or find_spec(f"{__name__}.{name}")):
-        api = import_module(".api", __name__)
-        if name == "__all__" or name in api.__all__:
-            return getattr(api, name)
+    if name == "__all__":
+        return [public for public in vars(import_module(".api", __name__)) if not public.startswith("_")]
+    if not (name.startswith("_") or find_spec(f"{__name__}.{name}")) and name in __getattr__("__all__"):
+        return getattr(import_module(".api", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -2,6 +2,7 @@
 
 from .backbones.backbone import Backbone
 from .backbones.prompts import Prefix, PromptTokens
+from .benchmark.runner import run_benchmark
 from .data.images.inputs import UnreadableImageError
 from .data.labelled import LabelledImages
 from .data.loading import load_images
@@ -33,59 +34,11 @@ from .methods.rainbow import RainbowPromptConfig
 from .methods.registry import register_method
 from .model import AutoContinualModel, ContinualModel, get_continual_model
 from .predicting.outputs import ContinualOutput, Prediction
+from .reports.pages import write_evaluation_page
+from .reports.results import BenchmarkResults
+from .serving.explanation import explain
 from .serving.onnx_export import export_onnx
 from .serving.pipeline import pipeline
 from .state.task import Task
 from .training.config import TrainingConfig
 from .training.trainer import ContinualTrainer, DropError, TaskReport
-
-__all__ = [
-    "AttriCLIPConfig",
-    "AutoContinualModel",
-    "Backbone",
-    "Batch",
-    "CPromptConfig",
-    "CalibrationReport",
-    "CoOpConfig",
-    "CodaPromptConfig",
-    "Confusion",
-    "ContinualModel",
-    "ContinualOutput",
-    "ContinualTrainer",
-    "ConvPromptConfig",
-    "Coverage",
-    "DropError",
-    "DualPromptConfig",
-    "DualPromptPGPConfig",
-    "EvaluationReport",
-    "HiDePromptConfig",
-    "L2PConfig",
-    "LabelledImages",
-    "Learner",
-    "MendingReport",
-    "Method",
-    "MethodConfig",
-    "Prediction",
-    "Prefix",
-    "ProTPSConfig",
-    "PromptTokens",
-    "RainbowPromptConfig",
-    "RanPACConfig",
-    "Recipe",
-    "SimpleCILConfig",
-    "SuspectLabel",
-    "Task",
-    "TaskData",
-    "TaskPlan",
-    "TaskReport",
-    "TrainingConfig",
-    "UnreadableImageError",
-    "Validation",
-    "WrongAnswer",
-    "ZeroShotCLIPConfig",
-    "export_onnx",
-    "get_continual_model",
-    "load_images",
-    "pipeline",
-    "register_method",
-]

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backbones import Backbone
+from .backbones.backbone import Backbone
 from .backbones.loading import load_again, load_processor, load_tokenizer
 from .data.images.inputs import ImageSource, is_one_image
 from .data.images.preprocessing import Preprocessing

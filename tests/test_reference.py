@@ -65,7 +65,7 @@ def test_a_docstring_covers_the_arguments_and_the_result(name, api):
         assert sections.keys() & {"example", "examples"}
 
 
-@pytest.mark.parametrize("name", baselines.__all__)
+@pytest.mark.parametrize("name", [name for name in vars(baselines) if name.endswith("Config")])
 def test_a_baselines_example_runs(name, monkeypatch):
     monkeypatch.setattr(AutoModel, "from_pretrained", lambda base: tiny.make_base("clip" if "clip" in base else "vit"))
     config_class = getattr(continual_prompts, name)

@@ -72,7 +72,7 @@ def build_parser() -> ArgumentParser:
     evaluate.add_argument("--by", metavar="COLUMN", help="also give the accuracy for each value of it, such as camera")
     evaluate.add_argument("--report", metavar="FILE.html", help="write a page with pictures of the worst mistakes")
 
-    calibrate = command("calibrate", ".calibrate:calibrate", "Choose and save a threshold for an error rate.", _FOLDER)
+    calibrate = command("calibrate", ".evaluate:calibrate", "Choose and save a threshold for an error rate.", _FOLDER)
     _add_data(calibrate, "test or validation")
     calibrate.add_argument("--max-error", type=float, metavar="SHARE", default=0.02, help="of labels (default: 0.02)")
 

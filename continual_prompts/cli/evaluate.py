@@ -1,4 +1,4 @@
-"""`continual-prompts evaluate`."""
+"""`continual-prompts evaluate` and `calibrate`."""
 
 from argparse import Namespace
 from dataclasses import asdict
@@ -10,8 +10,8 @@ from ..evaluation.report import EvaluationReport
 from ..reports.pages import TASK_ROWS, page_path, summary_of, write_evaluation_page
 from ..training.trainer import ContinualTrainer
 from .inputs import read_data
-from .models import accelerator_for, name_device, opened_model
-from .output import Row, show
+from .models import accelerator_for, changed_model, name_device, opened_model
+from .output import Row, show, show_result
 
 SHOWN_CONFUSIONS = 10
 
@@ -31,6 +31,22 @@ def evaluate(options: Namespace) -> None:
             title = f"{Path(options.model).resolve().name} on {images.name}"
             write_evaluation_page(report, images, page, title=title, by=options.by)
     trainer.accelerator.end_training()
+
+
+def calibrate(options: Namespace) -> None:
+    with changed_model(options) as model:
+        images = read_data(options, options.data, options.split or EVALUATION_SPLITS, model.preprocessing)
+        report = model.calibrate(images, options.max_error)
+    name_device(model)
+    lines = [
+        f"Saved the threshold {report.threshold:.3f}, for at most {100 * report.max_error:g}% errors.",
+        f"Coverage: {report.coverage:.1%} of the {report.images - report.unknown_images} images of taught classes get "
+        f"a label. {report.error:.1%} of all labels are wrong.",
+    ]
+    if report.unknown_images:
+        lines.append(f"Of {report.unknown_images} images of other classes, {report.unknown_accepted} still get one.")
+    lines.append("predict now uses it. After any change of the model, calibrate again to renew the promise.")
+    show_result(options.format, asdict(report), "\n".join(lines))
 
 
 def _show(options: Namespace, report: EvaluationReport) -> None:

@@ -18,7 +18,7 @@ from ..training.config import TrainingConfig
 from ..training.trainer import ContinualTrainer, DropError
 from ..utils.settings import checked, refuse_unknown
 from .inputs import list_data, read_data, read_settings
-from .learn_output import show_plan, show_result
+from .learn_output import show_plan, show_report
 from .models import accelerator_for, new_model, saved_model
 
 CHECKPOINTS = ".checkpoints"
@@ -68,7 +68,7 @@ def learn(options: Namespace) -> None:
             model.save_pretrained(folder)
         if accelerator.is_main_process:
             remove_checkpoints(folder / CHECKPOINTS)
-            show_result(options, plan, report, is_saved=is_saved)
+            show_report(options, plan, report, is_saved=is_saved)
     accelerator.end_training()
     if refusal:
         raise refusal

@@ -51,7 +51,7 @@ def show_plan(options: Namespace, listing: Listing, plan: TaskPlan, device: torc
         print(f"and {len(rows) - SHOWN_ROWS} more; --dry-run lists all\n" if len(rows) > SHOWN_ROWS else "")
 
 
-def show_result(options: Namespace, plan: TaskPlan, report: TaskReport, *, is_saved: bool) -> None:
+def show_report(options: Namespace, plan: TaskPlan, report: TaskReport, *, is_saved: bool) -> None:
     status = dict.fromkeys(report.new_classes, "new") | dict.fromkeys(report.returning_classes, "returning")
     rows: list[Row] = [{"class": name, "status": kind} for name, kind in status.items()]
     document: dict[str, Any] = asdict(replace(report, validation=None)) | {"saved": is_saved}

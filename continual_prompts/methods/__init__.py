@@ -1,5 +1,5 @@
 """The continual learning methods. Importing a method's module registers it."""
 
-from . import baselines, protps, rainbow  # noqa: F401
+from . import baselines, protps, rainbow
 
 DEFAULT_METHOD = "rainbow"

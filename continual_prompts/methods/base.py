@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..backbones import Backbone
+from ..backbones.backbone import Backbone
 from ..data.passes import TaskData
 from ..state.class_index import ClassIndex
 from ..state.model_state import ModelState

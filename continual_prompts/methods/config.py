@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
-from ..backbones import Backbone
+from ..backbones.backbone import Backbone
 from ..data.images.preprocessing import Augmentation, check_pixel_range
 from ..utils.settings import Count, Fraction, Index, Settings
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backbones import Backbone
+from ..backbones.backbone import Backbone
 from ..classifiers.class_sums import class_means, cosines
 from ..data.passes import TaskData
 from ..state.task import Task

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ..backbones import Backbone
+from ..backbones.backbone import Backbone
 from ..backbones.lora import has_adapter
 from ..utils.settings import refuse_unknown
 from .base import Method

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones import Backbone, Prefix
+from ..backbones.backbone import Backbone
+from ..backbones.prompts import Prefix
 from ..data.passes import TaskData
 from ..state.task import Task
 from ..utils.settings import Index

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ..backbones import BaseIdentity
+from ..backbones.records import BaseIdentity
 from ..data.images.preprocessing import Preprocessing
 from ..data.names import distinct_classes
 from ..state.acceptance import Acceptance

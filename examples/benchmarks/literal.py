@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from continual_prompts import load_images
-from continual_prompts.backbones import Prefix
+from continual_prompts.backbones.prompts import Prefix
 
 BATCH_SIZE = 16
 

@@ -20,11 +20,11 @@ from continual_prompts import (
     SimpleCILConfig,
     get_continual_model,
 )
-from continual_prompts.backbones import Backbone, Prefix, vision
-from continual_prompts.backbones.backbone import speed_up_linears
+from continual_prompts.backbones import vision
+from continual_prompts.backbones.backbone import Backbone, speed_up_linears
 from continual_prompts.backbones.families import role_paths
 from continual_prompts.backbones.loading import load_again, load_base
-from continual_prompts.backbones.prompts import prefixed
+from continual_prompts.backbones.prompts import Prefix, prefixed
 from continual_prompts.data.images.preprocessing import Preprocessing
 from continual_prompts.data.passes import pixel_values
 from continual_prompts.methods.class_text import readable

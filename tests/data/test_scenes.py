@@ -81,7 +81,7 @@ def test_a_burst_counts_once(model):
 def test_no_scene_both_trains_and_judges():
     images = load_images(bursts(photographs(8), frames=4))
     labels = torch.tensor([NAMES.index(label) for label in images.labels])
-    by_scene = held_out_images(TaskImages(images, labels, None, None, None)).view(24, 4)
+    by_scene = held_out_images(TaskImages(images, labels, None, None, None).with_queries(None, labels >= 0)).view(24, 4)
     assert by_scene.all(dim=1).sum() == by_scene.any(dim=1).sum() == 8
 
 

@@ -214,7 +214,9 @@ def test_undoing_the_first_task_gives_a_new_model():
     model.undo_task()
     with pytest.raises(ValueError, match="no task to undo"):
         model.undo_task()
-    assert tensor_files(teach(model, TASKS[2:])) == tensor_files(teach(tiny.make_model(), TASKS[2:]))
+    assert tensor_files(teach(model, TASKS[2:])) == tensor_files(
+        teach(tiny.make_model(adapt_every_task=None), TASKS[2:])
+    )
 
 
 def test_evaluation_forgets_the_features_of_an_undone_task(monkeypatch):
@@ -323,7 +325,9 @@ def test_a_class_gains_a_new_domain_and_keeps_the_old(variant):
     day, night = dataset(TASKS[0], seed=1), by_night({"ant": 6, "bee": 6, "cat": 6}, seed=1)
     trainer.train_task(dataset(TASKS[0]))
     assert trainer.evaluate(night).accuracy < 0.5
-    report = trainer.train_task(by_night({"ant": 12, "bee": 4, "cat": 2, "owl": 1}, seed=0))  # a long tail
+    report = trainer.train_task(
+        by_night({"ant": 12, "bee": 4, "cat": 2, "owl": 1}, seed=0), same_classes=True
+    )  # a long tail
     assert (report.returning_classes, report.new_classes) == (TASKS[0], ["owl"])
     assert model.class_names == [*TASKS[0], "owl"] and probe(model).shape[1] == 4
     assert trainer.evaluate(night).accuracy > 0.75 and trainer.evaluate(day).accuracy > 0.75

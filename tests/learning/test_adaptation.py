@@ -339,7 +339,7 @@ def test_only_the_gaussian_classifier_adapts():
     assert adapting_model().config.adapt_every_task
     for classifier in ("paper", "statistics"):
         assert adapting_model(classifier=classifier).config.adapt_every_task is False
-        with pytest.warns(UserWarning, match='needs classifier="gaussian"'):
-            assert replace(adapting_model().config, classifier=classifier).adapt_every_task is False
+        with pytest.raises(ValueError, match='needs classifier="gaussian"'):
+            replace(adapting_model().config, classifier=classifier)
     with pytest.raises(ValueError, match="Set lora_rank"):
         tiny.make_model("simplecil", classifier="gaussian", adapt_every_task=True)

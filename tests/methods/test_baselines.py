@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from continual_prompts.backbones import Prefix
+from continual_prompts.backbones.prompts import Prefix
 from continual_prompts.classifiers.centroids import Centroids
 from continual_prompts.methods.baselines.dualprompt_pgp import extended
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from continual_prompts import RainbowPromptConfig
-from continual_prompts.backbones import Prefix
+from continual_prompts.backbones.prompts import Prefix
 from continual_prompts.methods.rainbow.evolver import Evolver
 from continual_prompts.methods.rainbow.gate import LOGIT_BOUND, Gate
 

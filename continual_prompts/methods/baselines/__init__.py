@@ -12,18 +12,3 @@ from .l2p import L2PConfig
 from .ranpac import RanPACConfig
 from .simplecil import SimpleCILConfig
 from .zero_shot import ZeroShotCLIPConfig
-
-__all__ = [
-    "AttriCLIPConfig",
-    "CPromptConfig",
-    "CoOpConfig",
-    "CodaPromptConfig",
-    "ConvPromptConfig",
-    "DualPromptConfig",
-    "DualPromptPGPConfig",
-    "HiDePromptConfig",
-    "L2PConfig",
-    "RanPACConfig",
-    "SimpleCILConfig",
-    "ZeroShotCLIPConfig",
-]

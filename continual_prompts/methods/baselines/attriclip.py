@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...backbones import Backbone
+from ...backbones.backbone import Backbone
 from ...backbones.text import TextEncoder, Tokens
 from ...classifiers.class_sums import cosines
 from ...data.passes import TaskData

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...backbones import Backbone
+from ...backbones.backbone import Backbone
 from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.settings import Count, Weight

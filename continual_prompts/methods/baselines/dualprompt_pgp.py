@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...backbones import Prefix
+from ...backbones.prompts import Prefix
 from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.settings import Count, Fraction

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...backbones import Backbone
+from ...backbones.backbone import Backbone
 from ...classifiers.centroids import Centroids
 from ...classifiers.class_sums import sum_by_class
 from ...data.passes import TaskData

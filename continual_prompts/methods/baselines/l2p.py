@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...backbones import Backbone, PromptTokens
+from ...backbones.backbone import Backbone
+from ...backbones.prompts import PromptTokens
 from ...classifiers.class_sums import cosines
 from ...data.passes import TaskData
 from ...state.task import Task

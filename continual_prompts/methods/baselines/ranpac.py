@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...backbones import Backbone
+from ...backbones.backbone import Backbone
 from ...classifiers.class_sums import ClassSums
 from ...classifiers.ridge import CHUNK_IMAGES, USUAL_SCALE, Ridge, random_signs
 from ...data.passes import TaskData

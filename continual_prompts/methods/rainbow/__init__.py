@@ -2,5 +2,3 @@
 
 from .config import RainbowPromptConfig
 from .method import RainbowPrompt
-
-__all__ = ["RainbowPrompt", "RainbowPromptConfig"]

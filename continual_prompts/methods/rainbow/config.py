@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ...backbones import Backbone
+from ...backbones.backbone import Backbone
 from ...backbones.lora import has_adapter
 from ...utils.settings import Count, Fraction, Index, Positive, Weight
 from ..config import ClassifierName, MethodConfig

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...backbones import Backbone, Prefix
+from ...backbones.backbone import Backbone
+from ...backbones.prompts import Prefix
 from ...utils.devices import send
 from ...utils.tensors import Tensors
 from ..base import Batch, Learner

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backbones import Backbone, Prefix
+from ...backbones.backbone import Backbone
+from ...backbones.prompts import Prefix
 from ...classifiers.class_sums import cosines
 from ...data.passes import TaskData
 from ...state.task import Task
