@@ -12,10 +12,10 @@ import numpy as np
 from ..data.labelled import LabelledImages
 from ..data.loading import load_images
 from ..data.names import refuse_lookalikes
-from ..data.sources.columns import Columns
-from ..data.sources.list_files import PLAIN_SUFFIXES
 from ..data.sources.listing import read_column, splits_within
+from ..data.sources.lists import PLAIN_SUFFIXES
 from ..data.sources.splits import ALL_ROWS, EVALUATION_SPLITS, TRAINING_SPLITS, matching_splits
+from ..data.sources.tables import Columns
 from .config import DataConfig
 
 logger = logging.getLogger(__name__)

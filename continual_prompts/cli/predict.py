@@ -1,19 +1,18 @@
 """`continual-prompts predict`."""
 
+import math
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.batches import in_threads, progress_bar
-from ..data.images.depth import warn_of_faint
-from ..data.images.frames import Frames
-from ..data.images.inputs import UnreadableImageError, shortened
-from ..data.images.preprocessing import Preprocessing
-from ..data.sources.folders import find_images
+from ..data.batches import progress_bar
+from ..data.images.inputs import shortened
+from ..data.images.pictures import Frames
+from ..data.passes import square_batches
+from ..data.sources.folders import sources_in
 from ..model import ContinualModel
 from ..utils.devices import quickest_batch_size
 from ..utils.settings import Count, checked
@@ -24,7 +23,7 @@ Result = dict[str, Any]  # a file and its predictions
 
 
 def predict(options: Namespace) -> int:
-    files = [file for name in options.images for file in _files(Path(name).expanduser())]
+    files = [str(file) for file in sources_in(map(_existing, options.images))]
     checked("--batch-size", options.batch_size, Count | None)
     model = opened_model(options)
     table = RowStream(options.format, _columns(model, files, options.threshold))
@@ -53,44 +52,19 @@ def _columns(model: ContinualModel, files: Sequence[str], threshold: float | Non
 
 def _batches_of_results(model: ContinualModel, files: Sequence[str], options: Namespace) -> Iterator[list[Result]]:
     batch_size = options.batch_size or quickest_batch_size(model.device)
-    shows_lines = sys.stdout.isatty() and options.format != "json"  # which a bar would cut into
-    readable = _readable(model.preprocessing, files, 2 * batch_size, has_bar=not shows_lines)
-    while batch := list(islice(readable, batch_size)):
-        names, frames = zip(*batch, strict=True)
+    batches = square_batches(model.preprocessing, files, batch_size, on_unreadable=complain)
+    if options.format == "json" or not sys.stdout.isatty():  # a bar would cut into the lines
+        batches = progress_bar(batches, "predicting", math.ceil(len(files) / batch_size))
+    for batch in filter(None, batches):
+        frames: list[Any] = [Frames.from_array(squares) for squares in batch.values()]
         predictions = model.predict(
             frames, options.top_k, options.threshold, batch_size, classes=options.classes, precision=options.precision
         )
-        yield [{"file": name, "predictions": top} for name, top in zip(names, predictions, strict=True)]
+        yield [{"file": files[index], "predictions": top} for index, top in zip(batch, predictions, strict=True)]
 
 
-def _readable(
-    preprocessing: Preprocessing, files: Sequence[str], ahead: int, *, has_bar: bool
-) -> Iterator[tuple[str, Frames]]:
-    """The files that decode, with their frames. The others get a complaint."""
-
-    def read(file: str) -> Frames | str:
-        try:
-            return preprocessing.frames(file)
-        except UnreadableImageError as error:
-            return str(error)
-
-    outcomes: Iterable[Frames | str] = in_threads(read, files, ahead)
-    if has_bar:
-        outcomes = progress_bar(outcomes, "predicting", len(files))
-    faint = []
-    for file, outcome in zip(files, outcomes, strict=True):
-        if isinstance(outcome, str):
-            complain(outcome)
-            continue
-        if found := outcome.take_faint():
-            faint.append(found)
-        yield file, outcome
-    warn_of_faint(faint)
-
-
-def _files(path: Path) -> list[str]:
+def _existing(name: str) -> Path:
+    path = Path(name).expanduser()
     if not os.path.exists(path):  # noqa: PTH110, since Path's raises on a very long name, and quotes it
         raise FileNotFoundError(f"There is no file or folder {shortened(str(path))}.")
-    if not (files := find_images(path) if path.is_dir() else [str(path)]):
-        raise ValueError(f"{path} holds no images.")
-    return files
+    return path

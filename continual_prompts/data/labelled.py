@@ -1,82 +1,71 @@
 """Labelled images, and parts and unions of them."""
 
 import hashlib
-import os
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from itertools import compress
+from typing import Self
 
 import numpy as np
 
 from .batches import in_threads, progress_bar
-from .images.decoding import FULL_SIZE, USUAL, Decoding
-from .images.depth import warn_of_faint
-from .images.frames import Frames
-from .images.hashes import crc_in, pixel_checksum
-from .images.inputs import EncodedImage, ImageSource
+from .images.inputs import ImageSource, name_of
+from .images.pictures import FULL_SIZE, USUAL, Decoding, Frames
 from .images.preprocessing import Augmentation, Preprocessing
-from .images.reader import Checked, Reader
-
-_COLUMNS = ("labels", "checksums", "hashes", "perceptual_hashes")
+from .images.reader import Reader, check_all, pixel_checksum
 
 
 @dataclass(frozen=True, repr=False)
 class LabelledImages:
-    """Images that are known to be readable, with their classes. Their pixels lie in a bounded cache."""
+    """What `load_images` returns: images that are known to be readable, with their classes.
 
-    sources: Sequence[ImageSource]
-    rows: Sequence[int]  # the sources in use
-    labels: Sequence[str]  # one for each of `rows`, as are the checksums of the pixels
-    checksums: Sequence[int]
-    hashes: Sequence[int]  # of each one's content, as it was when it was checked
-    perceptual_hashes: Sequence[bytes]
-    class_names: Sequence[str]
-    name: str | None = None  # of the file, folder or Hub data set, with no folders above it
-    decoding: Decoding = USUAL  # by which the checksums were made
-    reader: Reader = field(default_factory=lambda: Reader([]), compare=False)  # shared with the parts of these images
+    It can stand wherever labelled data can, and `len` counts its images. Their pixels lie in a bounded cache.
 
-    def __post_init__(self) -> None:
-        if self.reader.sources is not self.sources:
-            object.__setattr__(self, "reader", Reader(self.sources))
+    Attributes:
+        labels: Each image's class. There are none if the images were given without.
+        class_names: Each class once, in the order in which a task learns them.
+        name: Of the file, folder or Hub data set, with no folders above it.
+
+    Example:
+        ```python
+        images = load_images("photos/spring")
+        herons = images.where(label == "heron" for label in images.labels)
+        print(len(herons), herons.class_names)
+        ```
+    """
+
+    readers: Sequence[Reader] = ()
+    labels: Sequence[str] = ()
+    class_names: Sequence[str] = ()
+    name: str | None = None
+    decoding: Decoding = USUAL  # by which the checksums and the perceptual hashes were made
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.readers)
 
-    def image(self, index: int) -> ImageSource:
-        return self.sources[self.rows[index]]
+    @property
+    def sources(self) -> Sequence[ImageSource]:
+        """All that the data listed, with the images that were left out since."""
+        return self.readers[0].sources if self.readers else ()
 
-    def frames(self, index: int, rng: random.Random | None = None) -> Frames:
-        """The image, decoded as it was for the check. `rng` is for training, which draws a clip's frames at random."""
-        reader, row = self.place(index)
-        return reader.frames(row, self.decoding, rng)
+    @cached_property
+    def rows(self) -> list[int]:
+        """Each image's place in the data that listed it."""
+        return [reader.row for reader in self.readers]
 
-    def squares(
-        self,
-        index: int,
-        preprocessing: Preprocessing,
-        augmentation: Augmentation = "none",
-        rng: random.Random | None = None,
-    ) -> np.ndarray:
-        """`preprocessing.frames` of the image, as uint8 [frames, size, size, 3]."""
-        reader, row = self.place(index)
-        return reader.squares(row, preprocessing, augmentation, rng)
+    @cached_property
+    def hashes(self) -> list[int]:
+        return [reader.hash for reader in self.readers]
 
-    def checked_for(self, preprocessing: Preprocessing) -> Self:
-        """With the checksums of the pixels that this model sees. If it decodes otherwise, they are decoded again."""
-        if preprocessing.decoding() == self.decoding:
-            return self
+    @cached_property
+    def checksums(self) -> list[int]:
+        return [reader.checked[self.decoding].checksum for reader in self.readers]
 
-        def check(index: int) -> Checked:
-            reader, row = self.place(index)
-            return reader.check(row, preprocessing)
-
-        checked = list(progress_bar(in_threads(check, range(len(self))), "checking images", len(self)))
-        warn_of_faint([one.faint for one in checked if one.faint])
-        checksums = [one.checksum for one in checked]
-        perceptual = [one.perceptual_hash for one in checked]
-        return replace(self, checksums=checksums, perceptual_hashes=perceptual, decoding=preprocessing.decoding())
+    @cached_property
+    def perceptual_hashes(self) -> list[bytes]:
+        return [reader.checked[self.decoding].perceptual_hash for reader in self.readers]
 
     @cached_property
     def digest(self) -> str:
@@ -87,14 +76,39 @@ class LabelledImages:
         """`digest`, from full-size pixels. Unless they were checked for a model of that format, they are decoded."""
         if self.decoding == FULL_SIZE:
             return self.digest
-        checksums = in_threads(self._checksum_at_full_size, range(len(self)))
-        return self._digest(list(progress_bar(checksums, "comparing images", len(self))))
+        checksums = in_threads(lambda reader: pixel_checksum(reader.picture(FULL_SIZE)), self.readers)
+        return self._digest(progress_bar(checksums, "comparing images", len(self)))
+
+    def image(self, index: int) -> ImageSource:
+        return self.readers[index].sources[self.rows[index]]
+
+    def frames(self, index: int) -> Frames:
+        """The image, decoded as it was for the check."""
+        return self.readers[index].picture(self.decoding)
+
+    def squares(
+        self,
+        index: int,
+        preprocessing: Preprocessing,
+        augmentation: Augmentation = "none",
+        rng: random.Random | None = None,
+    ) -> np.ndarray:
+        """`preprocessing.frames` of the image, as uint8 [frames, size, size, 3]."""
+        return self.readers[index].squares(preprocessing, augmentation, rng)
+
+    def checked_for(self, preprocessing: Preprocessing) -> Self:
+        """With the checksums of the pixels that this model sees. If it decodes otherwise, they are decoded again."""
+        if (decoding := preprocessing.decoding()) == self.decoding:
+            return self
+        return replace(self, readers=check_all(self.readers, decoding, preprocessing), decoding=decoding)
 
     def where(self, keep: Iterable[bool]) -> Self:
-        kept = [index for index, wanted in enumerate(keep) if wanted]
-        columns: dict[str, Any] = {name: [getattr(self, name)[index] for index in kept] for name in ("rows", *_COLUMNS)}
-        present = set(columns["labels"])
-        return replace(self, **columns, class_names=[name for name in self.class_names if name in present])
+        """The images for which `keep` is true."""
+        keep = list(keep)
+        labels = list(compress(self.labels, keep))
+        present = set(labels)
+        class_names = [name for name in self.class_names if name in present]
+        return replace(self, readers=list(compress(self.readers, keep)), labels=labels, class_names=class_names)
 
     def with_classes(self, new_names: Mapping[str, str]) -> Self:
         """The images of the given classes alone, with those classes renamed and in that order."""
@@ -105,45 +119,17 @@ class LabelledImages:
 
     @classmethod
     def joined(cls, parts: Sequence["LabelledImages"]) -> Self:
-        columns: dict[str, Any] = {name: [one for part in parts for one in getattr(part, name)] for name in _COLUMNS}
+        """The images of `parts` that were decoded alike."""
+        readers = [reader for part in parts for reader in part.readers]
+        labels = [label for part in parts for label in part.labels]
         class_names = list(dict.fromkeys(name for part in parts for name in part.class_names))
-        sources = _Chain(parts)
-        decoding = parts[0].decoding if parts else USUAL
-        return cls(sources, range(len(sources)), **columns, class_names=class_names, decoding=decoding)
+        return cls(readers, labels, class_names, decoding=parts[0].decoding if parts else USUAL)
 
-    def place(self, index: int) -> tuple[Reader, int]:
-        """The reader that has checked the image, and its row there."""
-        row = self.rows[index]
-        if isinstance(self.sources, _Chain):
-            part, place = self.sources.places[row]
-            return part.place(place)
-        return self.reader, row
-
-    def _digest(self, checksums: Sequence[int]) -> str:
-        return hashlib.sha256(repr((list(map(crc_in, checksums)), self.labels)).encode()).hexdigest()
-
-    def _checksum_at_full_size(self, index: int) -> int:
-        reader, row = self.place(index)
-        return pixel_checksum(reader.frames(row, FULL_SIZE))
+    def _digest(self, checksums: Iterable[int]) -> str:
+        crcs = [checksum % 2**32 for checksum in checksums]
+        return hashlib.sha256(repr((crcs, list(self.labels))).encode()).hexdigest()
 
 
 def file_of(images: LabelledImages, index: int) -> str:
     """The image's file, or its place in the data if it has none."""
-    source = images.image(index)
-    if isinstance(source, str | os.PathLike):
-        return os.fspath(source)
-    if isinstance(source, EncodedImage):
-        return source.name
-    return str(getattr(source, "filename", "") or f"image {images.rows[index]}")
-
-
-class _Chain(Sequence[ImageSource]):
-    def __init__(self, parts: Sequence[LabelledImages]) -> None:
-        self.places = [(part, index) for part in parts for index in range(len(part))]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, index: Any) -> Any:
-        part, place = self.places[index]
-        return part.image(place)
+    return name_of(images.image(index)) or f"image {images.rows[index]}"

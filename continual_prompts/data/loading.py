@@ -1,24 +1,19 @@
 """Labelled data, with every image checked."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .batches import in_threads, progress_bar
-from .images.depth import refuse_faint_classes, warn_of_faint
-from .images.frames import SUFFIXES
-from .images.inputs import UnreadableImageError
+from .images.depth import refuse_faint_classes
+from .images.pictures import SUFFIXES, USUAL
 from .images.preprocessing import Preprocessing
-from .images.reader import Checked, Reader, decoding_for
+from .images.reader import check_all, readers_of
 from .labelled import LabelledImages
 from .names import clean_name, in_natural_order, refuse_lookalikes
 from .sources.folders import folder_of, sources_in
 from .sources.listing import Listing, list_images
 from .sources.splits import TRAINING_SPLITS
-
-logger = logging.getLogger(__name__)
 
 
 def load_images(
@@ -73,79 +68,43 @@ def load_images(
     return check_images(list_images(data, split, image_column, label_column, image_folder), skip_unreadable)
 
 
-def images_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str] | None = None) -> LabelledImages:
-    """`load_images`, for a model with this `preprocessing`. Without `splits`, they are to be learned."""
-    if isinstance(data, LabelledImages):
-        images = data.checked_for(preprocessing)
-    else:
-        images = check_images(list_images(data, splits or TRAINING_SPLITS), preprocessing=preprocessing)
-    if not splits and not preprocessing.pixel_range:
-        places = map(images.place, range(len(images)))
-        refuse_faint_classes([reader.check(row, preprocessing).faint for reader, row in places], images.labels)
+def images_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str] = TRAINING_SPLITS) -> LabelledImages:
+    """`load_images`, for a model with this `preprocessing`. In the training split, no class may come out blank."""
+    images = _loaded_for(preprocessing, data, splits)
+    if splits == TRAINING_SPLITS and not preprocessing.pixel_range:
+        faint = [reader.check(images.decoding, preprocessing).faint for reader in images.readers]
+        refuse_faint_classes(faint, images.labels)
     return images
 
 
 def unlabelled_images(images: Any, preprocessing: Preprocessing, skip_unreadable: bool = False) -> LabelledImages:
-    """From a folder, a list of images and folders, or labelled data. The labels of the result mean nothing."""
+    """From a folder or a list of images and folders, which give no labels, or else from labelled data."""
     is_path = isinstance(images, str | os.PathLike)
     if is_path and (folder_of(images) or Path(images).suffix.lower() in SUFFIXES):
         images = [images]
     if not isinstance(images, list | tuple | Iterator):
-        return images_for(preprocessing, images, TRAINING_SPLITS)
-    sources = sources_in(images)
-    if not sources:
+        return _loaded_for(preprocessing, images, TRAINING_SPLITS)
+    if not (sources := sources_in(images)):
         raise ValueError("No image was given.")
-    return check_images(Listing(sources, ["unlabelled"] * len(sources)), skip_unreadable, preprocessing)
+    decoding = preprocessing.decoding()
+    return LabelledImages(check_all(readers_of(sources), decoding, preprocessing, skip_unreadable), decoding=decoding)
 
 
 def check_images(
     listing: Listing, skip_unreadable: bool = False, preprocessing: Preprocessing | None = None
 ) -> LabelledImages:
     """The listed images, once each is known to decode. `preprocessing` is that of the model which will read them."""
-    sources, raw_labels, order = listing[:3]
-    cleaned = {label: clean_name(label) for label in dict.fromkeys(raw_labels)}
+    cleaned = {label: clean_name(label) for label in dict.fromkeys(listing.labels)}
     refuse_lookalikes(cleaned.values())
-    reader = Reader(sources)
-    readable = _check_all(reader, preprocessing, skip_unreadable)
-    if not readable:
-        raise ValueError("The data holds no labelled images that can be read.")
-    warn_of_faint([checked.faint for checked in readable.values() if checked.faint])
-    rows = list(readable)
-    checksums = [checked.checksum for checked in readable.values()]
-    hashes = [checked.hash for checked in readable.values()]
-    perceptual = [checked.perceptual_hash for checked in readable.values()]
-    labels = [cleaned[raw_labels[row]] for row in rows]
-    position = {cleaned[name]: index for index, name in enumerate(order) if name in cleaned}
+    decoding = preprocessing.decoding() if preprocessing else USUAL
+    readers = check_all(readers_of(listing.sources), decoding, preprocessing, skip_unreadable)
+    labels = [cleaned[listing.labels[reader.row]] for reader in readers]
+    position = {cleaned[name]: index for index, name in enumerate(listing.class_order) if name in cleaned}
     class_names = sorted(in_natural_order(labels), key=lambda name: position.get(name, 0))
-    decoding = decoding_for(preprocessing)
-    return LabelledImages(
-        sources, rows, labels, checksums, hashes, perceptual, class_names, listing.name, decoding, reader
-    )
+    return LabelledImages(readers, labels, class_names, listing.name, decoding)
 
 
-def _check_all(reader: Reader, preprocessing: Preprocessing | None, skip_unreadable: bool) -> dict[int, Checked]:
-    """By the row of each readable image."""
-
-    def check(row: int) -> Checked | str:
-        try:
-            return reader.check(row, preprocessing)
-        except UnreadableImageError as error:
-            return str(error)  # without the traceback, which holds the image
-
-    rows = range(len(reader.sources))
-    readable = {}
-    errors = []
-    for row, outcome in enumerate(progress_bar(in_threads(check, rows), "checking images", len(rows))):
-        if isinstance(outcome, Checked):
-            readable[row] = outcome
-        else:
-            errors.append(outcome)
-    if errors and not skip_unreadable:
-        more = f" There are {len(errors) - 5} more." if len(errors) > 5 else ""
-        raise UnreadableImageError(
-            f"{' '.join(errors[:5])}{more} To go on without such images, use --skip-unreadable "
-            "or load_images(data, skip_unreadable=True)."
-        )
-    for error in errors:
-        logger.warning("%s Skipped.", error)
-    return readable
+def _loaded_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str]) -> LabelledImages:
+    if isinstance(data, LabelledImages):
+        return data.checked_for(preprocessing)
+    return check_images(list_images(data, splits), preprocessing=preprocessing)

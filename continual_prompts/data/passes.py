@@ -12,11 +12,12 @@ from ..utils.devices import quickest_batch_size, send
 from ..utils.processes import Processes
 from .batches import batches_in_threads, progress_bar
 from .images.depth import Faint, warn_of_faint
-from .images.frames import Frames
-from .images.inputs import ImageSource
+from .images.inputs import ImageSource, UnreadableImageError
+from .images.pictures import Frames
 from .images.preprocessing import Preprocessing
 from .labelled import LabelledImages
 
+Encode = Callable[[Tensor], Tensor]
 HashedEncode = Callable[[Tensor, Sequence[int]], Tensor]
 
 
@@ -33,13 +34,11 @@ class TaskImages:
     def __len__(self) -> int:
         return len(self.images)
 
-    def stream(
-        self, encode: Callable[[Tensor], Tensor], rows: Sequence[int] | None = None, description: str = "encoding"
-    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+    def stream(self, encode: Encode, rows: Sequence[int] | None = None) -> Iterator[tuple[Sequence[int], Tensor]]:
         """Rows and their `encode(pixel_values)` on the CPU, a batch at a time. All processes receive all of them."""
-        return self._stream(lambda pixel_values, _: encode(pixel_values), rows, description)
+        return self._stream(lambda pixel_values, _: encode(pixel_values), rows)
 
-    def encode(self, encode: Callable[[Tensor], Tensor], rows: Sequence[int] | None = None) -> Tensor:
+    def encode(self, encode: Encode, rows: Sequence[int] | None = None) -> Tensor:
         """Pass the unaugmented images through a function, a batch at a time and without gradients.
 
         Args:
@@ -56,22 +55,19 @@ class TaskImages:
         # Filled in place: many small results kept between large buffers would fragment the heap.
         whole = torch.empty(0)
         filled = 0
-        for _, part in self._stream(encode, rows, "encoding"):
+        for _, part in self._stream(encode, rows):
             if not filled:
                 whole = part.new_empty(len(self) if rows is None else len(rows), *part.shape[1:])
             whole[filled : filled + len(part)] = part
             filled += len(part)
         return whole
 
-    def _stream(
-        self, encode: HashedEncode, rows: Sequence[int] | None, description: str
-    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+    def _stream(self, encode: HashedEncode, rows: Sequence[int] | None) -> Iterator[tuple[Sequence[int], Tensor]]:
         rows = range(len(self)) if rows is None else rows
-        step = quickest_batch_size(self.device) * self.processes.size
-        batches = [rows[start : start + step] for start in range(0, len(rows), step)]
+        batches = _batched(rows, quickest_batch_size(self.device) * self.processes.size)
         own_rows = [[batch[index] for index in self.processes.shard(len(batch))] for batch in batches]
         own_squares = batches_in_threads(lambda row: self.images.squares(row, self.preprocessing), own_rows)
-        shown = progress_bar(own_squares, description, len(batches))
+        shown = progress_bar(own_squares, "encoding", len(batches))
         for batch, own, squares in zip(batches, own_rows, shown, strict=True):
             encoded = None
             if own:
@@ -112,7 +108,7 @@ class TaskData(TaskImages):
 
 def pixel_values(preprocessing: Preprocessing, images: Sequence[ImageSource | Frames]) -> Tensor:
     """Float32, on the CPU."""
-    (squares,) = _squares(preprocessing, [images])
+    squares = [one for batch in square_batches(preprocessing, images, 1) for one in batch.values()]
     return normalised(preprocessing, squares, torch.device("cpu"))
 
 
@@ -120,9 +116,35 @@ def pixel_batches(
     preprocessing: Preprocessing, images: Sequence[ImageSource | Frames], batch_size: int, device: torch.device
 ) -> Iterator[Tensor]:
     """The images' pixel values on `device`, a batch at a time."""
-    batches = [images[start : start + batch_size] for start in range(0, len(images), batch_size)]
-    for squares in _squares(preprocessing, batches):
-        yield normalised(preprocessing, squares, device)
+    for batch in square_batches(preprocessing, images, batch_size):
+        yield normalised(preprocessing, list(batch.values()), device)
+
+
+def square_batches(
+    preprocessing: Preprocessing,
+    images: Sequence[ImageSource | Frames],
+    batch_size: int,
+    on_unreadable: Callable[[str], None] | None = None,
+) -> Iterator[dict[int, np.ndarray]]:
+    """Each image's squares by its index. With `on_unreadable`, which is told why, a batch may lack some or all."""
+    faint: list[Faint | None] = [None] * len(images)
+
+    def read(index: int) -> tuple[int, np.ndarray | str]:
+        try:
+            frames = preprocessing.frames(images[index])
+        except UnreadableImageError as error:
+            if on_unreadable is None:
+                raise
+            return index, str(error)
+        faint[index] = frames.faint
+        return index, frames.to_array()
+
+    for batch in batches_in_threads(read, _batched(range(len(images)), batch_size)):
+        for _, outcome in batch:
+            if on_unreadable and isinstance(outcome, str):
+                on_unreadable(outcome)
+        yield {index: outcome for index, outcome in batch if not isinstance(outcome, str)}
+    warn_of_faint(faint)
 
 
 def normalised(preprocessing: Preprocessing, squares: Sequence[np.ndarray], device: torch.device) -> Tensor:
@@ -142,16 +164,5 @@ def normalised(preprocessing: Preprocessing, squares: Sequence[np.ndarray], devi
     return pixels.sub_(mean).div_(std).squeeze(1)
 
 
-def _squares(
-    preprocessing: Preprocessing, batches: Sequence[Sequence[ImageSource | Frames]]
-) -> Iterator[list[np.ndarray]]:
-    faint: list[Faint] = []
-
-    def read(image: ImageSource | Frames) -> np.ndarray:
-        frames = preprocessing.frames(image)
-        if found := frames.take_faint():
-            faint.append(found)
-        return frames.to_array()
-
-    yield from batches_in_threads(read, batches)
-    warn_of_faint(faint)
+def _batched(rows: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -20,9 +20,7 @@ from ..storage.tensor_files import FixedTensors, serialise
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
 
-_NO_IMAGES = LabelledImages(
-    sources=[], rows=[], labels=[], checksums=[], hashes=[], perceptual_hashes=[], class_names=[]
-)
+_NO_IMAGES = LabelledImages()
 
 
 def name_for_task(taken: list[str], name: str | None) -> str:

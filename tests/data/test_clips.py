@@ -18,8 +18,8 @@ from continual_prompts import load_images
 from continual_prompts.cli import main
 from continual_prompts.data.images import clips
 from continual_prompts.data.images.clips import load_clip
-from continual_prompts.data.images.frames import load_frames
 from continual_prompts.data.images.inputs import UnreadableImageError
+from continual_prompts.data.images.pictures import load_frames
 
 from .. import tiny
 from ..tiny import TASKS, trainer_for
@@ -288,7 +288,7 @@ def test_the_commands_take_clips_beside_images(tmp_path, monkeypatch, capsys, ba
         return capsys.readouterr()
 
     monkeypatch.chdir(tmp_path)
-    write_folder(tiny.write_folder(tmp_path / "data", TASKS[0], count=2), TASKS[0])
+    write_folder(tiny.write_folder(tmp_path / "data", TASKS[0], count=2), TASKS[0], seed=1)
     (tmp_path / "data/ant/broken.mp4").write_bytes(b"no clip")
     learn = f"learn model data --base {base_folders['vit']} --epochs 1"
     assert "broken.mp4" in run(learn, status=1).err

@@ -12,9 +12,8 @@ from PIL import Image, ImageCms, ImageFile
 from transformers import AutoModel
 
 from continual_prompts import ContinualModel, SimpleCILConfig, load_images
-from continual_prompts.data.images.decoding import FULL_SIZE, USUAL
 from continual_prompts.data.images.inputs import EncodedImage, UnreadableImageError
-from continual_prompts.data.images.pictures import load_image
+from continual_prompts.data.images.pictures import FULL_SIZE, USUAL, load_image
 from continual_prompts.data.images.preprocessing import Preprocessing
 
 from .. import tiny

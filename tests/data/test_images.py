@@ -13,9 +13,8 @@ from torch.testing import assert_close
 from continual_prompts import RainbowPromptConfig
 from continual_prompts.data import passes
 from continual_prompts.data.images import pictures as images
-from continual_prompts.data.images.decoding import FULL_SIZE
 from continual_prompts.data.images.inputs import EncodedImage, UnreadableImageError
-from continual_prompts.data.images.pictures import load_image
+from continual_prompts.data.images.pictures import FULL_SIZE, load_image
 from continual_prompts.data.images.preprocessing import Preprocessing
 
 from .. import tiny

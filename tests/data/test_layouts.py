@@ -12,7 +12,7 @@ from datasets import ClassLabel, Dataset, DatasetDict
 from PIL import Image
 
 from continual_prompts.data.loading import load_images
-from continual_prompts.data.sources.folders import find_images
+from continual_prompts.data.sources.folders import sources_in
 from continual_prompts.data.sources.listing import list_images, read_column
 from continual_prompts.data.sources.splits import EVALUATION_SPLITS
 
@@ -204,7 +204,7 @@ def test_splits_inside_the_classes(classes, train, test, tmp_path):
     [
         ("media/a.jpg deployments.csv media.csv observations.csv", "observations.csv"),
         ("images/a.jpg annotations.xml", "saved as CSV, such as .*annotations.xml"),
-        ("images/a.jpg labels/a.txt", "may be in labels"),
+        ("images/a.jpg labels/a.txt", "images/ is no class, so pass a CSV list"),
         ("birds/a.jpg birds.xlsx", "birds.xlsx has the labels"),
         ("birds/a.jpg birds/train.csv", "train.csv has the labels"),
         ("part_1/a.jpg part_2/b.jpg lesions.csv", "lesions.csv has the labels"),
@@ -248,7 +248,7 @@ def test_webdataset_shards(suffix, form, tmp_path):
     assert [image.content for image in listing.sources] == [b"train-000000", b"train-000001"]
     assert listing.labels == ["3", "7"]
     assert list_images(tmp_path, EVALUATION_SPLITS).labels == list_images(tmp_path / "test-000000.tar").labels == ["5"]
-    with pytest.raises(ValueError, match="is an archive"):
+    with pytest.raises(ValueError, match="Unpack an archive"):
         list_images(write_tar(tmp_path / "photos.tar", {"owl/a.jpg": "", "wren/b.jpg": ""}))
 
 
@@ -306,18 +306,18 @@ def test_clutter_is_left_out_and_named(tmp_path, caplog):
     left_out = [line.partition(": ")[0] for line in list_images(root).left_out]
     assert sorted(left_out) == sorted(str(root / name) for name in clutter)
     assert all(name in caplog.text for name in left_out)
-    assert find_images(root) == [str(root / image) for image in images]
-    assert find_images(root / "heron") == [str(root / "heron/a.png")]
+    assert sources_in([root]) == [str(root / image) for image in images]
+    assert sources_in([root / "heron"]) == [str(root / "heron/a.png")]
 
 
 @pytest.mark.parametrize(
     ("file", "data", "message"),
     [
-        ("photos.zip", "photos.zip", "is an archive. Unpack"),
-        ("photos.tar.gz", "photos.tar.gz", "is an archive. Unpack"),
-        ("train.zip", ".", r"train\.zip is an archive"),
-        ("labels.xlsx", "labels.xlsx", "Save the sheet as CSV"),
-        ("cells/a.czi", ".", r"such as .*a\.czi.*convert them"),
+        ("photos.zip", "photos.zip", "Unpack an archive"),
+        ("photos.tar.gz", "photos.tar.gz", "Unpack an archive"),
+        ("train.zip", ".", r"train\.zip is left out.*Unpack any archive"),
+        ("labels.xlsx", "labels.xlsx", "save a spreadsheet as CSV"),
+        ("cells/a.czi", ".", r"a\.czi is left out.*convert other formats"),
     ],
 )
 def test_what_cannot_be_read_is_named_as_such(file, data, message, tmp_path):

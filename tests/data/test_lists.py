@@ -12,7 +12,7 @@ from continual_prompts.benchmark.config import DataConfig
 from continual_prompts.benchmark.splits import load_splits
 from continual_prompts.data.images.inputs import UnreadableImageError
 from continual_prompts.data.names import clean_name, refuse_lookalikes
-from continual_prompts.data.sources.cells import Locator
+from continual_prompts.data.sources.selection import Locator
 from continual_prompts.data.sources.listing import list_images, read_column
 from continual_prompts.data.sources.splits import EVALUATION_SPLITS, TRAINING_SPLITS
 from continual_prompts.data.toml import read_toml
@@ -61,7 +61,7 @@ def write_list(folder, name, text):
 def test_an_export_is_read(name, root, caplog):
     assert listed(root, write_list(root, name, EXPORTS[name])) == EXPECTED
     apart = write_list(root.parent, name, EXPORTS[name])
-    with pytest.raises(UnreadableImageError, match=f"None of the images.*give {root} as image_folder"):
+    with pytest.raises(UnreadableImageError, match=f"None of the images.*Paths start at {root.parent}.*image_folder"):
         list_images(apart)
     assert listed(root, apart, image_folder=root) == EXPECTED
     assert not caplog.text
@@ -96,7 +96,7 @@ def test_roboflows_only_class(root):
 def test_files_in_several_subfolders(tmp_path):
     files = ["photos/part 1/a.jpg", "photos/part 2/b.jpg"]
     write(tmp_path, *files, "small/b.jpg", list_csv="id,label\na,owl\nb.jpg,owl\n")
-    with pytest.raises(UnreadableImageError, match=f"give {tmp_path / 'photos'} as image_folder"):
+    with pytest.raises(UnreadableImageError, match=f"Paths start at {tmp_path}.*image_folder"):
         list_images(tmp_path / "list.csv")
     assert listed(tmp_path, "list.csv", image_folder=tmp_path / "photos") == [(file, "owl") for file in files]
     with pytest.raises(ValueError, match=r"b\.jpg may be .*part 2.* or .*small"):
@@ -147,11 +147,11 @@ def test_a_cell_that_is_no_label(cell, root):
 
 @pytest.mark.parametrize("labels", [["-1", "0", "1"], ["NA", "EU"]])
 def test_a_chosen_column_may_have_such_classes(labels, root):
-    with pytest.raises(ValueError, match=r"If that is a class, name the column 'label' with label_column"):
+    with pytest.raises(ValueError, match=r"If that is a class.*name it with label_column"):
         labelled(root, *labels)
     assert labelled(root, *labels, label_column="label") == labels
     file = write_list(root, "b.csv", f"file,species\n7.png,{labels[0]}\n")
-    with pytest.raises(ValueError, match="call the column 'label'"):
+    with pytest.raises(ValueError, match="the column is called 'label'"):
         list_images(file, label_column="species")
     with pytest.raises(ValueError, match="needs one label"):
         labelled(root, *labels, "", label_column="label")
@@ -249,13 +249,17 @@ def test_a_column_of_one_class_beside_one_of_many(root, caplog):
         ("a.txt", "7.png\t0\towl\n", "line 1 has .* after the file"),
         ("a.txt", "7.png a.png\n", "second column .* holds files"),
         ("a.csv", "7.png,train\n8.png,test\n", "second column .* holds splits"),
-        ("a.json", json.dumps([task(LOCAL, ["owl"])]).replace("choices", "taxonomy"), "only of the type taxonomy"),
+        (
+            "a.json",
+            json.dumps([task(LOCAL, ["owl"])]).replace("choices", "taxonomy"),
+            "of the type choices",
+        ),
         ("a.csv", "file_name,text\n7.png,An owl at night\n", "which column.*--label-column"),
         ("a.csv", 'file,label,note\n7.png,owl,"dark\na b.jpg,wren,\n', "line 2 opens a quote"),
-        ("a.csv", "file,label\nA B.JPG,owl\n", r"There is .*a b\.jpg\. Write the paths"),
+        ("a.csv", "file,label\nA B.JPG,owl\n", r"A B\.JPG: No such file.*Check their spelling"),
         ("a.csv", "file,label\nwren.jpg,owl\n", "Paths start at .*--image-folder"),
         ("a.csv", "file,label\n,owl\n", "line 2 names no file"),
-        ("a.csv", "id,label\nlive,owl\n", r"may be live\.heic or live\.mov"),
+        ("a.csv", "id,label\nlive,owl\n", r"may be .*live\.heic or .*live\.mov"),
         ("a.txt", "7.png 0\na b.jpg\n", "line 2 must be a file and one label"),
         ("a.txt", "7.png 0 1 0\n", "needs a header"),
         ("a.json", json.dumps([task(LOCAL, ["owl"], ["wren"])]), r"item 1 needs one label.*'owl', 'wren'"),
@@ -420,7 +424,7 @@ def test_a_damaged_list_is_read_or_named(seed, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("seed = 1\nepochs =\u00a04\n", r"Line 2 has U\+00A0 \(no-break space\)"),
+        ("seed = 1\nepochs =\u00a04\n", r"line 2.*epochs =\\N\{no-break space\}4"),
         ("\u200bepochs = 4", "zero width space"),
         ("base = \u201cvit\u201d", "left double quotation mark"),
         ("base = 'vit\u2019", "right single quotation mark"),
@@ -428,7 +432,7 @@ def test_a_damaged_list_is_read_or_named(seed, tmp_path):
     ],
 )
 def test_an_odd_character_in_the_settings_is_named(text, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"(?i){message}"):
         read_toml(str(write_list(tmp_path, "settings.toml", text)))
 
 

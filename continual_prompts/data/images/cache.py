@@ -37,11 +37,13 @@ class PixelCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return PixelCache, ()  # a copy starts empty
 
+    def has(self, kind: Hashable, row: int) -> bool:
+        return row in self._places[kind]
+
     def get(self, kind: Hashable, row: int) -> np.ndarray | None:
-        place = self._places[kind].get(row)
-        if place is None or not self._is_own():
+        if not self.has(kind, row) or os.getpid() != self._owner:
             return None
-        offset, shape = place
+        offset, shape = self._places[kind][row]
         with self._lock:
             if self._is_broken:
                 return None
@@ -51,27 +53,23 @@ class PixelCache:
         return np.frombuffer(content, np.uint8).reshape(shape) if is_whole else None
 
     def put(self, kind: Hashable, row: int, pixels: np.ndarray) -> None:
-        if pixels.nbytes > ITEM_BYTES or not self._is_own():
+        if pixels.nbytes > ITEM_BYTES or os.getpid() != self._owner:
             return
         with self._lock:
+            end = self._size + pixels.nbytes
             try:
-                if not self._is_broken and self._has_room(self._size + pixels.nbytes):
-                    self._append(kind, row, pixels)
+                if self._is_broken or not _has_room(end):
+                    return
+                self._file.seek(self._size)
+                self._file.write(pixels.tobytes())
+                self._is_broken = self._file.tell() != end
             except OSError:  # a quota, or no folder to write in: decoding again is slower, and as good
                 self._is_broken = True
+            self._places[kind][row] = (self._size, pixels.shape)
+            self._size = end
 
-    def _is_own(self) -> bool:
-        return os.getpid() == self._owner
 
-    def _has_room(self, size: int) -> bool:
-        if size <= MEMORY_BYTES:
-            return True
-        return size <= min(DISK_BYTES, SHARE_OF_FREE_DISK * shutil.disk_usage(tempfile.gettempdir()).free)
-
-    def _append(self, kind: Hashable, row: int, pixels: np.ndarray) -> None:
-        self._file.seek(self._size)
-        self._file.write(pixels.tobytes())
-        if self._file.tell() != self._size + pixels.nbytes:
-            raise OSError("The write was cut short.")
-        self._places[kind][row] = (self._size, pixels.shape)
-        self._size += pixels.nbytes
+def _has_room(size: int) -> bool:
+    if size <= MEMORY_BYTES:
+        return True
+    return size <= min(DISK_BYTES, SHARE_OF_FREE_DISK * shutil.disk_usage(tempfile.gettempdir()).free)

@@ -1,6 +1,5 @@
 """Video clips, read as a few frames: the clip is cut into equal segments, and each gives one."""
 
-import os
 import random
 import re
 from bisect import bisect_left, bisect_right
@@ -14,7 +13,7 @@ from PIL import Image
 
 from ...utils.extras import require_extra
 from .costs import refuse_too_large
-from .inputs import EncodedImage, named_errors, opened
+from .inputs import EncodedImage, FileSource, name_of, opened
 
 SEGMENTS = 3
 MAX_FRAMES = 100_000
@@ -42,25 +41,23 @@ def names_a_clip(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def is_clip(source: str | os.PathLike[str] | EncodedImage) -> bool:
-    if isinstance(source, EncodedImage):
-        return source.is_clip or names_a_clip(source.name) or _CLIP_START.match(source.content) is not None
-    return names_a_clip(os.fspath(source))
+def is_clip(source: FileSource) -> bool:
+    holds_one = isinstance(source, EncodedImage) and (source.is_clip or _CLIP_START.match(source.content) is not None)
+    return holds_one or names_a_clip(name_of(source))
 
 
-def load_clip(source: str | os.PathLike[str] | EncodedImage, rng: random.Random | None = None) -> list[Image.Image]:
+def load_clip(source: FileSource, rng: random.Random | None = None) -> list[Image.Image]:
     """Each segment's middle frame, or with `rng` a random one. A clip of very few frames repeats them."""
-    with named_errors(source.name if isinstance(source, EncodedImage) else os.fspath(source)):
+    with opened(source) as file:
         require_extra("video", "av", "clips")
         import av
 
-        with opened(source) as file:
-            timeline = _scan(file)
-            if rng:
-                # The check has seen only a long clip's middle frames. Damage elsewhere must not stop training.
-                with suppress(av.FFmpegError, ValueError):
-                    return _pictures(file, timeline, [rng.random() for _ in range(SEGMENTS)])
-            return _pictures(file, timeline, [0.5] * SEGMENTS)
+        timeline = _scan(file)
+        if rng:
+            # The check has seen only a long clip's middle frames. Damage elsewhere must not stop training.
+            with suppress(av.FFmpegError, ValueError):
+                return _pictures(file, timeline, [rng.random() for _ in range(SEGMENTS)])
+        return _pictures(file, timeline, [0.5] * SEGMENTS)
 
 
 def _pictures(file: IO[bytes], timeline: _Timeline, places: list[float]) -> list[Image.Image]:

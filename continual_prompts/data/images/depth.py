@@ -5,14 +5,13 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from .costs import MAX_SLOW_PIXELS, refuse_too_large
-from .decoding import Decoding
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +30,10 @@ class Faint(NamedTuple):
     high: float
 
 
+PixelRange = tuple[float, ...] | None
+Shallow = tuple[Image.Image, Faint | None]  # in 8 bits
+
+
 def is_deep_grey(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
@@ -40,41 +43,41 @@ def is_deep_colour(image: ImageFile.ImageFile) -> bool:
     return any(_WIDE_COLOUR.fullmatch(_layout(tile.args)) for tile in image.tile)
 
 
-def from_deep_grey(image: Image.Image, decoding: Decoding, name: str) -> tuple[Image.Image, Faint | None]:
-    """In 8 bits. Pillow's own conversion would clip the levels to white."""
-    bits = _bits(image, decoding)
-    if bits == 32 and not decoding.pixel_range:
+def from_deep_grey(image: Image.Image, name: str, pixel_range: PixelRange, declared_depth: bool) -> Shallow:
+    """Pillow's own conversion would clip the levels to white."""
+    tiff_tags = getattr(image, "tag_v2", {}) if declared_depth else {}
+    is_wide = image.mode == "F" or (image.mode == "I" and image.format != "PPM")  # Pillow gives 16-bit PGM that mode
+    bits = 32 if is_wide else tiff_tags.get(ExifTags.Base.BitsPerSample, [16])[0]
+    if bits == 32 and not pixel_range:
         raise ValueError(
             "its pixels are 32-bit, signed or floating point, so their range is ambiguous; "
             "use 8 or 16 bits, or a model with the setting pixel_range"
         )
     levels = np.asarray(image)
-    black, white = decoding.pixel_range or (0, 2**bits - 1)
+    black, white = pixel_range or (0, 2**bits - 1)
     picture = Image.fromarray(_scaled(levels, black, white))
     if "transparency" in image.info:
         picture.putalpha(Image.fromarray(levels != image.info["transparency"]))
     return picture, _faint(name, bits, levels, black, white)
 
 
-def from_deep_colour(
-    image: Image.Image, file: IO[bytes], decoding: Decoding, name: str
-) -> tuple[Image.Image, Faint | None]:
+def from_deep_colour(image: Image.Image, name: str, pixel_range: PixelRange, file: IO[bytes]) -> Shallow:
     """`image` is `file`, decoded. Its low bytes take a second decoding, so they are read only where they matter."""
     high_bytes = np.asarray(image)[..., :3]
-    if not decoding.pixel_range and not _is_faint(*_extent(high_bytes)):
+    if not pixel_range and not _is_faint(*_extent(high_bytes)):
         return image, None
     refuse_too_large(*image.size, MAX_SLOW_PIXELS)
     levels = high_bytes.astype(np.uint16) << 8 | _low_bytes(file)[..., :3]
-    black, white = decoding.pixel_range or (0, 2**16 - 1)
-    if decoding.pixel_range:
+    black, white = pixel_range or (0, 2**16 - 1)
+    if pixel_range:
         image = Image.merge(image.mode, [*Image.fromarray(_scaled(levels, black, white)).split(), *image.split()[3:]])
     return image, _faint(name, 16, levels, black, white)
 
 
-def warn_of_faint(pictures: Sequence[Faint]) -> None:
-    """One warning for all of them."""
-    if pictures:
-        logger.warning(_described(pictures))
+def warn_of_faint(pictures: Iterable[Faint | None]) -> None:
+    """With an entry for each image, and one warning for all."""
+    if found := [faint for faint in pictures if faint]:
+        logger.warning(_described(found))
 
 
 def refuse_faint_classes(pictures: Sequence[Faint | None], labels: Sequence[str]) -> None:
@@ -99,13 +102,6 @@ def _described(pictures: Sequence[Faint]) -> str:
         f"{low:g} and {high:g}. Give a model the levels of black and white when you create it, "
         f"as in pixel_range = [{low:g}, {high:g}]."
     )
-
-
-def _bits(image: Image.Image, decoding: Decoding) -> int:
-    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):  # Pillow gives 16-bit PGM that mode
-        return 32
-    tiff_tags = getattr(image, "tag_v2", {}) if decoding.declared_depth else {}
-    return tiff_tags.get(ExifTags.Base.BitsPerSample, [16])[0]
 
 
 def _scaled(levels: np.ndarray, black: float, white: float) -> np.ndarray:

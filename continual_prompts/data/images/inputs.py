@@ -34,7 +34,8 @@ class EncodedImage(NamedTuple):
     is_clip: bool = False
 
 
-PlainSource = str | os.PathLike[str] | Image.Image | np.ndarray | EncodedImage
+FileSource = str | os.PathLike[str] | EncodedImage
+PlainSource = FileSource | Image.Image | np.ndarray
 ImageSource = PlainSource | bytes | bytearray | memoryview | IO[bytes]
 
 
@@ -70,10 +71,20 @@ def plain_source(source: Any) -> PlainSource:
         return EncodedImage(name, content_of(source))
 
 
+def name_of(source: ImageSource) -> str:
+    """Empty for pixels that came from no file."""
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return source.name if isinstance(source, EncodedImage) else str(getattr(source, "filename", ""))
+
+
 @contextmanager
-def opened(source: str | os.PathLike[str] | EncodedImage) -> Iterator[IO[bytes]]:
-    """As a file that can seek."""
-    with io.BytesIO(source.content) if isinstance(source, EncodedImage) else Path(source).open("rb") as file:
+def opened(source: FileSource) -> Iterator[IO[bytes]]:
+    """As a file that can seek. Whatever fails while it is open makes the image unreadable."""
+    with (
+        named_errors(name_of(source)),
+        io.BytesIO(source.content) if isinstance(source, EncodedImage) else Path(source).open("rb") as file,
+    ):
         yield file if file.seekable() else io.BytesIO(file.read())
 
 

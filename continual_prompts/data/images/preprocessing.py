@@ -2,18 +2,17 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from PIL import ImageOps
+import numpy as np
+from PIL import Image, ImageOps
 from pydantic import Field
 
 from ...utils.settings import Count, Positive, Settings
-from .decoding import USUAL_EDGE, Decoding
-from .frames import Frames, load_frames
 from .inputs import ImageSource
-from .processors import steps_of
+from .pictures import USUAL_EDGE, Decoding, Frames, load_frames
 
 Augmentation = Literal["none", "flip", "zoom", "crop"]  # the last is both of the others
 ZOOMING = ("zoom", "crop")
@@ -21,6 +20,10 @@ Box = tuple[float, float, float, float]
 
 _SPARE = 1.25  # a reduced picture's edge over `resize`, so that the model's own filter has the last word
 _SPARE_FOR_CROPS = 3  # the same over `size`, where a random crop may take a third of the edge
+_PROBE_WIDTH = 512
+_PROBE_HEIGHT = 256
+_TOLERANCE = 3  # levels of 255, on average
+_ADVICE = "Pass a processor= that only resizes, cuts out the centre and normalises, or choose another base model."
 
 
 @dataclass(kw_only=True)
@@ -56,7 +59,7 @@ class Preprocessing(Settings):
         center_crop: bool | None,
         pixel_range: Sequence[float] | None = None,
     ) -> Self:
-        steps = steps_of(processor)
+        steps = _steps_of(processor)
         if image_size is None and not steps.is_square:
             raise ValueError("The processor's output is not square. Set image_size.")
         size = image_size or steps.size
@@ -144,3 +147,76 @@ def _random_box(width: int, height: int, rng: random.Random) -> Box:
     left = rng.uniform(0, width - crop_width)
     top = rng.uniform(0, height - crop_height)
     return left, top, min(width, left + crop_width), min(height, top + crop_height)
+
+
+class _Steps(NamedTuple):
+    size: int  # the output's edge
+    is_square: bool
+    resize: int | None  # the edge before the centre is cut out; None if nothing is cut
+    keep_aspect: bool
+    resample: int
+    mean: Any  # by channel of the output, on the scale 0 to 255
+    std: Any
+    bgr: bool = False
+
+
+def _steps_of(processor: Any) -> _Steps:
+    """A processor's settings mean something else in each class, so what it does is measured on probe images."""
+    processor = getattr(processor, "image_processor", processor)  # CLIPProcessor holds one
+    if hasattr(processor, "data_config"):
+        return _timm_steps(processor.data_config)
+    if not hasattr(processor, "image_mean"):
+        raise ValueError(f"processor must be a transformers image processor, not {type(processor).__name__}.")
+    probe = _probe()
+    black, white, output = (_output(processor, picture) for picture in (probe * 0, probe * 0 + 255, probe))
+    height, width, _ = output.shape
+    std = 255 / (white - black).max(axis=(0, 1))
+    mean = -black[0, 0] * std
+    levels = output * std + mean
+    # The steeper the green slope comes out, the more of the probe was kept.
+    resize = round(1 / _slope(levels[..., 1].mean(axis=1)))
+    keep_aspect = bool(1 / _slope(levels[..., 1].mean(axis=0)) > 1.5 * resize * width / height)
+    resample = int(processor.resample or 0)
+    resized_width = resize * _PROBE_WIDTH // _PROBE_HEIGHT if keep_aspect else resize * width // height
+    resized = Image.fromarray(probe).resize((resized_width, resize), resample)
+    left = (resized_width - width) // 2
+    top = (resize - height) // 2
+    ours = np.asarray(resized.crop((left, top, left + width, top + height)))
+    for bgr in (False, True):
+        if resize >= height and np.abs(levels[..., :: -1 if bgr else 1] - ours).mean() < _TOLERANCE:
+            cut_from = resize if keep_aspect or resize > height else None
+            return _Steps(height, height == width, cut_from, keep_aspect, resample, mean, std, bgr)
+    raise ValueError(f"{type(processor).__name__} pads images, or changes them in an unknown way. {_ADVICE}")
+
+
+def _probe() -> np.ndarray:
+    """Red rises to the right, blue downwards, and green half as fast in both directions."""
+    down, right = (np.indices((_PROBE_HEIGHT, _PROBE_WIDTH)) + 0.5) / [[[_PROBE_HEIGHT]], [[_PROBE_WIDTH]]]
+    return (255 * np.stack([right, (right + down) / 2, down], axis=-1)).round().astype(np.uint8)
+
+
+def _slope(green: np.ndarray) -> float:
+    """The share of the probe's edge that one pixel of the output spans. The ends are left out, where filters bend."""
+    middle = green[len(green) // 8 : len(green) - len(green) // 8]
+    return max(np.polyfit(np.arange(len(middle)), middle, 1)[0] / (255 / 2), 0.5 / len(green))
+
+
+def _output(processor: Any, picture: np.ndarray) -> np.ndarray:
+    """[height, width, 3]."""
+    pixel_values = processor(Image.fromarray(picture), return_tensors="pt").get("pixel_values")
+    if pixel_values is None or pixel_values.shape[:-2] != (1, 3):
+        raise ValueError(f"{type(processor).__name__} cuts images into patches or tiles. {_ADVICE}")
+    return pixel_values[0].permute(1, 2, 0).double().numpy()
+
+
+def _timm_steps(config: Mapping[str, Any]) -> _Steps:
+    _, height, width = config["input_size"]
+    return _Steps(
+        size=height,
+        is_square=height == width,
+        resize=int(height / config["crop_pct"]),
+        keep_aspect=config.get("crop_mode") != "squash",
+        resample=int(Image.Resampling[config["interpolation"].upper()]),
+        mean=255 * np.array(config["mean"]),
+        std=255 * np.array(config["std"]),
+    )

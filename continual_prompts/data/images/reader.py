@@ -1,175 +1,206 @@
-"""The pixels of a data set's images, each decoded once."""
+"""The pixels of a data set's images, each decoded once, and the hashes by which an image is known again."""
 
+import hashlib
+import logging
 import os
 import random
-from collections import defaultdict
-from collections.abc import Sequence
+import zlib
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
+from ..batches import in_threads, progress_bar
 from .cache import PixelCache
-from .decoding import USUAL, Decoding
-from .depth import Faint
-from .frames import Frames, load_frames
-from .hashes import content_hash, pixel_checksum
-from .inputs import ImageSource, UnreadableImageError, named_errors, plain_source
+from .depth import Faint, is_deep_grey, warn_of_faint
+from .inputs import EncodedImage, ImageSource, PlainSource, UnreadableImageError, named_errors, opened, plain_source
+from .pictures import FULL_SIZE, Decoding, Frames, load_frames, load_image
 from .preprocessing import ZOOMING, Augmentation, Preprocessing, draws_mirror
 from .scenes import perceptual_hash
 
-Stamp = tuple[int, ...]
+logger = logging.getLogger(__name__)
 
 
 class Checked(NamedTuple):
     """What is learned of an image by decoding it."""
 
     checksum: int
-    hash: int
     perceptual_hash: bytes
     faint: Faint | None
 
 
 class Reader:
-    """Reads `sources` by row, from any thread. The cache never changes the pixels that it returns.
+    """Reads the image in one `row` of `sources`, from any thread. The cache never changes the pixels that it returns.
 
-    Cached are pictures, as they were decoded, and the squares that a model cuts from them: whichever is smaller, and
-    pictures where the model is not known yet or wants random crops.
+    Cached is the picture as it was decoded, or the square that a model cuts from it: whichever is smaller, and the
+    picture where the model is not known yet or wants random crops.
     """
 
-    def __init__(self, sources: Sequence[ImageSource]) -> None:
+    def __init__(self, sources: Sequence[ImageSource], row: int, cache: PixelCache) -> None:
         self.sources = sources
-        self._cache = PixelCache()
-        self._files: dict[int, _WatchedFile] = {}
-        self._checked: dict[Decoding, dict[int, Checked]] = defaultdict(dict)
+        self.row = row
+        self.hash = 0  # of the content, as it was at the first check
+        self.checked: dict[Decoding, Checked] = {}
+        self._cache = cache
+        self._file: str | None = None
+        self._stamp: tuple[int, ...] | None = None
 
-    def check(self, row: int, preprocessing: Preprocessing | None) -> Checked:
-        """Decode the image for the model that will read it, or as most models would."""
-        decoding = decoding_for(preprocessing)
-        self._refuse_changed(row)
-        if row not in self._checked[decoding]:
-            frames, file_hash = self._decode_and_watch(row, decoding)
-            self._checked[decoding][row] = Checked(
-                pixel_checksum(frames), file_hash, perceptual_hash(frames), frames.take_faint()
-            )
-            if preprocessing and not _is_small(frames, preprocessing):
-                self._cache.put(preprocessing.key, row, preprocessing.frames(frames).to_array())
+    def check(self, decoding: Decoding, preprocessing: Preprocessing | None) -> Checked:
+        """`preprocessing` is that of the model which will read the image, if it is known."""
+        self._refuse_changed()
+        if decoding not in self.checked:
+            picture = self._decode(decoding) if self.checked else self._decode_and_watch(decoding)
+            self.checked[decoding] = Checked(pixel_checksum(picture), perceptual_hash(picture), picture.faint)
+            if preprocessing and not _is_small(picture, preprocessing):
+                self._keep(preprocessing.key, preprocessing.frames(picture))
             else:
-                self._keep_picture(row, frames, decoding)
-        return self._checked[decoding][row]
+                self._keep(decoding, picture)
+        return self.checked[decoding]
 
-    def frames(self, row: int, decoding: Decoding, rng: random.Random | None = None) -> Frames:
-        """The picture. With `rng`, a clip gives random frames, which are decoded each time."""
-        return self._kept_picture(row, decoding, rng) or self._decode(row, decoding, rng)
+    def picture(self, decoding: Decoding, rng: random.Random | None = None, *, keep: bool = False) -> Frames:
+        """With `rng`, a clip gives random frames, which are decoded each time."""
+        if (pixels := self._kept(decoding, rng)) is not None:
+            return Frames.from_array(pixels)
+        picture = self._decode(decoding, rng)
+        if keep:
+            self._keep(decoding, picture, rng)
+        return picture
 
     def squares(
-        self, row: int, preprocessing: Preprocessing, augmentation: Augmentation, rng: random.Random | None
+        self, preprocessing: Preprocessing, augmentation: Augmentation, rng: random.Random | None
     ) -> np.ndarray:
-        """`preprocessing.frames` of the source, as uint8 [frames, size, size, 3]."""
         if rng and augmentation in ZOOMING:
-            return preprocessing.frames(self._picture_to_crop(row, preprocessing, rng), augmentation, rng).to_array()
-        squares = self._kept(preprocessing.key, row, rng)
-        if squares is None:
-            squares = self._cut(row, preprocessing, rng)
+            return preprocessing.frames(self._picture_to_crop(preprocessing, rng), augmentation, rng).to_array()
+        if (squares := self._kept(preprocessing.key, rng)) is None:
+            picture = self.picture(preprocessing.decoding(), rng)
+            cut = preprocessing.frames(picture)
+            if _is_small(picture, preprocessing):
+                self._keep(preprocessing.decoding(), picture, rng)
+            else:
+                self._keep(preprocessing.key, cut, rng)
+            squares = cut.to_array()
         return squares[:, :, ::-1].copy() if draws_mirror(augmentation, rng) else squares
 
-    def _cut(self, row: int, preprocessing: Preprocessing, rng: random.Random | None) -> np.ndarray:
-        kept = self._kept_picture(row, preprocessing.decoding(), rng)
-        frames = kept or self._decode(row, preprocessing.decoding(), rng)
-        squares = preprocessing.frames(frames).to_array()
-        if _is_random(frames, rng):
-            return squares
-        if not _is_small(frames, preprocessing):
-            self._cache.put(preprocessing.key, row, squares)
-        elif not kept:
-            self._keep_picture(row, frames, preprocessing.decoding())
-        return squares
-
-    def _picture_to_crop(self, row: int, preprocessing: Preprocessing, rng: random.Random) -> Frames:
+    def _picture_to_crop(self, preprocessing: Preprocessing, rng: random.Random) -> Frames:
         usual = preprocessing.decoding()
         detailed = preprocessing.decoding("crop")
-        if kept := self._kept_picture(row, detailed, rng):
-            return kept
-        kept = self._kept_picture(row, usual, rng)
-        if kept and min(kept[0].size) < (usual.reduced_edge or 0):  # so it was not reduced
-            return kept
-        frames = self._decode(row, detailed, rng)
-        if not _is_random(frames, rng):
-            self._keep_picture(row, frames, detailed)
-        return frames
+        pixels = None if self._cache.has(detailed, self.row) else self._kept(usual, rng)
+        if pixels is not None and min(pixels.shape[1:3]) < (usual.reduced_edge or 0):  # so it was not reduced
+            return Frames.from_array(pixels)
+        return self.picture(detailed, rng, keep=True)
 
-    def _decode_and_watch(self, row: int, decoding: Decoding) -> tuple[Frames, int]:
-        source = plain_source(self.sources[row])
-        if not isinstance(source, str | os.PathLike):
-            return load_frames(source, decoding=decoding), content_hash(source)
-        with named_errors(os.fspath(source)):
-            if Path(source).is_fifo():
-                raise ValueError("it is a pipe, not a file")
-        stamp = _stamp(source)
-        frames = load_frames(source, decoding=decoding)
-        file_hash = content_hash(source)
-        if _stamp(source) != stamp:
-            raise UnreadableImageError(f"Cannot read {os.fspath(source)}: it is still being written.")
-        self._files[row] = _WatchedFile(source, stamp, file_hash)
-        return frames, file_hash
+    def _decode_and_watch(self, decoding: Decoding) -> Frames:
+        source = plain_source(self.sources[self.row])
+        if isinstance(source, str | os.PathLike):
+            self._file = os.fspath(source)
+            self._stamp = _stamp(self._file)
+            with named_errors(self._file):
+                if Path(source).is_fifo():
+                    raise ValueError("it is a pipe, not a file")
+        picture = load_frames(source, decoding=decoding)
+        self.hash = content_hash(source)
+        if self._file and _stamp(self._file) != self._stamp:
+            raise UnreadableImageError(f"Cannot read {self._file}: it is still being written.")
+        return picture
 
-    def _decode(self, row: int, decoding: Decoding, rng: random.Random | None) -> Frames:
+    def _decode(self, decoding: Decoding, rng: random.Random | None = None) -> Frames:
         try:
-            return load_frames(self.sources[row], rng, decoding)
+            return load_frames(self.sources[self.row], rng, decoding)
         finally:
-            self._refuse_changed(row)
+            self._refuse_changed()
 
-    def _kept(self, kind: tuple[object, ...], row: int, rng: random.Random | None) -> np.ndarray | None:
-        pixels = self._cache.get(kind, row)
-        if pixels is None or _is_random(pixels, rng):
+    def _kept(self, kind: Hashable, rng: random.Random | None) -> np.ndarray | None:
+        pixels = self._cache.get(kind, self.row)
+        if pixels is None or (rng and len(pixels) > 1):
             return None
-        self._refuse_changed(row)
+        self._refuse_changed()
         return pixels
 
-    def _kept_picture(self, row: int, decoding: Decoding, rng: random.Random | None) -> Frames | None:
-        pixels = self._kept(decoding, row, rng)
-        return None if pixels is None else Frames.from_array(pixels)
+    def _keep(self, kind: Hashable, frames: Frames, rng: random.Random | None = None) -> None:
+        is_random = rng and len(frames) > 1
+        is_even = len({frame.size for frame in frames}) == 1  # a clip may change its resolution midway
+        if is_even and not is_random and not self._cache.has(kind, self.row):
+            self._cache.put(kind, self.row, frames.to_array())
 
-    def _keep_picture(self, row: int, frames: Frames, decoding: Decoding) -> None:
-        if len({frame.size for frame in frames}) == 1:  # a clip may change its resolution midway
-            self._cache.put(decoding, row, frames.to_array())
-
-    def _refuse_changed(self, row: int) -> None:
-        if file := self._files.get(row):
-            file.refuse_changed()
-
-
-class _WatchedFile:
-    __slots__ = ("hash", "path", "stamp")
-
-    def __init__(self, path: str | os.PathLike[str], stamp: Stamp | None, hash: int) -> None:
-        self.path = path
-        self.stamp = stamp
-        self.hash = hash
-
-    def refuse_changed(self) -> None:
-        """It is hashed again only after the file system has noted a change, which may be no more than a touch."""
-        stamp = _stamp(self.path)
-        if stamp != self.stamp and (stamp is None or content_hash(self.path) != self.hash):
-            raise UnreadableImageError(f"{os.fspath(self.path)} has changed since it was first read. Start again.")
-        self.stamp = stamp
+    def _refuse_changed(self) -> None:
+        """A file is hashed again only after the file system has noted a change, which may be no more than a touch."""
+        if self._file and (stamp := _stamp(self._file)) != self._stamp:
+            if stamp is None or content_hash(self._file) != self.hash:
+                raise UnreadableImageError(f"{self._file} has changed since it was first read. Start again.")
+            self._stamp = stamp
 
 
-def decoding_for(preprocessing: Preprocessing | None) -> Decoding:
-    return preprocessing.decoding() if preprocessing else USUAL
+def readers_of(sources: Sequence[ImageSource]) -> list[Reader]:
+    cache = PixelCache()
+    return [Reader(sources, row, cache) for row in range(len(sources))]
 
 
-def _stamp(path: str | os.PathLike[str]) -> Stamp | None:
+def check_all(
+    readers: Sequence[Reader], decoding: Decoding, preprocessing: Preprocessing | None, skip_unreadable: bool = False
+) -> list[Reader]:
+    """Those whose image decodes."""
+
+    def complaint(reader: Reader) -> str | None:
+        try:
+            reader.check(decoding, preprocessing)
+        except UnreadableImageError as error:
+            return str(error)  # without the traceback, which holds the image
+        return None
+
+    errors = list(filter(None, progress_bar(in_threads(complaint, readers), "checking images", len(readers))))
+    if errors and not skip_unreadable:
+        more = f" There are {len(errors) - 5} more." if len(errors) > 5 else ""
+        raise UnreadableImageError(
+            f"{' '.join(errors[:5])}{more} To go on without such images, use --skip-unreadable "
+            "or load_images(data, skip_unreadable=True)."
+        )
+    for error in errors:
+        logger.warning("%s Skipped.", error)
+    readable = [reader for reader in readers if decoding in reader.checked]
+    if errors and not readable:
+        raise ValueError("The data holds no images that can be read.")
+    warn_of_faint(reader.checked[decoding].faint for reader in readable)
+    return readable
+
+
+def content_hash(source: PlainSource) -> int:
+    """64 bits of the hash of a file's bytes, or of the pixels of an image in memory. It is the same for every model."""
+    if isinstance(source, EncodedImage):
+        digest = hashlib.sha256(source.content)
+    elif isinstance(source, str | os.PathLike):
+        with opened(source) as file:
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+    else:
+        digest = hashlib.sha256(_pixels(source))
+    return int.from_bytes(digest.digest()[:8], signed=True)
+
+
+def pixel_checksum(frames: Frames) -> int:
+    """63 bits. The low 32 are the CRC that format 1 knew pixels by, and are too few for a large data set."""
+    pixels = b"".join(frame.tobytes() for frame in frames)
+    return int.from_bytes(hashlib.sha256(pixels).digest()[:4]) >> 1 << 32 | zlib.crc32(pixels)
+
+
+def _pixels(image: Image.Image | np.ndarray) -> bytes:
+    is_deep = image.dtype != np.uint8 if isinstance(image, np.ndarray) else is_deep_grey(image)
+    if is_deep:  # in 8 bits, different pictures may be equally blank
+        levels = np.asarray(image, np.float32)
+        return repr(levels.shape[:2]).encode() + levels.tobytes()
+    picture = load_image(image, FULL_SIZE)
+    if np.asarray(picture).min() == 255:  # on a white ground, all drawings in white ink would be alike
+        picture = load_image(image, FULL_SIZE._replace(judges_alpha=True))
+    return repr(picture.size).encode() + picture.tobytes()
+
+
+def _stamp(file: str) -> tuple[int, ...] | None:
     try:
-        status = os.stat(path)  # noqa: PTH116, since making a Path would cost more than the call
+        status = os.stat(file)  # noqa: PTH116, since making a Path would cost more than the call
     except (OSError, ValueError):
         return None
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _is_random(frames: Frames | np.ndarray, rng: random.Random | None) -> bool:
-    return rng is not None and len(frames) > 1
-
-
-def _is_small(frames: Frames, preprocessing: Preprocessing) -> bool:
-    return frames[0].width * frames[0].height < preprocessing.size**2
+def _is_small(picture: Frames, preprocessing: Preprocessing) -> bool:
+    return picture[0].width * picture[0].height < preprocessing.size**2

@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from .frames import Frames
+from .pictures import Frames
 
 HASH_BYTES = 32
 

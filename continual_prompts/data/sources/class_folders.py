@@ -5,27 +5,18 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from ..names import means_unlabelled
-from .cells import cell_text
-from .columns import Columns, plain
 from .folders import NOT_AN_IMAGE, Walk
 from .layouts import CONTAINER, Contents
-from .list_files import ARCHIVE_SUFFIXES, is_list, open_list
+from .lists import is_list, open_list
 from .splits import ALL_ROWS, TRAINING_SPLITS, Splits, choose_split, is_split_name, preferences, split_kind
+from .tables import Columns, cell_text, plain
 
 _MASKS = re.compile(r"(mask|label|annotation|seg|segmentation|gt|groundtruth|depth)s?")
 _NEVER_A_CLASS = re.compile(r"imgs?|(jpeg)?images|labell?ed|test(ing|set|data|images)?")
 
 Trail = tuple[str, ...]  # the folders on the way from the root to an image
-
-
-class ClassFolders(NamedTuple):
-    images: list[str]
-    labels: list[str]
-    split: str | None
-    left_out: list[str]
 
 
 def chosen_level(columns: Columns) -> int | None:
@@ -34,13 +25,17 @@ def chosen_level(columns: Columns) -> int | None:
     return int(match[1]) if match else None
 
 
-def read_class_folders(root: Path, splits: Splits, chosen: int | None) -> ClassFolders:
-    """The images under `root`, each with the name of its folder at the `chosen` level, or else at the first."""
+def read_class_folders(root: Path, splits: Splits, chosen: int | None) -> tuple[dict[str, str], str | None, list[str]]:
+    """Each image's folder at the `chosen` level or else the first, the split that was read, and what was left out."""
     level = chosen or 1
     walk = Walk(partial(_why_left_out, len(root.parts) + level))
     trails = {image: Path(image).parts[len(root.parts) : -1] for image in walk.images(root)}
     if not trails:
-        raise ValueError(f"{root} holds no labelled images.{_about_other_files(walk.left_out)}")
+        examples = "".join(f" {path} is left out: {reason}." for path, reason in list(walk.left_out.items())[:3])
+        raise ValueError(
+            f"{root} holds no labelled images.{examples} Unpack any archive, convert other formats to PNG or TIFF, "
+            "or pass a list of files and labels."
+        )
     split, trails, other_splits = _of_split(root, trails, level, splits)
     if stray := next((image for image, trail in trails.items() if len(trail) < level), None):
         raise ValueError(
@@ -59,10 +54,10 @@ def read_class_folders(root: Path, splits: Splits, chosen: int | None) -> ClassF
         walk.left_out[path] = "it holds no images"
     walk.left_out |= dict.fromkeys(top.lists, "the folders give the classes; to use this list, pass it instead")
     left_out = [f"{path}: {reason}" for path, reason in walk.left_out.items()]
-    for file in set(top.files).difference(top.lists):  # such as a README, which is worth no warning
+    for file in top.others:  # such as a README, which is worth no warning
         walk.left_out.pop(file, None)
     walk.warn()
-    return ClassFolders(list(trails), [trail[level - 1] for trail in trails.values()], split, left_out + other_splits)
+    return {image: trail[level - 1] for image, trail in trails.items()}, split, left_out + other_splits
 
 
 def _why_left_out(class_depth: int, folder: Path) -> str | None:
@@ -152,22 +147,10 @@ def _other_labels(root: Path, counts: Counter[Trail], files: Sequence[Path]) -> 
 def _no_class(root: Path, counts: Counter[Trail]) -> str | None:
     tops = sorted({trail[0] for trail in counts})
     if len(tops) == 1 and CONTAINER.fullmatch(tops[0]):
-        beside = ", ".join(path.name for path in Walk().entries(root) if path.name != tops[0])
-        where = f" They may be in {beside:.200}." if beside else ""
-        return f"{tops[0]}/ is no class, so pass a CSV list of files and labels.{where}"
+        return f"{tops[0]}/ is no class, so pass a CSV list of files and labels."
     odd = [f"{name}/" for name in tops if _NEVER_A_CLASS.fullmatch(plain(name)) or _holds_masks(root / name)]
     return f"Move away what is no class: {', '.join(odd)}." if odd else None
 
 
 def _are_numbered(names: Collection[str]) -> bool:
     return len({re.sub(r"\d+", "", name) for name in names}) == 1
-
-
-def _about_other_files(left_out: dict[Path, str]) -> str:
-    if archives := [file for file in left_out if file.suffix.lower() in ARCHIVE_SUFFIXES]:
-        return f" {archives[0]} is an archive: unpack it first."
-    if lists := list(filter(is_list, left_out)):
-        return f" If {lists[0]} lists them, pass that."
-    if files := [path for path, reason in left_out.items() if reason == NOT_AN_IMAGE]:
-        return f" Its files, such as {files[0]}, have {NOT_AN_IMAGE}: convert them to PNG or TIFF."
-    return next((f" {path} is left out: {reason}." for path, reason in left_out.items()), "")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..images.frames import SUFFIXES
 from ..images.inputs import ImageSource
+from ..images.pictures import SUFFIXES
 
 logger = logging.getLogger(__name__)
 
@@ -45,41 +45,30 @@ class Walk:
             else:
                 yield path
 
-    def images(self, folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
-        files = list(self.files(folder, above))
+    def images(self, folder: Path) -> list[str]:
+        files = list(self.files(folder))
         self.left_out |= {path: NOT_AN_IMAGE for path in files if not is_image(path)}
         return [str(path) for path in files if is_image(path)]
 
     def warn(self) -> None:
-        others = [path for path, reason in self.left_out.items() if reason == NOT_AN_IMAGE]
-        if others:
-            logger.warning(
-                "Ignoring %d file(s) without an image's or a clip's extension, such as %s.", len(others), others[0]
-            )
+        if others := [path for path, reason in self.left_out.items() if reason == NOT_AN_IMAGE]:
+            logger.warning("Ignoring %d file(s) with %s, such as %s.", len(others), NOT_AN_IMAGE, others[0])
         for path, reason in self.left_out.items():
             if reason != NOT_AN_IMAGE:
                 logger.warning("Ignoring %s: %s.", path, reason)
 
 
-def find_images(folder: Path) -> list[str]:
-    """The images and clips at any depth of `folder`, in the order of their paths."""
-    walk = Walk()
-    images = walk.images(folder)
-    walk.warn()
-    return images
-
-
 def sources_in(items: Iterable[Any]) -> list[ImageSource]:
-    """From images, folders of them, and pairs of an image and its label."""
+    """From images, pairs of an image and its label, and folders, whose images come in the order of their paths."""
     sources: list[ImageSource] = []
     for item in items:
         image = item[0] if type(item) is tuple else item
-        if not (folder := folder_of(image)):
-            sources.append(image)
-        elif files := find_images(folder):
-            sources += files
-        else:
+        walk = Walk()
+        found = walk.images(folder) if (folder := folder_of(image)) else [image]
+        walk.warn()
+        if not found:
             raise ValueError(f"{folder} holds no images.")
+        sources += found
     return sources
 
 

@@ -1,17 +1,15 @@
 """What a folder is: a folder per class, a folder of splits, images with a list, or a data set's files."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from .cells import cell_text
-from .columns import Columns, columns_called
 from .folders import Walk, is_image
-from .list_files import SUFFIXES, is_list, is_webdataset, open_list
-from .lists import ROBOFLOW_LIST
+from .lists import ROBOFLOW_LIST, is_list, is_webdataset, open_list
 from .splits import EVALUATION_SPLITS, Splits, choose_split, is_split_name, matching_splits, other_words, split_kind
+from .tables import Columns, cell_text, columns_called
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json", ROBOFLOW_LIST)
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*\.parquet")
@@ -27,30 +25,35 @@ class Contents(NamedTuple):
 
     path: Path
     folders: list[Path]  # those that hold images, at any depth
-    files: list[Path]
+    images: list[Path]
+    lists: list[Path]
+    others: list[Path]
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        entries = Walk().entries(path)
-        folders = [entry for entry in entries if entry.is_dir() and any(map(is_image, Walk().files(entry, (path,))))]
-        return cls(path, folders, [entry for entry in entries if not entry.is_dir()])
-
-    @property
-    def images(self) -> list[Path]:
-        return list(filter(is_image, self.files))
-
-    @property
-    def lists(self) -> list[Path]:
-        return list(filter(is_list, self.files))
+        contents = cls(path, [], [], [], [])
+        for entry in Walk().entries(path):
+            if not entry.is_dir():
+                files = contents.images if is_image(entry) else contents.lists if is_list(entry) else contents.others
+                files.append(entry)
+            elif any(map(is_image, Walk().files(entry, (path,)))):
+                contents.folders.append(entry)
+        return contents
 
     @property
     def metadata(self) -> list[Path]:
-        return [file for file in self.files if file.name.lower() in _METADATA]
+        return [file for file in self.lists if file.name.lower() in _METADATA]
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether a data set's `save_to_disk` wrote it."""
+        names = {file.name for file in self.others}
+        return "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names
 
     @property
     def has_label_files(self) -> bool:
         """As an unpacked WebDataset shard has: 1.cls beside 1.jpg."""
-        return bool(self.images) and any(file.suffix == ".cls" for file in self.files)
+        return bool(self.images) and any(file.suffix == ".cls" for file in self.others)
 
     @property
     def is_wrapper(self) -> bool:
@@ -73,19 +76,13 @@ def find_data(root: Path, splits: Splits, has_class_folders: bool = False) -> Pl
             return _enter_split(contents, found, splits, has_class_folders)
         if has_class_folders or (len(contents.folders) > 1 and not contents.images):
             continue
-        if is_saved_dataset(contents.path) or shards_in(contents) or contents.has_label_files:
+        if contents.is_saved or shards_in(contents) or contents.has_label_files:
             return Place(contents.path)
         if len(contents.metadata) == 1 and (not may_be_a_class or _has_labels(contents.metadata[0])):
             return Place(contents.metadata[0])
         if contents.lists and not may_be_a_class:
             return _list_of_split(contents, splits)
     return Place(next((inner.path for inner in _through_wrappers(top) if not _wraps_classes(inner)), root))
-
-
-def is_saved_dataset(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it."""
-    is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    return is_one_split or (folder / "dataset_dict.json").is_file()
 
 
 def shards_in(contents: Contents) -> dict[str, list[Path]]:
@@ -154,37 +151,30 @@ def _unwrapped(split: Path) -> Path:
 def _enter_split(contents: Contents, folders: list[Path], splits: Splits, has_class_folders: bool) -> Place:
     by_name = {folder.name: _unwrapped(folder) for folder in folders}
     likeliest = Contents.of(by_name[(matching_splits(splits, by_name) or list(by_name))[0]])
-    needs_list = bool(contents.lists) and not likeliest.folders and not likeliest.metadata
-    if isinstance(splits, str) and needs_list:
+    if contents.lists and not likeliest.folders and not likeliest.metadata:
         return _list_of_split(contents, splits)
     if isinstance(splits, str):
         name = choose_split(splits, by_name, contents.path)
         return Place(find_data(by_name[name], [name], has_class_folders).path, name)
     names = " and ".join(f"{name}/" for name in by_name)
     by_option = "" if splits == EVALUATION_SPLITS else ", or name it with split (--split)"  # --validation has none
-    advice = f"Pass one of them, such as {likeliest.path}{by_option}."
-    if needs_list:
-        advice = _about_lists(contents.lists, splits)
-    raise ValueError(f"{contents.path} holds splits ({names}), not classes. {advice}")
+    raise ValueError(
+        f"{contents.path} holds splits ({names}), not classes. Pass one of them, such as {likeliest.path}{by_option}."
+    )
 
 
 def _list_of_split(contents: Contents, splits: Splits) -> Place:
-    by_name = {file.name: file for file in contents.lists}
-    if isinstance(splits, str) and len(names := matching_splits(splits, by_name)) == 1:
-        return Place(by_name[names[0]], splits)
-    raise ValueError(f"{contents.path} is not a folder per class. {_about_lists(contents.lists, splits)}")
-
-
-def _about_lists(lists: Sequence[Path], splits: Splits) -> str:
-    """Which to pass. It is never the list of another split."""
-    names = [file.name for file in lists]
-    fitting = matching_splits(splits, names) or [name for name in names if not split_kind(name)]
-    if not fitting:
-        wanted = splits if isinstance(splits, str) else splits[0]
-        return f"It has no list of labels for the split {wanted!r}, only {', '.join(names):.200}."
-    form = "" if any(name.lower().endswith(SUFFIXES) for name in fitting) else ", saved as CSV"
-    files = " or ".join(str(lists[0].with_name(name)) for name in fitting[:5])
-    return f"Pass the list of the images and their labels{form}, such as {files}."
+    """The one that the user's own choice of a split means. The list of another split is never even suggested."""
+    names = [file.name for file in contents.lists]
+    fitting = matching_splits(splits, names)
+    if isinstance(splits, str) and len(fitting) == 1:
+        return Place(contents.path / fitting[0], splits)
+    wanted = splits if isinstance(splits, str) else splits[0]
+    advice = f"It has no list of labels for the split {wanted!r}, only {', '.join(names):.200}."
+    if fitting := fitting or [name for name in names if not split_kind(name)]:
+        files = " or ".join(str(contents.path / name) for name in fitting[:5])
+        advice = f"Pass the list of the images and their labels, if need be saved as CSV, such as {files}."
+    raise ValueError(f"{contents.path} is not a folder per class. {advice}")
 
 
 def _has_labels(metadata: Path) -> bool:

@@ -4,27 +4,26 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...utils.settings import refuse_unknown
-from ..images import frames
+from ..images import pictures
 from ..images.inputs import ImageSource
 from ..names import tidy
-from . import list_files
-from .cells import ADDRESS, cell_text
+from . import lists
 from .class_folders import chosen_level, read_class_folders
-from .columns import Columns, columns_called
 from .labels import read_labels
-from .layouts import Contents, Place, find_data, is_saved_dataset, shards_in
-from .list_files import ARCHIVE_SUFFIXES, is_sample_submission, open_label_files, open_list
+from .layouts import Contents, Place, find_data, shards_in
+from .lists import ARCHIVE_SUFFIXES, is_sample_submission, open_label_files, open_list
 from .pairs import read_pairs
-from .rows import Selection, Table, find_split_column, select
+from .selection import ADDRESS, Folder, Selection
 from .splits import ALL_ROWS, Splits, matching_splits, split_kind
 from .splits import EVALUATION_SPLITS as EVALUATION_SPLITS
 from .splits import TRAINING_SPLITS as TRAINING_SPLITS
+from .tables import Columns, Table, cell_text, columns_called, find_split_column
 
 logger = logging.getLogger(__name__)
 
@@ -42,16 +41,16 @@ class Listing(NamedTuple):
 
 def list_images(
     data: Any,
-    splits: str | Sequence[str] = TRAINING_SPLITS,
+    splits: Splits = TRAINING_SPLITS,
     image_column: str | None = None,
     label_column: str | None = None,
-    image_folder: str | os.PathLike[str] | None = None,
+    image_folder: Folder | None = None,
 ) -> Listing:
     """The arguments are those of `load_images`."""
     columns = Columns(image_column, label_column)
     opened = _open(data, columns, splits)
     if isinstance(opened, Table):
-        listing = _list_table(select(opened, columns, splits, _existing(image_folder)), columns, splits)
+        listing = _list_table(Selection(opened, columns, splits, image_folder), columns, splits)
     elif isinstance(opened, Place):
         listing = _list_class_folders(opened, columns, splits)
     else:
@@ -66,9 +65,9 @@ def list_images(
 def read_column(
     data: Any,
     column: str,
-    split: str | Sequence[str],
+    split: Splits,
     image_column: str | None,
-    image_folder: str | os.PathLike[str] | None = None,
+    image_folder: Folder | None = None,
     label_column: str | None = None,
 ) -> list[str]:
     """A further column of a list or a data set, such as a year: its value for each of the `sources`.
@@ -77,12 +76,11 @@ def read_column(
     """
     table = _open(data, Columns(image_column, column), split)
     if not isinstance(table, Table):
-        kind = f"{data} is a folder per class, which has" if isinstance(table, Place) else "Pairs have"
-        raise ValueError(f"{kind} no column {column!r}. Use a list or a data set.")
+        raise ValueError(f"A folder per class has no column {column!r}, nor have pairs. Use a list or a data set.")
     name = next(iter(columns_called(column, table.header)), column)
     refuse_unknown("column", [name], table.header)
     cells = table.cells(name)
-    selection = select(table, Columns(image_column, label_column), split, _existing(image_folder))
+    selection = Selection(table, Columns(image_column, label_column), split, image_folder)
     return [tidy(cell_text(cells[row])) for row in selection.rows]
 
 
@@ -100,18 +98,9 @@ def _open(data: Any, columns: Columns, splits: Splits) -> Any:
         return list(data)
     if isinstance(data, str | os.PathLike) and not _is_hub_name(data):
         return _open_path(data, columns, splits)
-    from . import tables
+    from . import data_sets
 
-    if isinstance(data, str):
-        return tables.open_hub(data, splits)
-    if (table := tables.open_in_memory(data, splits)) is not None:
-        return table
-    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or isinstance(data, Mapping):
-        raise TypeError(
-            "Data is a path, a Hub name, a datasets.Dataset, a DataFrame, or (image, label) pairs in a list or a "
-            f"torch Dataset with a length, not {type(data).__name__}."
-        )
-    return data
+    return data_sets.open_hub(data, splits) if isinstance(data, str) else data_sets.open_object(data, splits)
 
 
 def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -> Table | Place:
@@ -125,14 +114,10 @@ def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -
     place = find_data(path, splits, bool(chosen_level(columns))) if path.is_dir() else Place(path)
     if not place.path.is_dir():
         table = open_list(place.path, columns)
-    elif is_saved_dataset(place.path):
-        from .tables import open_saved
+    elif (shards := shards_in(contents := Contents.of(place.path))) or contents.is_saved:
+        from .data_sets import open_saved, open_shards
 
-        table = open_saved(place.path, splits)
-    elif shards := shards_in(contents := Contents.of(place.path)):
-        from .tables import open_shards
-
-        table = open_shards(place.path, shards, splits)
+        table = open_saved(place.path, splits) if contents.is_saved else open_shards(place.path, shards, splits)
     elif contents.has_label_files:
         table = open_label_files(place.path, contents.images)
     else:
@@ -144,11 +129,11 @@ def _open_path(data: str | os.PathLike[str], columns: Columns, splits: Splits) -
 
 def _list_class_folders(place: Place, columns: Columns, splits: Splits) -> Listing:
     wanted = ALL_ROWS if place.split else splits
-    images, labels, split, left_out = read_class_folders(place.path, wanted, chosen_level(columns))
+    labels, split, left_out = read_class_folders(place.path, wanted, chosen_level(columns))
     if not (split := split or place.split):
-        _warn_of_unused_split(place.path, splits)
+        _warn_of_unmet_wish(str(place.path), None, splits)
     layout = f"a folder per class, in the split {split!r}" if split else "a folder per class"
-    return Listing(images, labels, layout=layout, left_out=left_out)
+    return Listing(list(labels), list(labels.values()), layout=layout, left_out=left_out)
 
 
 def _list_table(selection: Selection, columns: Columns, splits: Splits) -> Listing:
@@ -158,16 +143,14 @@ def _list_table(selection: Selection, columns: Columns, splits: Splits) -> Listi
             f"{table.name} is named like a contest's sample submission, whose labels are placeholders. "
             "If they are real, name their column with label_column (--label-column)."
         )
-    labels = read_labels(selection, columns)
-    layout = f"{table.kind}, with images in the column {selection.image_column!r} and labels in {labels.origin}"
+    labels, class_order, origin = read_labels(selection, columns)
+    layout = f"{table.kind}, with images in the column {selection.image_column!r} and labels in {origin}"
     left_out = [f"{table.place(row)}: it repeats an earlier row's file" for row in selection.repeats]
     if selection.split:
         layout += f", of the split {selection.split!r}"
-        _warn_of_another_split(table.name, selection.split, splits)
-    else:
-        _warn_of_unused_split(table.name, splits)
+    _warn_of_unmet_wish(table.name, selection.split, splits)
     left_out += _other_splits(selection, splits)
-    return Listing(selection.images, labels.names, labels.class_order, layout=layout, left_out=left_out)
+    return Listing(selection, labels, class_order, layout=layout, left_out=left_out)
 
 
 def _other_splits(selection: Selection, splits: Splits) -> list[str]:
@@ -187,25 +170,13 @@ def _other_splits(selection: Selection, splits: Splits) -> list[str]:
     return lines
 
 
-def _warn_of_another_split(name: str, split: str, splits: Splits) -> None:
-    """Data of a single split is read unless the user names another."""
-    if not isinstance(splits, str) and not matching_splits(splits, [split]):
-        logger.warning("Reading %s in place of a split %r, since the data has only %r.", name, splits[0], split)
-
-
-def _warn_of_unused_split(data: str | Path, splits: Splits) -> None:
-    if isinstance(splits, str) and splits != ALL_ROWS and split_kind(Path(data).name) != (split_kind(splits) or splits):
-        logger.warning("Reading all of %s, which has no splits, although the split %r was asked for.", data, splits)
-
-
-def _existing(image_folder: str | os.PathLike[str] | None) -> Path | None:
-    if image_folder is None:
-        return None
-    folder = Path(image_folder).expanduser()
-    if not folder.is_dir():
-        advice = " Unpack it first." if folder.suffix.lower() in ARCHIVE_SUFFIXES else ""
-        raise FileNotFoundError(f"The image_folder (--image-folder) {folder.absolute()} is not a folder.{advice}")
-    return folder
+def _warn_of_unmet_wish(name: str, split: str | None, wish: Splits) -> None:
+    """Data of a single split, or of none, is read whole."""
+    if not isinstance(wish, str):
+        if split and not matching_splits(wish, [split]):
+            logger.warning("Reading %s in place of a split %r, since the data has only %r.", name, wish[0], split)
+    elif not split and wish != ALL_ROWS and split_kind(Path(name).name) != (split_kind(wish) or wish):
+        logger.warning("Reading all of %s, which has no splits, although the split %r was asked for.", name, wish)
 
 
 def _is_hub_name(data: str | os.PathLike[str]) -> bool:
@@ -214,5 +185,5 @@ def _is_hub_name(data: str | os.PathLike[str]) -> bool:
         isinstance(data, str)
         and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) is not None
         and not Path(data).parent.exists()
-        and not data.lower().endswith((*list_files.SUFFIXES, *frames.SUFFIXES, *ARCHIVE_SUFFIXES))
+        and not data.lower().endswith((*lists.SUFFIXES, *pictures.SUFFIXES, *ARCHIVE_SUFFIXES))
     )

@@ -1,26 +1,91 @@
-"""Lists of files and labels in text: CSV as spreadsheets save it, with or without a header."""
+"""Files that list images and labels: which they are, and their rows, from CSV as spreadsheets save it or from JSON."""
 
 import csv
 import io
+import json
 import re
-from collections.abc import Callable, Iterator
+import tarfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from ..images.frames import SUFFIXES as IMAGE_SUFFIXES
-from .columns import Columns
-from .rows import ListTable
-from .splits import is_split_name
+from ..images.pictures import SUFFIXES as IMAGE_SUFFIXES
+from .folders import is_image
+from .splits import is_split_name, split_kind
+from .tables import Columns, Table, cell_text
 
-SUFFIXES = (".csv", ".tsv", ".txt")
+_CSV_SUFFIXES = (".csv", ".tsv", ".txt")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+SUFFIXES = (".parquet", *_CSV_SUFFIXES, *_JSON_SUFFIXES)
+_VAGUE_SUFFIXES = (".txt", ".json", ".xml", ".mat")  # most such files are no lists
+PLAIN_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix not in _VAGUE_SUFFIXES)
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+_SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+_LIST_WORDS = re.compile(r"label|annotation|list|project-\d", re.IGNORECASE)
+_SUBMISSION = re.compile(r"(sample|example).?submission|submission.?(sample|example|format)", re.IGNORECASE)
 ROBOFLOW_LIST = "_classes.csv"
 _CLASS_LIST = re.compile(r"(labels|classes|(class|label)[_-]?names|synset_words)\.txt", re.IGNORECASE)
 _SEPARATORS = ",;\t|"
 _HEADER_ROWS = 20  # a title or Excel's "sep=" line may stand above the header
 _FILE = rf".+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 _FILE_AND_REST = re.compile(rf'"?({_FILE})"?\s+(.+)', re.IGNORECASE)
+_FIFTYONE_COLUMNS = ("image in data/", "label")
+_EXAMPLE = '{"file": "a.jpg", "label": "heron"}'
 
+Items = Iterator[tuple[str, Any]]  # where each stands, and its value
 Lines = Iterator[tuple[str, list[str]]]  # where each row stands, and its cells
+
+
+def is_list(file: Path) -> bool:
+    """Whether a file that lies in a folder may hold its labels."""
+    if is_sample_submission(file):
+        return False
+    if file.suffix.lower() in _VAGUE_SUFFIXES:
+        return bool(split_kind(file.stem) or _LIST_WORDS.search(file.stem))
+    return file.suffix.lower() in (*SUFFIXES, *_SPREADSHEET_SUFFIXES)
+
+
+def is_sample_submission(file: Path) -> bool:
+    """A contest's form for answers, whose labels are placeholders."""
+    return _SUBMISSION.search(file.stem) is not None
+
+
+def is_webdataset(file: Path) -> bool:
+    """Whether it is a tar file that starts with an image and, under the same name, its label."""
+    if not file.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
+        return False
+    try:
+        with tarfile.open(file) as archive:
+            members = [Path(member.name) for member in islice(archive, 10)]
+    except (tarfile.TarError, EOFError):
+        return False
+    images = filter(is_image, members)
+    return any(image.with_suffix(suffix) in members for image in images for suffix in (".cls", ".json", ".txt"))
+
+
+def open_label_files(folder: Path, images: Sequence[Path]) -> Table:
+    files = [image.with_suffix(".cls") for image in images]
+    labels = [read_text(file).strip() if file.is_file() else "" for file in files]
+    rows = [(image.name, label) for image, label in zip(images, labels, strict=True)]
+    return Table(str(folder), "images with .cls files", ["file", "cls"], folder, rows, [*map(str, files)])
+
+
+def open_list(path: Path, columns: Columns) -> Table:
+    suffix = path.suffix.lower()
+    if suffix in _CSV_SUFFIXES:
+        return _open_csv(path, columns)
+    if suffix in _JSON_SUFFIXES:
+        return _open_json(path, columns)
+    if suffix == ".parquet" or is_webdataset(path):
+        from .data_sets import open_shard
+
+        return open_shard(path)
+    raise ValueError(
+        f"{path} is not a folder per class, nor a .csv, .tsv, .txt, .json, .jsonl or .parquet file. "
+        "Unpack an archive, or save a spreadsheet as CSV with the encoding UTF-8."
+    )
 
 
 def read_text(path: Path) -> str:
@@ -30,24 +95,16 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
 
 
-def open_csv(path: Path, columns: Columns) -> ListTable:
+def _open_csv(path: Path, columns: Columns) -> Table:
     text = read_text(path)
-
-    def names_both(cells: list[str]) -> bool:
-        return bool(columns.matches("image", cells) and columns.matches("label", cells))
-
-    def names_images(cells: list[str]) -> bool:
-        return len(cells) > 1 and bool(columns.candidates("image", cells))
-
-    if found := _below_header(path, text, names_both):
-        return _table(path, f"the list {path.name}", columns, *found)
-    if lines := _without_header(path, text):
-        kind = f"the list {path.name}, read as if its header were file,label"
-        table = _table(path, kind, columns, ["file", "label"], lines)
+    found = _below_header(path, text, lambda row: all(columns.matches(role, row) for role in ("image", "label")))
+    if not found and (lines := _without_header(path, text)):
+        table = _table(path, columns, ["file", "label"], lines)
+        table.kind += ", read as if its header were file,label"
         _refuse_what_are_no_labels(path, table.cells("label"))
         return table
-    if found := _below_header(path, text, names_images):
-        return _table(path, f"the list {path.name}", columns, *found)
+    if found := found or _below_header(path, text, lambda row: len(row) > 1 and bool(columns.candidates("image", row))):
+        return _table(path, columns, *found)
     first_line = text.strip().partition("\n")[0]
     raise ValueError(
         f"{path} needs a header with a file and a label column, such as 'file,label', and starts with "
@@ -73,7 +130,7 @@ def class_list(path: Path, numbers: set[str]) -> tuple[Path, dict[int, str]] | N
     return None
 
 
-def _table(path: Path, kind: str, columns: Columns, header: list[str], lines: Lines) -> ListTable:
+def _table(path: Path, columns: Columns, header: list[str], lines: Lines) -> Table:
     chosen = columns.candidates("image", header) + columns.candidates("label", header)
     one_liners = [index for index, name in enumerate(header) if name in chosen or len(header) == 2]
     rows = []
@@ -87,8 +144,8 @@ def _table(path: Path, kind: str, columns: Columns, header: list[str], lines: Li
                 raise ValueError(f"{where} has a line break inside a cell. Is a closing quote missing?")
             rows.append(tuple(cells))
             places.append(where)
-    roles = {"image": header[:1]} if path.name == ROBOFLOW_LIST and header[0] == "filename" else {}
-    return ListTable(str(path), kind, header, path.parent, rows, places, roles)
+    typed = {"image": header[:1]} if path.name == ROBOFLOW_LIST and header[0] == "filename" else {}
+    return Table(str(path), f"the list {path.name}", header, path.parent, rows, places, typed)
 
 
 def _below_header(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> tuple[list[str], Lines] | None:
@@ -126,7 +183,7 @@ def _at_spaces(path: Path, text: str) -> Lines:
         yield where, [file, label.strip('"')]
 
 
-def _refuse_what_are_no_labels(path: Path, cells: list[str]) -> None:
+def _refuse_what_are_no_labels(path: Path, cells: Sequence[str]) -> None:
     """Without a header, only the cells say what the second column is."""
     are_files = all(re.fullmatch(_FILE, cell, re.IGNORECASE) for cell in cells)
     are_splits = len(set(cells)) > 1 and all(map(is_split_name, cells))
@@ -153,3 +210,93 @@ def _cells(path: Path, text: str, separator: str) -> Lines:
         raise ValueError(f"{path}, line {reader.line_num} is not CSV: {error}.") from None
     if row and start < last_line and separator in row[-1]:
         raise ValueError(f"{path}, line {start} opens a quote that is never closed, which hides the lines after it.")
+
+
+def _open_json(path: Path, columns: Columns) -> Table:
+    places = []
+    records = []
+    spellings: dict[str, str] = {}
+    questions: dict[str, Any] = {}  # those of Label Studio's that are answered by choices
+    has_tasks = False
+    for where, record in _items(path):
+        if not isinstance(record, dict):
+            raise ValueError(f"{where} must be an object, such as {_EXAMPLE}.")
+        if is_task := _is_label_studio_task(record, columns):
+            has_tasks = True
+            answers = _answers(record, where)
+            questions |= answers
+            imported_labels = columns.matches("label", list(record["data"])) if columns.label is None else []
+            record = {name: value for name, value in record["data"].items() if name not in imported_labels} | answers
+        for role in ("image",) if is_task else ("image", "label"):  # joined lists may call one column by two names
+            if len(names := columns.matches(role, list(record))) == 1:
+                record[spellings.setdefault(role, names[0])] = record.pop(names[0])
+        places.append(where)
+        records.append(record)
+    if not records:
+        raise ValueError(f"{path} holds no labelled images.")
+    if has_tasks and not questions and columns.label is None:
+        raise ValueError(
+            f"{path} has no annotations of the type choices, and no others are read. Label the images with Label "
+            "Studio's Choices, or name a field of the tasks' data with label_column (--label-column)."
+        )
+    header = list(dict.fromkeys(name for record in records for name in record))
+    rows = [tuple(map(record.get, header)) for record in records]
+    is_fiftyones = header == list(_FIFTYONE_COLUMNS)
+    folder = path.parent / "data" if is_fiftyones else path.parent
+    typed = {"image": header[:1]} if is_fiftyones else {"label": list(questions)}
+    return Table(str(path), f"the list {path.name}", header, folder, rows, places, typed)
+
+
+def _items(path: Path) -> Items:
+    text = read_text(path)
+    if path.suffix.lower() != ".json":
+        lines = enumerate(text.split("\n"), start=1)
+        return ((f"{path}, line {number}", _parse(line, path, number)) for number, line in lines if line.strip())
+    items = _parse(text, path, 1)
+    if isinstance(items, dict) and isinstance(items.get("labels"), dict):
+        return _fiftyones(path, items["labels"], items.get("classes"))
+    if not isinstance(items, list):
+        raise ValueError(
+            f"{path} must be an array of objects, such as [{_EXAMPLE}]. Formats for object detection, such as COCO, "
+            "are not read: export the data for classification."
+        )
+    return ((f"{path}, item {number}", item) for number, item in enumerate(items, start=1))
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError(f"{path}, line {first_line} has brackets that are nested too deeply.") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{path}, line {first_line + error.lineno - 1} is not JSON: {error.msg} (column {error.colno}). "
+            "If a list has one object a line, end its name in .jsonl, and if it is one array, in .json."
+        ) from None
+
+
+def _fiftyones(path: Path, labels: dict[str, Any], classes: Any) -> Items:
+    """A label is a name or its place in `classes`, alone or in an object."""
+    names = {str(number): name for number, name in enumerate(classes)} if isinstance(classes, list) else {}
+    for file, value in labels.items():
+        label = value.get("label") if isinstance(value, dict) else value
+        name = names.get(cell_text(label)) if names and label not in classes and cell_text(label).isdecimal() else label
+        yield f"{path}, entry {file!r:.80}", dict(zip(_FIFTYONE_COLUMNS, (file, name), strict=True))
+
+
+def _is_label_studio_task(item: dict[str, Any], columns: Columns) -> bool:
+    has_its_parts = isinstance(item.get("data"), dict) and isinstance(item.get("annotations"), list)
+    return has_its_parts and not columns.matches("image", list(item))
+
+
+def _answers(task: dict[str, Any], where: str) -> dict[str, Any]:
+    """The choice for each question, or a list of them. Annotators who agree give one."""
+    answers: dict[str, dict[str, None]] = defaultdict(dict)
+    try:
+        for annotation in task["annotations"]:
+            for result in () if annotation.get("was_cancelled") else annotation["result"]:
+                if result["type"] == "choices":
+                    answers[str(result["from_name"])] |= dict.fromkeys(result["value"]["choices"])
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError(f"{where} is not a task as Label Studio exports it. Export it again, as CSV.") from None
+    return {name: next(iter(choices)) if len(choices) == 1 else list(choices) for name, choices in answers.items()}

@@ -1,6 +1,6 @@
 """Pairs of an image and its label, in a list or in a torch `Dataset`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..images.inputs import EncodedImage, ImageSource
@@ -25,6 +25,11 @@ class PairedImages(Sequence[ImageSource]):
 
 def read_pairs(pairs: Any) -> tuple[PairedImages, list[str], list[str]]:
     """The images, their labels, and the order of classes if the data set gives one."""
+    if not (hasattr(pairs, "__len__") and hasattr(pairs, "__getitem__")) or isinstance(pairs, Mapping):
+        raise TypeError(
+            "Data is a path, a Hub name, a datasets.Dataset, a DataFrame, or (image, label) pairs in a list or a "
+            f"torch Dataset with a length, not {type(pairs).__name__}."
+        )
     by_id = _class_names(pairs)
     cells = {}
     for index in range(len(pairs)):

@@ -11,11 +11,8 @@ ALL_ROWS = "all"  # asks for every row, whatever a split column says
 Splits = str | Sequence[str]  # one name is the user's own choice; several are preferences, as the defaults are
 
 _SPELLINGS = {"training": "train", "valid": "validation", "val": "validation", "testing": "test"}
-_KINDS = {
-    **{kind: kind for kind in ("train", "validation", "test")},
-    **{"dev": "validation", "eval": "test", "evaluation": "test"},
-    **_SPELLINGS,
-}
+_SYNONYMS = {"dev": "validation", "eval": "test", "evaluation": "test"}
+_KINDS = {kind: kind for kind in ("train", "validation", "test")} | _SYNONYMS | _SPELLINGS
 _SPLIT_NAME = re.compile(rf"({'|'.join(_KINDS)})([ _-]?(set|data|images?|img)|\d{{4}})?", re.IGNORECASE)
 
 

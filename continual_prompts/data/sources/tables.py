@@ -1,166 +1,158 @@
-"""Images in a `datasets.Dataset` (in memory, in shards, saved to disk or on the Hub), or in a pandas `DataFrame`."""
+"""A table of any origin, and which of its columns hold the images, the labels and the splits."""
 
 import re
-import tarfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import datasets
-import pandas as pd
-from datasets.packaged_modules.webdataset.webdataset import WebDataset
-from datasets.utils.file_utils import xopen
+from .splits import Splits, is_split_name, split_kind, usual_spelling
 
-from ..images.clips import names_a_clip
-from ..images.inputs import EncodedImage, UnreadableImageError
-from .cells import ImageCells, Locator
-from .columns import CLIP_COLUMNS
-from .rows import ListTable, Table, find_split_column
-from .splits import Splits, choose_split, split_kind
+CLIP_COLUMNS = ("video", "clip")
+_USUAL_NAMES = {
+    "image": ("image", "img", "file", "filename", "path", "filepath", "imagepath", "imagefile", *CLIP_COLUMNS),
+    "label": ("label", "labels", "finelabel", "class", "classname", "category", "target"),
+}
+# Of contests and labelling tools. They count only where no usual name is there, and the first of them wins.
+_RARER_NAMES = {
+    "image": (
+        *("filepaths", "filenames", "imgpath", "imagefilename", "imagename", "imgname"),
+        *("imageurl", "imageid", "imgid", "idcode", "id", "url"),
+    ),
+    "label": ("choice", "cls"),
+}
+_SPLIT_COLUMNS = ("split", "splits", "datasplit")
+_VAGUE_SPLIT_COLUMNS = ("set", "subset", "dataset", "partition", "usage")  # which may mean something else
+_TRUTHS = dict.fromkeys(("", "0", "false", "no"), False) | dict.fromkeys(("1", "true", "yes"), True)
 
-_MEDIA = (datasets.Image, datasets.Video)
 
+@dataclass
+class Table:
+    """Named columns, with a row for each image."""
 
-class DatasetTable(Table):
-    def __init__(self, dataset: datasets.Dataset, name: str, kind: str, folder: Path, split: str | None = None) -> None:
-        self.dataset = dataset.with_format(None)
-        self.name = f"the split {split!r} of {name}" if split else name
-        self.kind = kind
-        self.header = dataset.column_names
-        self.folder = folder
-        self.split = split
+    name: str  # for messages
+    kind: str  # in words, such as "a Hub data set"
+    header: Sequence[str]
+    folder: Path  # where its paths start
+    rows: Sequence[Any]
+    places: Sequence[str] = ()  # where a user finds each row, if not by its number
+    typed: Mapping[str, list[str]] = field(default_factory=dict)  # the columns made for an "image", "clip" or "label"
+    split: str | None = None  # if the whole table is one split of several
+    is_list = True  # whose rows name files, so that a repeated row is the same image
 
-    def __len__(self) -> int:
-        return len(self.dataset)
+    def place(self, row: int) -> str:
+        return self.places[row] if self.places else f"Row {row} of {self.name}"
 
-    def cells(self, column: str) -> list[Any]:
-        values = self.dataset.select_columns(column)[:][column]
-        by_id = dict(enumerate(self.class_names(column)))  # -1 marks an unlabelled row
-        return [by_id.get(value, value) for value in values] if by_id else values
+    def cells(self, column: str) -> Sequence[Any]:
+        index = self.header.index(column)
+        return [row[index] for row in self.rows]
 
-    def image_cells(self, column: str, rows: Sequence[int], locator: Locator) -> ImageCells:
-        feature = self.dataset.features[column]
-        if not isinstance(feature, (*_MEDIA, datasets.Value, dict)):
-            raise ValueError(f"The column {column!r} must hold Image or Video values, paths or bytes, not {feature}.")
-        holds_clips = isinstance(feature, datasets.Video) or column.casefold() in CLIP_COLUMNS
-        return _DatasetImages(_Undecoded(self.dataset, column), rows, locator, self.place, holds_clips)
+    def image_cells(self, column: str) -> Sequence[Any]:
+        return self.cells(column)
 
-    def scalar_columns(self) -> list[str]:
-        scalars = (datasets.Value, datasets.ClassLabel)
-        features = self.dataset.features.items()
-        return [name for name, feature in features if isinstance(feature, scalars) and "binary" not in feature.dtype]
-
-    def typed(self, role: str) -> list[str]:
-        types = _MEDIA if role == "image" else datasets.ClassLabel
-        return [name for name, feature in self.dataset.features.items() if isinstance(feature, types)]
+    def scalar_columns(self) -> Sequence[str]:
+        """Those that may be looked through, since they hold nothing that needs decoding."""
+        return self.header
 
     def class_names(self, column: str) -> list[str]:
-        return getattr(self.dataset.features[column], "names", [])
+        """The classes that the column declares, in their order."""
+        return []
 
 
-class _DatasetImages(ImageCells):
-    """`datasets` refers to a file in an archive as zip://FILE::ARCHIVE."""
+class Columns(NamedTuple):
+    """The user's choice. A column that is left out is found by its name."""
 
-    schemes = (*ImageCells.schemes, "zip://")
+    image: str | None = None
+    label: str | None = None
 
-    def fetch(self, path: str) -> str | EncodedImage:
-        if not path.startswith("zip://"):
-            return super().fetch(path)
-        is_clip = self.holds_clips or names_a_clip(path.partition("::")[0])
-        try:
-            with xopen(path, "rb") as file:
-                return EncodedImage(path, file.read(), is_clip)
-        except (OSError, KeyError) as error:
-            raise UnreadableImageError(f"Cannot read {path}: {error}.") from error
+    def matches(self, role: str, header: Sequence[str]) -> list[str]:
+        """The names in `header` that are the chosen "image" or "label" column, or else usual for it."""
+        chosen = getattr(self, role)
+        if chosen is not None:
+            return columns_called(chosen, header)
+        return [name for name in header if plain(name) in _USUAL_NAMES[role]]
 
+    def candidates(self, role: str, header: Sequence[str], typed: Sequence[str] = ()) -> list[str]:
+        """The likeliest columns for `role`. `typed` lists those whose data type already suits it."""
+        found = self.matches(role, header)
+        if getattr(self, role) is not None:
+            return found
+        if both := [name for name in found if name in typed]:
+            return both
+        if typed and (role == "image" or not found):  # a column of decoded images beats one of file names
+            return list(typed)
+        rarer = (columns_called(name, header) for name in _RARER_NAMES[role])
+        return found or next(filter(None, rarer), [])
 
-class _Undecoded(Sequence[Any]):
-    """Reads one row at a time, so that the images stay on disk."""
-
-    def __init__(self, dataset: datasets.Dataset, column: str) -> None:
-        self.rows = dataset.select_columns(column)
-        self.column = column
-        if isinstance(feature := dataset.features[column], _MEDIA):
-            self.rows = self.rows.cast_column(column, type(feature)(decode=False))
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.rows[index][self.column]
-
-
-def open_in_memory(data: Any, splits: Splits) -> Table | None:
-    """None for anything but a `Dataset`, a `DatasetDict` and a `DataFrame`."""
-    if isinstance(data, datasets.Dataset | datasets.DatasetDict):
-        return _table(data, "the data set", "a data set", Path(), splits)
-    if isinstance(data, pd.DataFrame):
-        header = [str(name) for name in data.columns]
-        rows = list(data.astype(object).itertuples(index=False, name=None))
-        places = [f"Row {index} of the DataFrame" for index in data.index]
-        return ListTable("the DataFrame", "a DataFrame", header, Path(), rows, places)
-    return None
+    def pick(self, role: str, table: Table) -> str:
+        """The one column for `role`."""
+        found = self.candidates(role, table.header, table.typed.get(role, ()))
+        if len(found) != 1:
+            raise ValueError(
+                f"Cannot tell which column of {table.name} holds the {role}s: it has {list(table.header)!r:.600}. "
+                f"Name one with {role}_column (--{role}-column)."
+            )
+        return found[0]
 
 
-def open_hub(name: str, splits: Splits) -> Table:
-    try:
-        data = datasets.load_dataset(name)
-    except Exception as error:  # the kind depends on the HTTP client, and on the version of datasets
-        raise FileNotFoundError(
-            f"{name} is no file or folder, and did not load as a data set from the Hub: {error}"
-        ) from error
-    return _table(data, name, "a Hub data set", Path(), splits)
+class SplitColumn(NamedTuple):
+    name: str
+    values: list[str]  # of each row, in one spelling
+
+    @property
+    def splits(self) -> list[str]:
+        return [value for value in dict.fromkeys(self.values) if value]
 
 
-def open_saved(folder: Path, splits: Splits) -> Table:
-    return _table(datasets.load_from_disk(str(folder.resolve())), str(folder), "a saved data set", folder, splits)
+def find_split_column(table: Table, splits: Splits = (), label_column: str | None = None) -> SplitColumn | None:
+    """The column that is named like one, whose values are splits, and which was not chosen for the labels."""
+    labels = columns_called(label_column, table.header) if label_column else []
+    found = []
+    for name in table.scalar_columns():
+        if plain(name) in (*_SPLIT_COLUMNS, *_VAGUE_SPLIT_COLUMNS) and name not in labels:
+            texts = [cell_text(cell) for cell in table.cells(name)]
+            column = SplitColumn(name, [usual_spelling(text) for text in texts])
+            kinds = {split_kind(text) for text in {*texts, *column.splits}} - {None}
+            names_splits = len(kinds) >= (1 if plain(name) in _SPLIT_COLUMNS else 2)
+            is_asked_for = isinstance(splits, str) and usual_spelling(splits) in column.splits
+            if is_asked_for or names_splits:
+                found.append(column)
+    return min(found, key=lambda column: plain(column.name) not in _SPLIT_COLUMNS) if found else _flags(table, labels)
 
 
-def open_shard(file: Path) -> Table:
-    return DatasetTable(_load([file], file), str(file), f"the {_format(file)} file {file.name}", file.parent)
+def _flags(table: Table, labels: Sequence[str]) -> SplitColumn | None:
+    """Splits as true-or-false columns, such as fastai's is_valid."""
+    words = {name: plain(name)[2:] for name in table.scalar_columns() if plain(name)[:2] == "is" and name not in labels}
+    kinds = {name: split_kind(name) or split_kind(word) for name, word in words.items() if is_split_name(word)}
+    values = ["test" if "train" in kinds.values() else "train"] * len(table.rows)
+    for name, kind in kinds.items():
+        for row, cell in enumerate(table.cells(name)):
+            if (is_true := cell_truth(cell)) is None:
+                raise ValueError(f"{table.place(row)} needs true or false for the split {name!r}, not {cell!r:.60}.")
+            if is_true and kind:
+                values[row] = kind
+    return SplitColumn(next(iter(kinds)), values) if kinds else None
 
 
-def open_shards(folder: Path, shards: dict[str, list[Path]], splits: Splits) -> Table:
-    """`shards` has the folder's Parquet or WebDataset files, by split. Only those of one split are loaded."""
-    names = list(shards)
-    is_whole = names == ["other"] or (len(names) == 1 and not isinstance(splits, str))
-    split = None if is_whole else choose_split(splits, names, folder)
-    files = shards[split or names[0]]
-    if files[0].parent != files[-1].parent:
-        raise ValueError(f"{folder} holds several data sets. Pass one folder, such as {files[0].parent}.")
-    table = DatasetTable(_load(files, folder), str(folder), f"{len(files)} {_format(files[0])} file(s)", folder, split)
-    if is_whole and split_kind(names[0]) and find_split_column(table) is None:
-        table.split = names[0]
-    return table
+def cell_text(cell: Any) -> str:
+    """Empty for a missing value. Tables that passed through pandas hold whole numbers as 3.0."""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    is_missing = cell is None or (not isinstance(cell, str) and str(cell) in ("nan", "<NA>", "NaT"))
+    return "" if is_missing else str(cell).strip()
 
 
-def _table(data: Any, name: str, kind: str, folder: Path, splits: Splits) -> Table:
-    if isinstance(data, datasets.Dataset):
-        return DatasetTable(data, name, kind, folder)
-    if len(data) == 1:  # the Hub calls a lone table "train", even if a column divides it further
-        whole = DatasetTable(next(iter(data.values())), name, kind, folder)
-        column = find_split_column(whole, splits)
-        if column and len(column.splits) > 1:
-            return whole
-    split = choose_split(splits, [str(key) for key in data], name)
-    return DatasetTable(data[split], name, kind, folder, split)
+def cell_truth(cell: Any) -> bool | None:
+    """None for anything but 0 and 1, or a word for them. An empty cell is false."""
+    return _TRUTHS.get(re.sub(r"\.0+$", "", cell_text(cell).casefold()))
 
 
-def _format(file: Path) -> str:
-    return "Parquet" if file.suffix.lower() == ".parquet" else "WebDataset"
+def columns_called(wanted: str, header: Sequence[str]) -> list[str]:
+    exact = [name for name in header if name == wanted]
+    return exact or [name for name in header if plain(name) == plain(wanted)]
 
 
-def _load(files: Sequence[Path], where: Path) -> datasets.Dataset:
-    patterns = [re.sub(r"([*?[])", r"[\1]", str(file.absolute())) for file in files]  # it takes globs
-    try:
-        if _format(files[0]) == "Parquet":
-            return datasets.Dataset.from_parquet(patterns)
-        builder = WebDataset(data_files={"train": patterns})  # load_dataset would report each use to a counter
-        builder.download_and_prepare()
-        data = builder.as_dataset("train").flatten()
-        fields = {name: name.removeprefix("json.") for name in data.column_names}
-        return data.rename_columns({name: field for name, field in fields.items() if field not in fields})
-    except (ValueError, tarfile.TarError, datasets.exceptions.DatasetGenerationError) as error:
-        advice = "" if _format(files[0]) == "Parquet" else ". Unpack it, and pass the folder."
-        cause = str(error.__cause__ or error).rstrip(".")
-        raise ValueError(f"Cannot read {where} as {_format(files[0])}: {cause}{advice}") from error
+@lru_cache(1024)  # a JSON list repeats its columns' names in every row
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
