@@ -17,7 +17,7 @@ from .backbones.backbone import Backbone
 from .backbones.loading import load_again, load_processor, load_tokenizer
 from .data.images.inputs import ImageSource, is_one_image
 from .data.images.preprocessing import Preprocessing
-from .data.loading import images_for, unlabelled_images
+from .data.loading import images_to_learn, unlabelled_images
 from .data.names import RETIRED, clean_name
 from .data.passes import TaskImages, pixel_batches, pixel_values
 from .data.sources.folders import folder_of, sources_in
@@ -330,7 +330,7 @@ class ContinualModel(GuardedModule):
             ```
         """
         predictor = self.predictor
-        plan = TaskPlan.of(predictor.state, images_for(self.preprocessing, data), sees_known=True)
+        plan = TaskPlan.of(predictor.state, images_to_learn(self.preprocessing, data), sees_known=True)
         images = TaskImages(plan.taught, plan.labels, self.preprocessing, self.device, Processes())
         return suspect_labels(
             plan, images.with_queries(images.encode(predictor.queries), plan.is_new), predictor.classifier
@@ -358,7 +358,7 @@ class ContinualModel(GuardedModule):
             ```
         """
         with self.changing("add examples"):
-            images = images_for(self.preprocessing, data)
+            images = images_to_learn(self.preprocessing, data)
             state, report = corrections.with_examples(self.method, self.preprocessing, images)
             self.commit(state)
         return report
@@ -625,7 +625,7 @@ class ContinualModel(GuardedModule):
             ```
         """
         with self.changing("begin another") as before:
-            plan = TaskPlan.of(before, images_for(self.preprocessing, data), sees_known=True)
+            plan = TaskPlan.of(before, images_to_learn(self.preprocessing, data), sees_known=True)
             self.active_task = self.opened(plan, name, processes or Processes(), same_classes).train(self.training)
 
     def set_progress(self, share: float) -> None:
@@ -664,7 +664,7 @@ class ContinualModel(GuardedModule):
             ```
         """
         active = self._open_task()
-        plan = TaskPlan.of(active.plan.before, images_for(self.preprocessing, data), sees_known=True)
+        plan = TaskPlan.of(active.plan.before, images_to_learn(self.preprocessing, data), sees_known=True)
         if set(plan.taught.class_names) != set(active.task.class_names):
             raise ValueError("end_task needs data with the same classes as begin_task had.")
         try:

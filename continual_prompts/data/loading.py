@@ -68,10 +68,17 @@ def load_images(
     return check_images(list_images(data, split, image_column, label_column, image_folder), skip_unreadable)
 
 
-def images_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str] = TRAINING_SPLITS) -> LabelledImages:
-    """`load_images`, for a model with this `preprocessing`. In the training split, no class may come out blank."""
-    images = _loaded_for(preprocessing, data, splits)
-    if splits == TRAINING_SPLITS and not preprocessing.pixel_range:
+def images_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str]) -> LabelledImages:
+    """`load_images`, for a model with this `preprocessing`."""
+    if isinstance(data, LabelledImages):
+        return data.checked_for(preprocessing)
+    return check_images(list_images(data, splits), preprocessing=preprocessing)
+
+
+def images_to_learn(preprocessing: Preprocessing, data: Any) -> LabelledImages:
+    """The training split. A class that would come out blank is refused."""
+    images = images_for(preprocessing, data, TRAINING_SPLITS)
+    if not preprocessing.pixel_range:
         faint = [reader.check(images.decoding, preprocessing).faint for reader in images.readers]
         refuse_faint_classes(faint, images.labels)
     return images
@@ -83,7 +90,7 @@ def unlabelled_images(images: Any, preprocessing: Preprocessing, skip_unreadable
     if is_path and (folder_of(images) or Path(images).suffix.lower() in SUFFIXES):
         images = [images]
     if not isinstance(images, list | tuple | Iterator):
-        return _loaded_for(preprocessing, images, TRAINING_SPLITS)
+        return images_for(preprocessing, images, TRAINING_SPLITS)
     if not (sources := sources_in(images)):
         raise ValueError("No image was given.")
     decoding = preprocessing.decoding()
@@ -102,9 +109,3 @@ def check_images(
     position = {cleaned[name]: index for index, name in enumerate(listing.class_order) if name in cleaned}
     class_names = sorted(in_natural_order(labels), key=lambda name: position.get(name, 0))
     return LabelledImages(readers, labels, class_names, listing.name, decoding)
-
-
-def _loaded_for(preprocessing: Preprocessing, data: Any, splits: Sequence[str]) -> LabelledImages:
-    if isinstance(data, LabelledImages):
-        return data.checked_for(preprocessing)
-    return check_images(list_images(data, splits), preprocessing=preprocessing)

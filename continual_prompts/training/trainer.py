@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 
 from ..data.labelled import LabelledImages
-from ..data.loading import images_for
+from ..data.loading import images_for, images_to_learn
 from ..data.sources.splits import EVALUATION_SPLITS
 from ..evaluation.examiner import Examiner
 from ..evaluation.report import EvaluationReport
@@ -140,7 +140,7 @@ class ContinualTrainer:
         model = self.model
         if isinstance(data, TaskPlan) and data.before is model.state:
             return data
-        images = images_for(model.preprocessing, data.given if isinstance(data, TaskPlan) else data)
+        images = images_to_learn(model.preprocessing, data.given if isinstance(data, TaskPlan) else data)
         return TaskPlan.of(model.state, images, sees_known=model.mode.task.sees_known_images)
 
     def train_task(

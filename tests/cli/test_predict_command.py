@@ -79,3 +79,12 @@ def test_blank_deep_pictures_get_one_warning(run, tmp_path, caplog):
     write_thermal(tmp_path / "photos/thermal")
     run("--batch-size 2")
     assert ["as do 7 more" in text for text in caplog.messages] == [True]
+
+
+def test_a_whole_batch_may_be_unreadable(run, tmp_path, capsys):
+    for file in (tmp_path / "photos/ant").iterdir():
+        file.write_text("oops")
+    assert main(["predict", "model", "photos", "--format", "csv", "--batch-size", "2"]) == 1
+    output = capsys.readouterr()
+    assert [row["label"] for row in csv.DictReader(io.StringIO(output.out))] == ["bee", "bee", "cat", "cat"]
+    assert output.err.count("Cannot read") == 2

@@ -12,8 +12,8 @@ from continual_prompts.benchmark.config import DataConfig
 from continual_prompts.benchmark.splits import load_splits
 from continual_prompts.data.images.inputs import UnreadableImageError
 from continual_prompts.data.names import clean_name, refuse_lookalikes
-from continual_prompts.data.sources.selection import Locator
 from continual_prompts.data.sources.listing import list_images, read_column
+from continual_prompts.data.sources.selection import Locator
 from continual_prompts.data.sources.splits import EVALUATION_SPLITS, TRAINING_SPLITS
 from continual_prompts.data.toml import read_toml
 

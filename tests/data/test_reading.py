@@ -24,7 +24,7 @@ from continual_prompts.data.images.cache import PixelCache
 from continual_prompts.data.images.inputs import UnreadableImageError
 from continual_prompts.data.images.preprocessing import Preprocessing
 from continual_prompts.data.labelled import LabelledImages
-from continual_prompts.data.loading import images_for
+from continual_prompts.data.loading import images_to_learn, unlabelled_images
 from continual_prompts.data.passes import pixel_values
 
 from .. import tiny
@@ -69,7 +69,7 @@ def test_a_task_decodes_and_hashes_each_file_once(is_loaded_first, photographs, 
 
 
 def test_random_crops_take_one_more_decode_of_all_but_small_pictures(photographs, calls):
-    images = images_for(NEW, photographs)
+    images = images_to_learn(NEW, photographs)
     for seed in range(18):
         images.squares(seed % 6, NEW, "crop", random.Random(seed))
     assert [calls["load_frames"][images.image(index)] for index in range(3)] == [2, 1, 2]  # 300, 40 and 900 wide
@@ -81,7 +81,7 @@ def test_training_sees_the_pixels_that_predicting_sees(preprocessing, state, pho
     if state == "full":
         monkeypatch.setattr(cache, "MEMORY_BYTES", 50_000)
         monkeypatch.setattr(cache, "DISK_BYTES", 100_000)
-    images = images_for(preprocessing, photographs) if state == "for this model" else load_images(photographs)
+    images = images_to_learn(preprocessing, photographs) if state == "for this model" else load_images(photographs)
     if state == "joined":
         images = LabelledImages.joined([images.with_classes({name: name}) for name in ("bee", "ant")])
     if state == "copied":
@@ -117,7 +117,10 @@ def test_the_digest_of_format_1_is_of_full_size_pixels(photographs):
     expected = hashlib.sha256(repr((checksums, ["ant"] * 3 + ["bee"] * 3)).encode()).hexdigest()
     assert images.digest != expected
     assert (
-        images.digest_of_format_1 == images_for(OLD, images).digest == images_for(OLD, photographs).digest == expected
+        images.digest_of_format_1
+        == images_to_learn(OLD, images).digest
+        == images_to_learn(OLD, photographs).digest
+        == expected
     )
 
 
@@ -126,6 +129,12 @@ def test_pixels_with_one_crc_are_told_apart():
     assert zlib.crc32(first) == zlib.crc32(second)
     checksums = load_images([(first, "ant"), (second, "ant"), (Image.fromarray(first), "ant")]).checksums
     assert checksums[0] == checksums[2] != checksums[1]
+
+
+def test_images_that_come_without_labels_get_none(photographs):
+    images = unlabelled_images([photographs], NEW)
+    assert not images.labels and not images.class_names
+    assert images.where([False, True] * 3).checksums == load_images(photographs).checksums[1::2]
 
 
 def test_normalising_gives_numpys_values():

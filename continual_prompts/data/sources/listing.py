@@ -20,9 +20,7 @@ from .layouts import Contents, Place, find_data, shards_in
 from .lists import ARCHIVE_SUFFIXES, is_sample_submission, open_label_files, open_list
 from .pairs import read_pairs
 from .selection import ADDRESS, Folder, Selection
-from .splits import ALL_ROWS, Splits, matching_splits, split_kind
-from .splits import EVALUATION_SPLITS as EVALUATION_SPLITS
-from .splits import TRAINING_SPLITS as TRAINING_SPLITS
+from .splits import ALL_ROWS, TRAINING_SPLITS, Splits, matching_splits, split_kind
 from .tables import Columns, Table, cell_text, columns_called, find_split_column
 
 logger = logging.getLogger(__name__)
