@@ -14,10 +14,9 @@ from torch import Tensor
 
 from ..data.images.preprocessing import Preprocessing
 from ..data.labelled import LabelledImages, file_of
-from ..data.loading import check_images
+from ..data.loading import unlabelled_images
 from ..data.names import refuse_lookalikes, refuse_respellings
 from ..data.passes import TaskImages
-from ..data.sources.listing import Listing
 from ..methods.base import Method, encode_under, showing
 from ..state import known_images
 from ..state.known_images import Match
@@ -118,7 +117,7 @@ def _with_files(images: LabelledImages, state: ModelState, preprocessing: Prepro
     if not files:
         return images
     sources = [files.get(index) or images.image(index) for index in range(len(images))]
-    return check_images(Listing(sources, images.labels), preprocessing=preprocessing)
+    return replace(images, readers=unlabelled_images(sources, preprocessing).readers)
 
 
 def _file_behind(image: object) -> str | None:

@@ -116,12 +116,8 @@ def test_the_digest_of_format_1_is_of_full_size_pixels(photographs):
     checksums = [zlib.crc32(Image.open(images.image(index)).tobytes()) for index in range(len(images))]
     expected = hashlib.sha256(repr((checksums, ["ant"] * 3 + ["bee"] * 3)).encode()).hexdigest()
     assert images.digest != expected
-    assert (
-        images.digest_of_format_1
-        == images_to_learn(OLD, images).digest
-        == images_to_learn(OLD, photographs).digest
-        == expected
-    )
+    assert images.digest_of_format_1 == expected
+    assert images_to_learn(OLD, images).digest == images_to_learn(OLD, photographs).digest == expected
 
 
 def test_pixels_with_one_crc_are_told_apart():

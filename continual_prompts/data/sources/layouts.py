@@ -82,7 +82,11 @@ def find_data(root: Path, splits: Splits, has_class_folders: bool = False) -> Pl
             return Place(contents.metadata[0])
         if contents.lists and not may_be_a_class:
             return _list_of_split(contents, splits)
-    return Place(next((inner.path for inner in _through_wrappers(top) if not _wraps_classes(inner)), root))
+    for contents in _through_wrappers(top):  # the classes may lie in images/, as images/heron/ does
+        is_container = contents.is_wrapper and CONTAINER.fullmatch(contents.folders[0].name)
+        if not is_container or Contents.of(contents.folders[0]).images:
+            return Place(contents.path)
+    return Place(root)
 
 
 def shards_in(contents: Contents) -> dict[str, list[Path]]:
@@ -114,12 +118,6 @@ def _through_wrappers(contents: Contents) -> Iterator[Contents]:
         yield contents
         if contents.is_wrapper:
             contents = Contents.of(contents.folders[0])
-
-
-def _wraps_classes(contents: Contents) -> bool:
-    """As the folder above images/heron/ does."""
-    is_container = contents.is_wrapper and CONTAINER.fullmatch(contents.folders[0].name) is not None
-    return is_container and not Contents.of(contents.folders[0]).images
 
 
 def _split_folders(contents: Contents, *, is_top: bool) -> list[Path]:

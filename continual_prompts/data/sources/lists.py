@@ -221,7 +221,8 @@ def _open_json(path: Path, columns: Columns) -> Table:
     for where, record in _items(path):
         if not isinstance(record, dict):
             raise ValueError(f"{where} must be an object, such as {_EXAMPLE}.")
-        if is_task := _is_label_studio_task(record, columns):
+        is_annotated = isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list)
+        if is_task := is_annotated and not columns.matches("image", list(record)):  # of Label Studio
             has_tasks = True
             answers = _answers(record, where)
             questions |= answers
@@ -282,11 +283,6 @@ def _fiftyones(path: Path, labels: dict[str, Any], classes: Any) -> Items:
         label = value.get("label") if isinstance(value, dict) else value
         name = names.get(cell_text(label)) if names and label not in classes and cell_text(label).isdecimal() else label
         yield f"{path}, entry {file!r:.80}", dict(zip(_FIFTYONE_COLUMNS, (file, name), strict=True))
-
-
-def _is_label_studio_task(item: dict[str, Any], columns: Columns) -> bool:
-    has_its_parts = isinstance(item.get("data"), dict) and isinstance(item.get("annotations"), list)
-    return has_its_parts and not columns.matches("image", list(item))
 
 
 def _answers(task: dict[str, Any], where: str) -> dict[str, Any]:
