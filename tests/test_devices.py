@@ -6,7 +6,7 @@ from accelerate import Accelerator
 from torch.testing import assert_close
 
 from continual_prompts import ContinualModel
-from continual_prompts.methods.rainbow import gate
+from continual_prompts.methods import rainbow
 from continual_prompts.serving.explanation import grad_cams
 from continual_prompts.serving.pipeline import pipeline
 
@@ -64,7 +64,7 @@ def test_classes_by_name(tmp_path):
 
 
 def test_a_tensor_that_is_left_on_the_cpu_is_noticed(monkeypatch):
-    monkeypatch.setattr(gate, "send", lambda tensor, device: tensor)
+    monkeypatch.setattr(rainbow, "send", lambda tensor, device: tensor)
     with pytest.raises(RuntimeError, match="same device"):
         tiny.teach(tiny.make_model(), **QUICKLY)
 

@@ -9,8 +9,6 @@ import transformers
 from torch import Tensor, nn
 from transformers import MODEL_MAPPING, PreTrainedModel
 
-from . import families
-
 Positions = tuple[Tensor, ...]  # tensors with a row for each patch, which every layer needs
 
 
@@ -140,15 +138,15 @@ def stock_forward(model: Any, frames: Tensor) -> Tensor:
 
 
 FAMILIES: dict[str, Any] = {
-    "ViTModel": families.ViT,
-    "DeiTModel": families.DeiT,
-    "Dinov2Model": families.Dinov2,
-    "Dinov2WithRegistersModel": families.Dinov2,
-    "DINOv3ViTModel": families.Dinov3,
-    "CLIPModel": families.Clip,
-    "CLIPVisionModel": families.Clip,
-    "SiglipModel": families.Siglip,
-    "SiglipVisionModel": families.Siglip,
+    "ViTModel": ViT,
+    "DeiTModel": DeiT,
+    "Dinov2Model": Dinov2,
+    "Dinov2WithRegistersModel": Dinov2,
+    "DINOv3ViTModel": Dinov3,
+    "CLIPModel": Clip,
+    "CLIPVisionModel": Clip,
+    "SiglipModel": Siglip,
+    "SiglipVisionModel": Siglip,
 }
 
 # The same role has another name in each model, and Dinov2's were renamed after transformers 5.17.

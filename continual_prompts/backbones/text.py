@@ -67,9 +67,10 @@ class TextEncoder(nn.Module, ABC):
         """With no prompt -> [texts, feature size]."""
         return self.all_pairs(self.embed([[]]), texts)[0]
 
-    @abstractmethod
     def all_pairs(self, prompts: Tensor, names: Sequence[Tokens]) -> Tensor:
         """Every prompt [prompts, length, width] before every name -> [prompts, names, feature size]."""
+        features = self.pairs(prompts.repeat_interleave(len(names), dim=0), [*names] * len(prompts))
+        return features.unflatten(0, (len(prompts), len(names)))
 
     @abstractmethod
     def pairs(self, prompts: Tensor, names: Sequence[Tokens]) -> Tensor:
@@ -145,10 +146,6 @@ class SiglipText(TextEncoder):
     def tokenize(self, text: str) -> Tokens:
         # SigLIP 2 learned on lower case, but its tokenizer leaves that to us. SigLIP's would join hyphenated words.
         return super().tokenize(text.lower().replace("-", " "))
-
-    def all_pairs(self, prompts: Tensor, names: Sequence[Tokens]) -> Tensor:
-        features = self.pairs(prompts.repeat_interleave(len(names), dim=0), [*names] * len(prompts))
-        return features.unflatten(0, (len(prompts), len(names)))
 
     def pairs(self, prompts: Tensor, names: Sequence[Tokens]) -> Tensor:
         contexts = self._contexts(prompts)

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from ..methods.abilities import DescribesTasks
-from ..methods.class_text import TextMethodConfig
+from ..methods.text_prompts import TextMethodConfig
 from ..model import ContinualModel, get_continual_model
 from ..predicting.cache import FeatureCache
 from ..reports.results import RunRecord, Stage

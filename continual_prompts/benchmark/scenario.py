@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..data.labelled import LabelledImages
 from ..data.names import clean_name, in_natural_order
-from ..methods.class_text import readable
+from ..methods.text_prompts import readable
 from ..utils.settings import refuse_unknown
 from .config import DataConfig
 from .splits import Split

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
-from .drift import Drift
-from .moments import Moments
+from .moments import Drift, Moments
 
 
 class TaskFeatures(NamedTuple):

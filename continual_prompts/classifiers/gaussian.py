@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..utils.lazy import Lazy
-from ..utils.tensors import into_group
+from ..utils.tensors import Tensors, from_group, into_group
 from .base import Classifier, ClassifierTensors, TaskFeatures
-from .moments import Moments, pooled_scatter
-from .terms import Term, in_newest_features
+from .moments import Drift, Moments, pooled_scatter
 
 LEAST_SHRINKAGE = 0.15  # of the pooled covariance towards its mean variance; fewer images get more
 DIRECTIONS = 8  # the main ones of each class's own scatter
@@ -92,6 +91,44 @@ class Gaussians(NamedTuple):
         distances = (whitened.square().sum(dim=1) - closeness.amax(dim=1)) / len(self.centre)
         remoteness = distances.clamp(min=1).unsqueeze(1)  # a Gaussian's own points lie about 1 away
         return closeness / (self.spacing * remoteness), distances
+
+
+class Term(NamedTuple):
+    """One task's part of the classifier."""
+
+    moments: Lazy[Moments]  # with a row for each of the task's classes, in the features as the task left them
+    drift: Lazy[Drift | None]  # from the features before the task to those after it
+    class_ids: Tensor
+
+    @classmethod
+    def of(cls, moments: Moments, class_ids: Tensor, drift: Drift | None = None) -> Self:
+        return cls(Lazy.of(moments), Lazy.of(drift), class_ids)
+
+    @classmethod
+    def restored(cls, saved: Lazy[Tensors], name: str, class_ids: Tensor) -> Self:
+        def drift(tensors: Tensors) -> Drift | None:
+            parts = from_group("drift", tensors)
+            return Drift(**parts) if parts else None
+
+        return cls(saved.map(lambda tensors: Moments(**from_group(name, tensors))), saved.map(drift), class_ids)
+
+    def holding(self, moments: Moments) -> Self:
+        return self._replace(moments=Lazy.of(moments))
+
+    def tensors(self, name: str) -> Tensors:
+        drift = self.drift.get()
+        return into_group(name, self.moments.get()._asdict()) | into_group("drift", drift._asdict() if drift else {})
+
+
+def in_newest_features(terms: Sequence[Term], drift: Drift | None = None) -> list[tuple[Moments, Tensor]]:
+    """Each term's moments and class ids, after the drifts of all later terms and then a last `drift`."""
+    moved = []
+    for term in reversed(terms):
+        moments = term.moments.get()
+        moved.append((moments.moved(drift) if drift else moments, term.class_ids))
+        if own_drift := term.drift.get():
+            drift = own_drift.then(drift) if drift else own_drift
+    return moved[::-1]
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,44 @@
-"""What the Gaussian classifier keeps of a task's features, and the sum of that over tasks."""
+"""What the Gaussian classifier keeps of a task's features, how it follows them, and its sum over tasks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..utils.tensors import Tensors
 from .class_sums import from_triangle, sum_by_class, to_triangle
-from .drift import Drift
 
+DRIFT_PENALTY = 0.3  # on the distance from the identity, so that directions which no image spans stay as they are
 KEPT_DIRECTIONS = 16  # of each class: twice as many as are solved, so that the main ones are still known after `less`
 CHUNK_ROWS = 8192  # are decomposed at a time, which bounds the memory
+
+
+class Drift(NamedTuple):
+    """How a task moved the features: an image whose unit feature was x now has about x @ matrix + shift."""
+
+    matrix: Tensor  # [size, size]
+    shift: Tensor  # [size]
+
+    @classmethod
+    def fit(cls, before: Tensor, after: Tensor) -> Self:
+        """By ridge regression, from the same images' features [images, size] before and after."""
+        before = F.normalize(before).double()
+        after = F.normalize(after).double()
+        centred = before - before.mean(dim=0)
+        identity = torch.eye(before.shape[1], dtype=torch.float64)
+        change = torch.linalg.solve(centred.T @ centred + DRIFT_PENALTY * identity, centred.T @ (after - before))
+        matrix = identity + change
+        shift = after.mean(dim=0) - before.mean(dim=0) @ matrix
+        return cls(matrix.float().contiguous(), shift.float())
+
+    def inverse(self) -> Self:
+        matrix = torch.linalg.inv(self.matrix.double()).float().contiguous()
+        return type(self)(matrix, -self.shift @ matrix)
+
+    def then(self, later: "Drift") -> Self:
+        """This drift, followed by a `later` one."""
+        return type(self)(self.matrix @ later.matrix, self.shift @ later.matrix + later.shift)
 
 
 class Moments(NamedTuple):
@@ -57,9 +84,6 @@ class Moments(NamedTuple):
             scatter=to_triangle(scatter + _outer_products(offsets)),
             freedom=freedom + (parts - 1).clamp(min=0).sum(),
         )
-
-    def tensors(self) -> Tensors:
-        return self._asdict()
 
     def plus(self, features: Tensor, labels: Tensor, whitening: Tensor) -> Self:
         """With further images, whose `labels` may go on to further classes."""

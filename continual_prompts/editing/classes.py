@@ -15,6 +15,8 @@ from ..utils.lazy import Lazy
 from ..utils.settings import refuse_unknown
 from ..utils.tensors import Tensors
 
+NAME_ROWS = ("tokens", "text_features")  # the task tensors that hold the classes' names
+
 
 def regrouped_state(method: Method[Any], state: ModelState, destinations: Tensor) -> ModelState:
     """`state`, after the method has moved its rows of class i to `destinations[i]`, or away at -1."""
@@ -26,13 +28,13 @@ def regrouped_state(method: Method[Any], state: ModelState, destinations: Tensor
 def scrubbed(tensors: Tensors, method: Method[Any], changed: Tensor, means: Tensor | None = None) -> Tensors:
     """A task's `tensors`, without the `feature_rows` of its classes in the mask `changed`.
 
-    Classes that live on have `means`, which take the rows' place if they fit. The others lose their `name_rows` too.
+    Classes that live on have `means`, which take the rows' place if they fit. The others lose their `NAME_ROWS` too.
     A row for the whole task goes with the last class.
     """
     if not changed.any():
         return tensors
     replaced = {}
-    for name in tensors.keys() & {*method.feature_rows, *(method.name_rows if means is None else ())}:
+    for name in tensors.keys() & {*method.feature_rows, *(NAME_ROWS if means is None else ())}:
         rows = tensors[name]
         is_gone = changed.unsqueeze(1) if len(rows) == len(changed) else changed.all()
         replaced[name] = torch.where(is_gone, means if means is not None and means.shape == rows.shape else 0, rows)

@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..classifiers.gaussian import GaussianClassifier
+from ..classifiers.gaussian import GaussianClassifier, Term
 from ..classifiers.moments import Moments
-from ..classifiers.terms import Term
 from ..data.names import RETIRED
 from ..methods.base import Method
 from ..state import known_images

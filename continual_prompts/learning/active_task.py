@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..backbones.lora import ATTENTION
 from ..classifiers.base import TaskFeatures
-from ..classifiers.drift import Drift
+from ..classifiers.moments import Drift
 from ..data.images.preprocessing import Preprocessing
 from ..data.passes import TaskData, TaskImages
 from ..methods.base import Batch, Learner, Method, encode_under, showing, written_state

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones.lora import ATTENTION_AND_MLP, scaled_lora
-from ..classifiers.drift import Drift
+from ..classifiers.moments import Drift
 from ..data.passes import TaskData
 from ..methods.base import Batch, Method, encode_under, showing, written_state
 from ..state.model_state import ADAPTED, ModelState

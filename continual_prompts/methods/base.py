@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backbones.backbone import Backbone
@@ -48,6 +49,10 @@ class Batch(NamedTuple):
         """The images' unprompted features, for a method that does not prompt images."""
         return backbone.image(self.pixel_values) if self.queries is None else self.queries
 
+    def losses(self, logits: Tensor, **further: Tensor) -> Tensors:
+        """The cross-entropy of `logits` and any `further` losses, or none at all without labels."""
+        return {} if self.labels is None else {"classification": F.cross_entropy(logits, self.labels), **further}
+
 
 class Learner(nn.Module, ABC):
     """Holds everything that trains during one task, and exists only that long.
@@ -64,7 +69,7 @@ class Learner(nn.Module, ABC):
 
             def forward(self, backbone, batch):
                 logits = self.head(backbone.image(batch.pixel_values))
-                return logits, {} if batch.labels is None else {"head": F.cross_entropy(logits, batch.labels)}
+                return logits, batch.losses(logits)
         ```
     """
 
@@ -130,9 +135,6 @@ class Method(nn.Module, ABC, Generic[Config]):
             def begin_task(self, task, data):
                 return HeadLearner(self.backbone.image.feature_size, len(task.class_names))
 
-            def end_task(self, task, data, learner):
-                return learner.tensors()
-
             def classify(self, pixel_values):
                 features = self.backbone.image(pixel_values)
                 scores = F.linear(features, self.stacked("head/weight"), self.stacked("head/bias"))
@@ -144,7 +146,6 @@ class Method(nn.Module, ABC, Generic[Config]):
 
     default_base: ClassVar[str] = "facebook/dinov2-small"
     feature_rows: ClassVar[tuple[str, ...]] = ()
-    name_rows: ClassVar[tuple[str, ...]] = ("tokens", "text_features")  # likewise wiped, when a class is retired
     reads_text: ClassVar[bool] = False
     reads_queries: ClassVar[bool] = True  # whether `begin_task` and `end_task` use `data.queries`
     prompts_images: ClassVar[bool] = False  # whether `encode` depends on the task
@@ -188,7 +189,6 @@ class Method(nn.Module, ABC, Generic[Config]):
             task: None of its images has been encoded yet.
         """
 
-    @abstractmethod
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         """Make what trains during a task.
 
@@ -197,10 +197,10 @@ class Method(nn.Module, ABC, Generic[Config]):
             data: Its images, labels and queries.
 
         Returns:
-            The task's learner, or None if the method has nothing of its own to train.
+            The task's learner, or by default None, for a method that has nothing of its own to train.
         """
+        return None
 
-    @abstractmethod
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         """Keep a task's result. This may also call `share`, and put new tensors into `memory`.
 
@@ -210,8 +210,9 @@ class Method(nn.Module, ABC, Generic[Config]):
             learner: From `begin_task`, now trained.
 
         Returns:
-            The tensors to keep in this task's file, by name.
+            The tensors to keep in this task's file, by name. By default, the learner's.
         """
+        return {} if learner is None else learner.tensors()
 
     @abstractmethod
     def classify(self, pixel_values: Tensor) -> Tensors:

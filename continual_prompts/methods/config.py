@@ -31,7 +31,7 @@ class MethodConfig(Settings):
         second_pass_threshold: An image whose top score is lower gets a second look: 0 is never and 1 is always.
 
     Raises:
-        ValueError: If a setting has the wrong type or is out of its range.
+        ValueError: If a setting, of this config or of any method's, has the wrong type or is out of its range.
 
     Example:
         ```python
@@ -68,9 +68,25 @@ class MethodConfig(Settings):
         """For a method's settings that are None unless they are given, and depend on the base or on each other."""
         return {}
 
+    def check_base(self, backbone: Backbone) -> None:
+        """Raise a `ValueError` if these settings, once resolved, do not suit the base."""
+
     @property
     def uses_own_classifier(self) -> bool:
         return self.classifier == "paper"
+
+
+@dataclass(kw_only=True)
+class PoolConfig(MethodConfig):
+    """Base of the configs of methods in which each image selects a few prompts from a pool."""
+
+    pool_size: Count = 10
+    selected: Count
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.selected > self.pool_size:
+            raise ValueError(f"selected must be at most pool_size, {self.pool_size}, not {self.selected}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,9 +108,7 @@ class Recipe:
 
     Example:
         ```python
-        @property
-        def recipe(self):
-            return Recipe(epochs=10, learning_rate=0.01)
+        recipe = Recipe(epochs=10, learning_rate=0.01)
         ```
     """
 

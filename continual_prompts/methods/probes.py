@@ -46,7 +46,7 @@ class LoraLearner(Learner):
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         logits = self.head(backbone.image(batch.pixel_values, patch_dropout=0.5 if self.training else 0.0))
-        return logits, {} if batch.labels is None else {"classification": F.cross_entropy(logits, batch.labels)}
+        return logits, batch.losses(logits)
 
 
 def linear(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

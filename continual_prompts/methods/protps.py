@@ -16,10 +16,9 @@ from ..utils.devices import rows_at, send
 from ..utils.settings import Count, Fraction, Index, Positive, Weight
 from ..utils.tensors import Tensors
 from .base import Batch, Learner
-from .class_text import TextMethodConfig
 from .config import ClassifierName, Recipe
 from .registry import register_method
-from .text_prompts import TextPromptMethod, text_cosines
+from .text_prompts import TextMethodConfig, TextPromptMethod, text_cosines
 
 USUAL_PROMPT = "a photo of a"
 
@@ -41,9 +40,6 @@ class ProTPSConfig(TextMethodConfig):
             On SigLIP, also the most names that any image is compared with, in training and with classifier="paper".
         text_weight: Unless classifier="paper", the text's share in that judgement.
 
-    Raises:
-        ValueError: If a value is out of its range.
-
     Example:
         ```python
         model = get_continual_model(siglip, ProTPSConfig(class_texts={"n01440764": "tench"}))
@@ -64,22 +60,18 @@ class ProTPSLearner(Learner):
 
     old_prototypes: Tensor
 
-    def __init__(
-        self,
-        config: ProTPSConfig,
-        means: Tensor,
-        first_prompt: Tensor,
-        names: Sequence[Tokens],
-        old_names: Sequence[Tokens],
-        old_prototypes: Tensor,
-    ) -> None:
+    def __init__(self, method: "ProTPS", task: Task, data: TaskData) -> None:
         super().__init__()
-        self.config = config
-        self.names = names
-        self.old_names = old_names
+        self.config = method.config
+        self.names = method.name_tokens(task)
+        means = class_means(data.queries, data.labels, task.class_ids)
         # Only their direction counts, and Adam turns longer vectors more slowly.
-        self.prototypes = nn.Parameter(F.normalize(means) / config.prototype_rate)
-        self.prompts = nn.Parameter(first_prompt.repeat(len(names), 1, 1))
+        self.prototypes = nn.Parameter(F.normalize(means) / self.config.prototype_rate)
+        self.prompts = nn.Parameter(method.first_prompts(task))
+        stored_names = method.stored_names()
+        rows = method.index.rows_besides(task) if task.index else []
+        self.old_names = [stored_names[row] for row in rows]
+        old_prototypes = method.stacked("prototypes")[rows] if rows else means[:0]
         self.register_buffer("old_prototypes", old_prototypes, persistent=False)
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
@@ -117,25 +109,16 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
     @property
     def recipe(self) -> Recipe:
         if self.backbone.text.packs:
-            return Recipe(epochs=4, max_steps=2000, batch_size=32, learning_rate=0.06, augmentation="none")
+            return Recipe(epochs=4, max_steps=2000, batch_size=32, learning_rate=0.06)
         # Each image costs `text_candidates` whole texts, forwards and backwards.
-        return Recipe(epochs=1, min_steps=8, max_steps=100, batch_size=8, learning_rate=0.06, augmentation="none")
+        return Recipe(epochs=1, min_steps=8, max_steps=100, batch_size=8, learning_rate=0.06)
 
     @property
     def context_length(self) -> int:
         return self.config.prompt_length
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
-        means = class_means(data.queries, data.labels, task.class_ids)
-        first_prompt = self._first_prompt()
-        old_names = []
-        old_prototypes = means[:0]
-        if self.task_tensors:
-            names = self.stored_names()
-            rows = self.index.rows_besides(task)
-            old_names = [names[row] for row in rows]
-            old_prototypes = self.stacked("prototypes")[rows]
-        return ProTPSLearner(self.config, means, first_prompt, self.name_tokens(task), old_names, old_prototypes)
+        return ProTPSLearner(self, task, data)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         assert isinstance(learner, ProTPSLearner)
@@ -148,7 +131,7 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
         if self.config.uses_own_classifier:
             raise ValueError('ProTPS\'s own classifier needs images. Create a model with classifier="gaussian".')
         texts = self._text_features(task)
-        prompts = self._first_prompt().repeat(len(texts), 1, 1)
+        prompts = self.first_prompts(task)
         return {"text_features": texts, "prototypes": texts, "prompts": prompts, "tokens": self.padded_tokens(task)}
 
     def classify(self, pixel_values: Tensor) -> Tensors:
@@ -194,10 +177,10 @@ class ProTPS(TextPromptMethod[ProTPSConfig]):
             plain_title: text_cosines(self.backbone.plain_image(pixel_values), usual)[:, 0],
         }
 
-    def _first_prompt(self) -> Tensor:
+    def first_prompts(self, task: Task) -> Tensor:
         text = self.backbone.text
         length = self.config.prompt_length
-        return text.embed((list(text.tokenize(USUAL_PROMPT)) * length)[-length:])
+        return text.embed((list(text.tokenize(USUAL_PROMPT)) * length)[-length:]).repeat(len(task.class_names), 1, 1)
 
     def _text_features(self, task: Task) -> Tensor:
         """Of each of the task's names behind the usual prompt, as zero-shot classification has them."""

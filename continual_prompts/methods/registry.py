@@ -72,6 +72,7 @@ def build_method(config: MethodConfig, backbone: Backbone) -> Method[Any]:
     if method_class.prompts_images:
         backbone.require_layers("This method", 'Use the method simplecil with classifier="gaussian", or ranpac.')
     config = config.resolved(backbone)
+    config.check_base(backbone)
     if config.lora_rank:
         backbone.require_layers("A LoRA", "Set lora_rank=0.")
     if config.lora_rank and has_adapter(backbone.image):

@@ -1,9 +1,8 @@
 """What the methods share that prompt the image encoder."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Generic, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +10,14 @@ from torch import Tensor
 
 from ..backbones.backbone import Backbone
 from ..backbones.prompts import Prefix
+from ..classifiers.class_sums import cosines
 from ..data.passes import TaskData
 from ..state.task import Task
 from ..utils.settings import Index
-from ..utils.tensors import Tensors, best_by_owner
+from ..utils.tensors import Tensors
 from .base import Config, Learner, Method, same_task
 from .config import MethodConfig
-from .probes import linear
+from .probes import LinearHead, linear
 
 
 @dataclass(kw_only=True)
@@ -42,6 +42,17 @@ def token_count(backbone: Backbone, *, paper: int, safe: int) -> int:
     return paper if backbone.identity.architecture == "ViTModel" else safe
 
 
+class PromptLearner(Learner, Generic[Config]):
+    """Trains prompts through a linear `head` for the task's own classes."""
+
+    def __init__(self, method: "VisualPromptMethod[Config]", task: Task) -> None:
+        super().__init__()
+        self.config = method.config
+        self.layers = method.layers
+        self.width = method.backbone.image.width
+        self.head = LinearHead(len(task.class_names), self.width)
+
+
 class VisualPromptMethod(Method[Config]):
     """By default each task stores its learner's parameters, among them a linear `head` for its own classes.
 
@@ -53,19 +64,21 @@ class VisualPromptMethod(Method[Config]):
     prompts_images = True
     feature_rows: ClassVar[tuple[str, ...]] = ("head/weight", "key")
     learns_one_class: ClassVar[bool] = False  # whether its own classifier can
+    final_norm: ClassVar[bool] = True  # whether queries are taken after the final LayerNorm
+    learner_class: Callable[..., Learner]  # is given the method and the task
 
     @property
     def layers(self) -> tuple[int, ...]:
         """Those of a `LayersConfig`."""
         return getattr(self.config, "layers", ())
 
-    @abstractmethod
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
-        """Each image's feature under the prompts that its entry in `tasks` left."""
+        """Each image's feature under the prompts that its entry in `tasks` left: by default, the prefixes `prompt`."""
+        return self.backbone.image(pixel_values, prefixes_at(self.layers, self.stacked("prompt")[tasks]))
 
     def encode(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
         if tasks is None:
-            return self.backbone.plain_image(pixel_values)  # a LoRA goes with the prompts
+            return self.backbone.plain_image(pixel_values, final_norm=self.final_norm)  # a LoRA goes with the prompts
         return self.encode_under(pixel_values, tasks)
 
     def check_task(self, task: Task) -> None:
@@ -75,9 +88,8 @@ class VisualPromptMethod(Method[Config]):
                 'Add a class, or use classifier="gaussian".'
             )
 
-    def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
-        assert learner is not None
-        return learner.tensors()
+    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
+        return self.learner_class(self, task)
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         return {"logits": self.head_logits(self.encode(pixel_values, self.newest_task(pixel_values)))}
@@ -94,9 +106,9 @@ class SelectingMethod(VisualPromptMethod[Config]):
 
     selects_tasks: ClassVar[bool] = True
 
-    @abstractmethod
     def affinity(self, pixel_values: Tensor) -> Tensor:
-        """How well each image suits each prompt: [images, prompts]."""
+        """How well each image suits each prompt [images, prompts]: by default, its query's cosine to each `key`."""
+        return cosines(self.encode(pixel_values), self.stacked("key"))
 
     def classify_by(self, pixel_values: Tensor, affinity: Tensor) -> Tensor:
         """Logits [images, all classes], with each image under what its row of `affinity` selects."""
@@ -108,10 +120,6 @@ class SelectingMethod(VisualPromptMethod[Config]):
     def vote(self, affinity: Tensor) -> Tensor:
         """The one affinity [prompts] that a whole batch shares when it votes. Only benchmarks ask for it."""
         return affinity.argmax(dim=1).bincount(minlength=affinity.shape[1]).float()
-
-    def best_by_task(self, scores: Tensor, tasks: Tensor) -> Tensor:
-        """[images, entries] -> [images, tasks], given each entry's task."""
-        return best_by_owner(scores, tasks, len(self.tasks))
 
 
 def prefixes_at(layers: Sequence[int], rows: Tensor) -> dict[int, Prefix]:

@@ -27,8 +27,8 @@ from continual_prompts.backbones.loading import load_again, load_base
 from continual_prompts.backbones.prompts import Prefix, prefixed
 from continual_prompts.data.images.preprocessing import Preprocessing
 from continual_prompts.data.passes import pixel_values
-from continual_prompts.methods.class_text import readable
 from continual_prompts.methods.registry import METHODS
+from continual_prompts.methods.text_prompts import readable
 from continual_prompts.serving.explanation import grad_cams
 
 from .. import tiny

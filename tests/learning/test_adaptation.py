@@ -13,11 +13,9 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 from continual_prompts import ContinualModel, export_onnx
-from continual_prompts.classifiers import drift
 from continual_prompts.classifiers.base import TaskFeatures
-from continual_prompts.classifiers.drift import Drift
 from continual_prompts.classifiers.gaussian import GaussianClassifier
-from continual_prompts.classifiers.moments import Moments, pooled_scatter
+from continual_prompts.classifiers.moments import DRIFT_PENALTY, Drift, Moments, pooled_scatter
 from continual_prompts.cli import main
 from continual_prompts.learning import every_task
 from continual_prompts.learning.held_out import held_out_images, helps
@@ -66,7 +64,7 @@ def test_the_drift_is_scikit_learns_ridge_regression_of_the_change(count):
     before, _ = clusters(0, count=count)
     after, _ = clusters(1, count=count)
     others, _ = clusters(2)
-    expected = others + torch.from_numpy(Ridge(drift.PENALTY).fit(before, after - before).predict(others))
+    expected = others + torch.from_numpy(Ridge(DRIFT_PENALTY).fit(before, after - before).predict(others))
     fitted = Drift.fit(3 * before, 5 * after)
     assert_close(others @ fitted.matrix + fitted.shift, expected.float(), atol=1e-4, rtol=0)
 

@@ -7,8 +7,7 @@ from torch.testing import assert_close
 
 from continual_prompts import RainbowPromptConfig
 from continual_prompts.backbones.prompts import Prefix
-from continual_prompts.methods.rainbow.evolver import Evolver
-from continual_prompts.methods.rainbow.gate import LOGIT_BOUND, Gate
+from continual_prompts.methods.rainbow import LOGIT_BOUND, Evolver, Gate
 
 from .. import tiny
 

@@ -8,7 +8,7 @@ from transformers import AutoModel
 
 from continual_prompts import AutoContinualModel, ProTPSConfig, get_continual_model
 from continual_prompts.backbones import text as text_module
-from continual_prompts.methods.class_text import readable
+from continual_prompts.methods.text_prompts import readable
 
 from .. import tiny
 

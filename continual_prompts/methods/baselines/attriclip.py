@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backbones.backbone import Backbone
@@ -17,14 +16,13 @@ from ...utils.devices import rows_at
 from ...utils.settings import Count, Weight
 from ...utils.tensors import Tensors
 from ..base import Batch, Learner
-from ..class_text import TextMethodConfig
-from ..config import Recipe
+from ..config import PoolConfig, Recipe
 from ..registry import register_method
-from ..text_prompts import TextPromptMethod, text_cosines
+from ..text_prompts import TextMethodConfig, TextPromptMethod, text_cosines
 
 
 @dataclass(kw_only=True)
-class AttriCLIPConfig(TextMethodConfig):
+class AttriCLIPConfig(PoolConfig, TextMethodConfig):
     """AttriCLIP (Wang et al., 2023): each image picks a few learned prompts, which precede every class name.
 
     It needs a `CLIPModel`. Predicting encodes every class name for every image, so it slows as classes are added.
@@ -38,74 +36,56 @@ class AttriCLIPConfig(TextMethodConfig):
         class_texts: Words for classes whose names say nothing, such as {"n01440764": "tench"}.
 
     Raises:
-        ValueError: If a setting has the wrong type or is out of range, or `selected` is above `pool_size`.
+        ValueError: If `selected` is above `pool_size`.
 
     Example:
         >>> base = AutoModel.from_pretrained("openai/clip-vit-base-patch32")
         >>> model = get_continual_model(base, AttriCLIPConfig(pool_size=20, selected=2))
     """
 
-    pool_size: Count = 10
     prompt_length: Count = 12
     selected: Count = 3
     matching_weight: Weight = 0.7
     diversity_weight: Weight = 0.3
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.selected > self.pool_size:
-            raise ValueError(f"selected must be at most pool_size, {self.pool_size}, not {self.selected}.")
+    def check_base(self, backbone: Backbone) -> None:
+        if not backbone.text.packs:
+            raise ValueError("AttriCLIP encodes every name for every image, which only a CLIPModel can do in time.")
 
 
 class AttriCLIPLearner(Learner):
     reads_pixels = False
 
-    def __init__(self, config: AttriCLIPConfig, keys: Tensor, prompts: Tensor, names: Sequence[Tokens]) -> None:
+    def __init__(self, method: "AttriCLIP", task: Task) -> None:
         super().__init__()
-        self.config = config
-        self.names = names
-        self.keys = nn.Parameter(keys)  # [pool, size]
-        self.prompts = nn.Parameter(prompts)  # [pool, length, width]
+        config = self.config = method.config
+        self.names = method.name_tokens(task)
+        keys = 0.02 * torch.randn(config.pool_size, method.backbone.image.feature_size)
+        prompts = 0.02 * torch.randn(config.pool_size, config.prompt_length, method.backbone.text.width)
+        self.keys = nn.Parameter(method.inherited("keys", keys))
+        self.prompts = nn.Parameter(method.inherited("prompts", prompts))
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         config = self.config
         features = batch.features(backbone)
         nearest = cosines(features, self.keys).topk(config.selected)
         logits = _logits(backbone.text, features, self.prompts, nearest.indices, self.names)
-        if batch.labels is None:
-            return logits, {}
         meanings = backbone.text.all_pairs(self.prompts, [[]])[:, 0]  # of each prompt before no name
         overlap = cosines(meanings, meanings).abs().triu(1).sum() / max(1, math.comb(config.pool_size, 2))
-        return logits, {
-            "classification": F.cross_entropy(logits, batch.labels),
-            "matching": config.matching_weight * (1 - nearest.values).mean(),
-            "diversity": config.diversity_weight * overlap,
-        }
+        matching = config.matching_weight * (1 - nearest.values).mean()
+        return logits, batch.losses(logits, matching=matching, diversity=config.diversity_weight * overlap)
 
 
 @register_method("attriclip", AttriCLIPConfig)
 class AttriCLIP(TextPromptMethod[AttriCLIPConfig]):
-    def __init__(self, config: AttriCLIPConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        if not backbone.text.packs:
-            raise ValueError("AttriCLIP encodes every name for every image, which only a CLIPModel can do in time.")
-
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(
-            epochs=10, batch_size=32, optimizer="sgd", learning_rate=0.001, max_grad_norm=None, augmentation="none"
-        )
+    recipe = Recipe(epochs=10, batch_size=32, optimizer="sgd", learning_rate=0.001, max_grad_norm=None)
 
     @property
     def context_length(self) -> int:
         return self.config.selected * self.config.prompt_length
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
-        size = self.config.pool_size
-        length = self.config.prompt_length
-        keys = self.inherited("keys", 0.02 * torch.randn(size, self.backbone.image.feature_size))
-        prompts = self.inherited("prompts", 0.02 * torch.randn(size, length, self.backbone.text.width))
-        return AttriCLIPLearner(self.config, keys, prompts, self.name_tokens(task))
+        return AttriCLIPLearner(self, task)
 
     def classify(self, pixel_values: Tensor) -> Tensors:
         features = self.encode(pixel_values)

@@ -9,15 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backbones.backbone import Backbone
-from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.settings import Count, Weight
 from ...utils.tensors import Tensors
-from ..base import Batch, Learner
+from ..base import Batch
 from ..config import Recipe
-from ..probes import LinearHead
 from ..registry import register_method
-from ..visual_prompts import LayersConfig, VisualPromptMethod, prefixes_at, query_of
+from ..visual_prompts import LayersConfig, PromptLearner, VisualPromptMethod, prefixes_at, query_of
 
 
 @dataclass(kw_only=True)
@@ -33,9 +31,6 @@ class CodaPromptConfig(LayersConfig):
         orthogonality_weight: The weight of the loss that keeps components orthogonal, the paper's μ. It is 0 in the
             authors' current code, where new components only start orthogonal.
 
-    Raises:
-        ValueError: If a setting has the wrong type or is out of range.
-
     Example:
         >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
         >>> model = get_continual_model(base, CodaPromptConfig(components=5, layers=(0, 1, 2)))
@@ -44,6 +39,10 @@ class CodaPromptConfig(LayersConfig):
     components: Count = 10
     prefix_length: Count = 4
     orthogonality_weight: Weight = 0.0
+
+    def check_base(self, backbone: Backbone) -> None:
+        if self.components > backbone.image.width:
+            raise ValueError(f"components must be at most {backbone.image.width}, or they cannot be orthogonal.")
 
 
 class Components(NamedTuple):
@@ -57,27 +56,21 @@ class Components(NamedTuple):
         return torch.einsum("ncl,cld->nld", weights * visible, self.prompts).unflatten(-1, (-1, queries.shape[-1]))
 
 
-class CodaLearner(Learner):
-    def __init__(self, config: CodaPromptConfig, layers: tuple[int, ...], earlier: Components, classes: int) -> None:
-        super().__init__()
-        self.config = config
-        self.layers = layers
-        self.head = LinearHead(classes, earlier.keys.shape[-1])
-        for name, frozen in earlier._asdict().items():
+class CodaLearner(PromptLearner[CodaPromptConfig]):
+    def __init__(self, method: "CodaPrompt", task: Task) -> None:
+        super().__init__(method, task)
+        for name, frozen in method.components()._asdict().items():
             self.register_buffer(f"earlier_{name}", frozen, persistent=False)
-            self.register_parameter(name, nn.Parameter(orthonormal_to(frozen, config.components)))
+            self.register_parameter(name, nn.Parameter(orthonormal_to(frozen, self.config.components)))
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         parts = ([self.get_buffer(f"earlier_{name}"), self.get_parameter(name)] for name in Components._fields)
         components = Components(*map(torch.cat, parts))
         prefixes = prefixes_at(self.layers, components.mixed(query_of(backbone, batch.pixel_values)))
         logits = self.head(backbone.image(batch.pixel_values, prefixes))
-        if batch.labels is None:
-            return logits, {}
-        losses = {"classification": F.cross_entropy(logits, batch.labels)}
         if weight := self.config.orthogonality_weight:
-            losses["orthogonality"] = weight * torch.stack([overlap(rows) for rows in components]).sum()
-        return logits, losses
+            return logits, batch.losses(logits, orthogonality=weight * torch.stack([*map(overlap, components)]).sum())
+        return logits, batch.losses(logits)
 
     def schedule(self, share: float) -> float:
         return math.cos(0.495 * math.pi * share)
@@ -85,25 +78,16 @@ class CodaLearner(Learner):
 
 @register_method("coda-prompt", CodaPromptConfig)
 class CodaPrompt(VisualPromptMethod[CodaPromptConfig]):
-    def __init__(self, config: CodaPromptConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        if config.components > backbone.image.width:
-            raise ValueError(f"components must be at most {backbone.image.width}, or they cannot be orthogonal.")
-
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(epochs=20, batch_size=128, learning_rate=0.001, max_grad_norm=None, augmentation="zoom")
-
-    def begin_task(self, task: Task, data: TaskData) -> Learner:
-        return CodaLearner(self.config, self.layers, self._components(), len(task.class_names))
+    learner_class = CodaLearner
+    recipe = Recipe(epochs=20, batch_size=128, learning_rate=0.001, max_grad_norm=None, augmentation="zoom")
 
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
-        components = self._components()
+        components = self.components()
         owners = torch.arange(len(components.keys), device=tasks.device) // self.config.components
         rows = components.mixed(self.encode(pixel_values), (owners <= tasks.unsqueeze(1)).unsqueeze(-1))
         return self.backbone.image(pixel_values, prefixes_at(self.layers, rows))
 
-    def _components(self) -> Components:
+    def components(self) -> Components:
         if self.task_tensors:
             return Components(*map(self.stacked, Components._fields))
         none = torch.empty(0, len(self.layers), self.backbone.image.width)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ...backbones.backbone import Backbone
 from ...backbones.prompts import Prefix
 from ...classifiers.class_sums import cosines
-from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.modules import TensorGroup
 from ...utils.settings import Count, Fraction, Weight
@@ -42,9 +41,6 @@ class ConvPromptConfig(LayersConfig):
             Here you set it, on `model.config` before any task.
         drift_weight: The weight of the L1 loss that holds the shared parts near their values before the task.
 
-    Raises:
-        ValueError: If a setting has the wrong type or is out of range.
-
     Example:
         >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
         >>> model = get_continual_model(base, ConvPromptConfig(generators=3, similarity=0.8))
@@ -63,10 +59,9 @@ class ConvPromptConfig(LayersConfig):
 class ConvPromptLearner(Learner):
     def __init__(self, method: "ConvPrompt", task: Task) -> None:
         super().__init__()
-        config = method.config
+        config = self.config = method.config
         encoder = method.backbone.image
-        edge = method.config.kernel_size
-        self.config = config
+        edge = config.kernel_size
         self.layers = method.layers
         self.is_first = task.index == 0
         width = encoder.width
@@ -94,7 +89,7 @@ class ConvPromptLearner(Learner):
         own = super().tensors()
         state = own | {name: torch.cat([self.earlier[name], own[name]]) for name in GENERATORS}
         logits = self.head(self.head_norm(_encode(backbone, batch.pixel_values, self.layers, state)))
-        losses = {} if batch.labels is None else {"classification": F.cross_entropy(logits, batch.labels)}
+        losses = batch.losses(logits)
         if not self.is_first:
             drift = torch.stack([(own[name] - self.earlier[name]).abs().sum() for name in ANCHORED]).sum()
             losses["drift"] = self.config.drift_weight * drift
@@ -115,12 +110,8 @@ class ConvPromptLearner(Learner):
 class ConvPrompt(VisualPromptMethod[ConvPromptConfig]):
     """It has no query pass. It trains copies of the backbone's LayerNorms, as `norms`."""
 
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(epochs=10, batch_size=128, learning_rate=0.005, rate_batch_size=256, augmentation="zoom")
-
-    def begin_task(self, task: Task, data: TaskData) -> Learner:
-        return ConvPromptLearner(self, task)
+    learner_class = ConvPromptLearner
+    recipe = Recipe(epochs=10, batch_size=128, learning_rate=0.005, rate_batch_size=256, augmentation="zoom")
 
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
         features = pixel_values.new_empty(len(tasks), self.backbone.image.width)
@@ -150,9 +141,8 @@ def _encode(backbone: Backbone, pixel_values: Tensor | None, layers: tuple[int, 
 
     def prefix(place: int, hidden: Tensor) -> Prefix:
         projected = F.linear(backbone.image.summary(hidden), state["hidden/weight"], state["hidden/bias"]).relu()
-        weights = cosines(
-            F.linear(projected, state["output/weight"], state["output/bias"]).float(), state["keys"][:, place]
-        )
+        query = F.linear(projected, state["output/weight"], state["output/bias"]).float()
+        weights = cosines(query, state["keys"][:, place])
         generated.append(torch.einsum("ng,grd->nrd", weights, outputs[:, place]))
         return Prefix.halves(torch.stack(generated[-2:]).sum(dim=0))  # with the previous layer's
 

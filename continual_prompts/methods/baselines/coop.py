@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backbones.backbone import Backbone
@@ -15,10 +14,9 @@ from ...state.task import Task
 from ...utils.settings import Count
 from ...utils.tensors import Tensors
 from ..base import Batch, Learner
-from ..class_text import TextMethodConfig
 from ..config import Recipe
 from ..registry import register_method
-from ..text_prompts import TextPromptMethod
+from ..text_prompts import TextMethodConfig, TextPromptMethod
 
 WARM_UP_SHARE = 1 / 200  # one of its 200 epochs
 WARM_UP_RATE = 1e-5 / 0.002
@@ -34,9 +32,6 @@ class CoOpConfig(TextMethodConfig):
         prompt_length: The tokens of the context.
         class_specific: Whether each class has a context of its own. Otherwise all tasks train one.
         class_texts: Words for classes whose names say nothing, such as {"n01440764": "tench"}.
-
-    Raises:
-        ValueError: If a setting has the wrong type or is out of range.
 
     Example:
         >>> base = AutoModel.from_pretrained("openai/clip-vit-base-patch32")
@@ -58,7 +53,7 @@ class CoOpLearner(Learner):
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         texts = _encode(backbone.text, self.context, self.names)
         logits = backbone.text.logit_scale * cosines(batch.features(backbone), texts)
-        return logits, {} if batch.labels is None else {"classification": F.cross_entropy(logits, batch.labels)}
+        return logits, batch.losses(logits)
 
     def schedule(self, share: float) -> float:
         return WARM_UP_RATE if share < WARM_UP_SHARE else super().schedule(share)
@@ -68,17 +63,16 @@ class CoOpLearner(Learner):
 class CoOp(TextPromptMethod[CoOpConfig]):
     """No text depends on the image, so all names' `text_features` are encoded once after each task, and shared."""
 
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(
-            epochs=200,
-            max_steps=2000,  # the epochs are meant for a few images a class
-            batch_size=32,
-            optimizer="sgd",
-            weight_decay=5e-4,
-            max_grad_norm=None,
-            augmentation="zoom",
-        )
+    # The epochs are meant for a few images a class, hence the limit on the steps.
+    recipe = Recipe(
+        epochs=200,
+        max_steps=2000,
+        batch_size=32,
+        optimizer="sgd",
+        weight_decay=5e-4,
+        max_grad_norm=None,
+        augmentation="zoom",
+    )
 
     @property
     def context_length(self) -> int:

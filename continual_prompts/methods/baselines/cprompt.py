@@ -11,17 +11,16 @@ from torch import Tensor, nn
 from ...backbones.backbone import Backbone
 from ...backbones.prompts import PromptTokens
 from ...classifiers.class_sums import cosines
-from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.devices import rows_at, send
 from ...utils.modules import TensorGroup
 from ...utils.settings import Count, Positive
-from ...utils.tensors import Tensors
-from ..base import Batch, Learner
+from ...utils.tensors import Tensors, best_by_owner
+from ..base import Batch
 from ..config import Recipe
 from ..probes import LinearHead, linear
 from ..registry import register_method
-from ..visual_prompts import LayersConfig, SelectingMethod, query_of, token_count
+from ..visual_prompts import LayersConfig, PromptLearner, SelectingMethod, query_of, token_count
 
 
 @dataclass(kw_only=True)
@@ -35,9 +34,6 @@ class CPromptConfig(LayersConfig):
             and otherwise 5.
         layers: The layers to prompt, counted from 0. By default 0 and 5.
         temperature: How much an earlier task's head is smoothed where it scores higher than the current one.
-
-    Raises:
-        ValueError: If a setting has the wrong type or is out of range.
 
     Example:
         >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
@@ -53,19 +49,13 @@ class CPromptConfig(LayersConfig):
         return {"prompt_length": token_count(backbone, paper=50, safe=5)}
 
 
-class CPromptLearner(Learner):
+class CPromptLearner(PromptLearner[CPromptConfig]):
     def __init__(self, method: "CPrompt", task: Task) -> None:
-        super().__init__()
-        config = method.config
-        classes = len(task.class_names)
-        width = method.backbone.image.width
-        self.temperature = config.temperature
-        self.layers = method.layers
-        first = 0.01 * torch.rand(1, len(self.layers), cast(int, config.prompt_length), width)
+        super().__init__(method, task)
+        first = 0.01 * torch.rand(1, len(self.layers), cast(int, self.config.prompt_length), self.width)
         self.prompt = nn.Parameter(method.inherited("prompt", first))
-        self.keys = nn.Parameter(0.01 * torch.rand(classes, width))
-        self.head = LinearHead(classes, width)
-        self.auxiliary_head = LinearHead(classes, width)
+        self.keys = nn.Parameter(0.01 * torch.rand(len(task.class_names), self.width))
+        self.auxiliary_head = LinearHead(len(task.class_names), self.width)
         self.earlier_head_sizes = [len(earlier.class_names) for earlier in method.state.tasks]
         earlier = {name: method.stacked(name) if task.index else one[:0] for name, one in self.tensors().items()}
         earlier["keys"] = earlier["keys"][method.index.rows_besides(task)]
@@ -90,9 +80,8 @@ class CPromptLearner(Learner):
         }
         if self.earlier_head_sizes:
             earlier = linear(features, self.earlier["head/weight"], self.earlier["head/bias"])
-            losses["smoothing"] = smoothing_loss(
-                earlier.split(self.earlier_head_sizes, dim=1), logits, self.temperature
-            )
+            by_head = earlier.split(self.earlier_head_sizes, dim=1)
+            losses["smoothing"] = smoothing_loss(by_head, logits, self.config.temperature)
         return logits, losses
 
     def tensors(self) -> Tensors:
@@ -104,27 +93,17 @@ class CPrompt(SelectingMethod[CPromptConfig]):
     """Its query and its feature are both taken before the final LayerNorm."""
 
     feature_rows = ("head/weight", "keys")
-
-    @property
-    def recipe(self) -> Recipe:
-        # Clipped, unlike the source: ViT-B's feature is 30 times as long before its LayerNorm, and plain SGD diverges.
-        return Recipe(
-            epochs=18, optimizer="sgd", learning_rate=0.01, weight_decay=5e-4, max_grad_norm=1.0, augmentation="zoom"
-        )
-
-    def begin_task(self, task: Task, data: TaskData) -> Learner:
-        return CPromptLearner(self, task)
-
-    def encode(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
-        if tasks is None:
-            return self.backbone.plain_image(pixel_values, final_norm=False)
-        return self.encode_under(pixel_values, tasks)
+    final_norm = False
+    learner_class = CPromptLearner
+    # Clipped, unlike the source: ViT-B's feature is 30 times as long before its LayerNorm, and plain SGD diverges.
+    recipe = Recipe(epochs=18, optimizer="sgd", learning_rate=0.01, weight_decay=5e-4, augmentation="zoom")
 
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
         return _encode(self.backbone, pixel_values, self.layers, self.stacked("prompt")[tasks])
 
     def affinity(self, pixel_values: Tensor) -> Tensor:
-        return self.best_by_task(cosines(self.encode(pixel_values), self.stacked("keys")), self.index.task_ids())
+        scores = cosines(self.encode(pixel_values), self.stacked("keys"))
+        return best_by_owner(scores, self.index.task_ids(), len(self.tasks))
 
 
 def smoothing_loss(earlier_heads: Sequence[Tensor], current: Tensor, temperature: float) -> Tensor:

@@ -1,24 +1,20 @@
 """DualPrompt (Wang et al., 2022): a general prefix that all tasks train, and an expert prefix for each."""
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backbones.backbone import Backbone
 from ...backbones.prompts import Prefix
 from ...classifiers.class_sums import cosines
-from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.settings import Count, Index, Weight
 from ...utils.tensors import Tensors
-from ..base import Batch, Learner
+from ..base import Batch
 from ..config import Recipe
-from ..probes import LinearHead
 from ..registry import register_method
-from ..visual_prompts import LayersConfig, SelectingMethod, prefixes_at, query_of
+from ..visual_prompts import LayersConfig, PromptLearner, SelectingMethod, prefixes_at, query_of
 
 
 @dataclass(kw_only=True)
@@ -33,9 +29,6 @@ class DualPromptConfig(LayersConfig):
         general_layers: The first so many of `layers` take the general prefix, and the rest the task's own.
         matching_weight: The weight of the loss that draws the task's key to its images' unprompted features.
 
-    Raises:
-        ValueError: If a setting has the wrong type or is out of range.
-
     Example:
         >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
         >>> model = get_continual_model(base, DualPromptConfig(layers=(0, 1, 2), general_layers=1))
@@ -45,25 +38,24 @@ class DualPromptConfig(LayersConfig):
     general_layers: Index = 2
     matching_weight: Weight = 1.0
 
+    def check_base(self, backbone: Backbone) -> None:
+        if self.layers and self.general_layers >= len(self.layers):
+            raise ValueError(f"general_layers must leave one of the {len(self.layers)} layers for the task's prefix.")
 
-Config = TypeVar("Config", bound=DualPromptConfig)
 
-
-class DualPromptLearner(Learner):
-    def __init__(self, config: DualPromptConfig, layers: tuple[int, ...], prompt: Tensor, classes: int) -> None:
-        super().__init__()
-        self.config = config
-        self.layers = layers
-        self.head = LinearHead(classes, prompt.shape[-1])
-        self.prompt = nn.Parameter(prompt)  # [1, layers, rows, width]: the general layers, then the expert ones
-        self.key = nn.Parameter(0.01 * torch.rand(1, prompt.shape[-1]))
+class DualPromptLearner(PromptLearner[DualPromptConfig]):
+    def __init__(self, method: "DualPrompt", task: Task) -> None:
+        super().__init__(method, task)
+        first = 0.01 * torch.rand(1, len(self.layers), 2 * self.config.prefix_length, self.width)
+        self.prompt = nn.Parameter(method.inherited("prompt", first))  # the general layers, then the expert ones
+        self.key = nn.Parameter(0.01 * torch.rand(1, self.width))
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         logits = self.head(backbone.image(batch.pixel_values, self.prefixes()))
-        if batch.labels is None:
+        if batch.labels is None:  # which spares the query's pass
             return logits, {}
         matching = -self.config.matching_weight * cosines(query_of(backbone, batch.pixel_values), self.key).mean()
-        return logits, {"classification": F.cross_entropy(logits, batch.labels), "matching": matching}
+        return logits, batch.losses(logits, matching=matching)
 
     def prefixes(self) -> dict[int, Prefix]:
         return prefixes_at(self.layers, self.prompt)
@@ -73,28 +65,9 @@ class DualPromptLearner(Learner):
 
 
 @register_method("dualprompt", DualPromptConfig)
-class DualPrompt(SelectingMethod[Config]):
-    def __init__(self, config: Config, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        if config.general_layers >= len(self.layers):
-            raise ValueError(f"general_layers must leave one of the {len(self.layers)} layers for the task's prefix.")
-
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(epochs=5, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
-
-    def begin_task(self, task: Task, data: TaskData) -> Learner:
-        return DualPromptLearner(self.config, self.layers, self.starting_prompt(), len(task.class_names))
-
-    def starting_prompt(self) -> Tensor:
-        shape = (1, len(self.layers), 2 * self.config.prefix_length, self.backbone.image.width)
-        return self.inherited("prompt", 0.01 * torch.rand(shape))
-
-    def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
-        return self.backbone.image(pixel_values, prefixes_at(self.layers, self.stacked("prompt")[tasks]))
-
-    def affinity(self, pixel_values: Tensor) -> Tensor:
-        return cosines(self.encode(pixel_values), self.stacked("key"))
+class DualPrompt(SelectingMethod[DualPromptConfig]):
+    learner_class: type[DualPromptLearner] = DualPromptLearner
+    recipe = Recipe(epochs=5, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
 
     def classify_by(self, pixel_values: Tensor, affinity: Tensor) -> Tensor:
         """Under the newest general prefix, and the selected task's expert prefix."""

@@ -12,7 +12,6 @@ from ...state.task import Task
 from ...utils.settings import Count, Fraction
 from ...utils.tensors import Tensors
 from ..base import Learner
-from ..config import Recipe
 from ..probes import linear
 from ..registry import register_method
 from .dualprompt import DualPrompt, DualPromptConfig, DualPromptLearner
@@ -29,9 +28,6 @@ class DualPromptPGPConfig(DualPromptConfig):
             span. A higher share protects earlier tasks more, and leaves later ones less room.
         recorded_images: The most images of a task from which those directions are computed.
 
-    Raises:
-        ValueError: If a setting has the wrong type or is out of range.
-
     Example:
         >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
         >>> model = get_continual_model(base, DualPromptPGPConfig(protected_share=0.7))
@@ -42,9 +38,9 @@ class DualPromptPGPConfig(DualPromptConfig):
 
 
 class ProjectedLearner(DualPromptLearner):
-    def __init__(self, config: DualPromptConfig, bases: dict[int, Tensor], prompt: Tensor, classes: int) -> None:
-        super().__init__(config, tuple(bases), prompt, classes)
-        for layer, basis in bases.items():
+    def __init__(self, method: "DualPromptPGP", task: Task) -> None:
+        super().__init__(method, task)
+        for layer, basis in method.bases().items():
             self.register_buffer(f"basis_{layer}", basis, persistent=False)  # U: [width, directions]
 
     def prefixes(self) -> dict[int, Prefix]:
@@ -57,15 +53,12 @@ class ProjectedLearner(DualPromptLearner):
 
 
 @register_method("dualprompt-pgp", DualPromptPGPConfig)
-class DualPromptPGP(DualPrompt[DualPromptPGPConfig]):
+class DualPromptPGP(DualPrompt):
     """Each prompted layer's basis is needed only to learn, so it stays in `memory`."""
 
-    @property
-    def recipe(self) -> Recipe:
-        return replace(super().recipe, epochs=20)
-
-    def begin_task(self, task: Task, data: TaskData) -> Learner:
-        return ProjectedLearner(self.config, self._bases(), self.starting_prompt(), len(task.class_names))
+    config: DualPromptPGPConfig
+    learner_class = ProjectedLearner
+    recipe = replace(DualPrompt.recipe, epochs=20)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         assert isinstance(learner, ProjectedLearner)
@@ -74,11 +67,11 @@ class DualPromptPGP(DualPrompt[DualPromptPGPConfig]):
         moments = torch.zeros(len(self.layers), width, width, dtype=torch.float64)
         for _, queries in data.stream(partial(self._attention_queries, learner.prefixes()), rows):
             moments += torch.einsum("nlti,nltj->lij", queries, queries)
-        for (layer, basis), moment in zip(self._bases().items(), moments, strict=True):
+        for (layer, basis), moment in zip(self.bases().items(), moments, strict=True):
             self.memory[f"basis/layer_{layer}"] = extended(basis, moment, self.config.protected_share)
         return super().end_task(task, data, learner)
 
-    def _bases(self) -> dict[int, Tensor]:
+    def bases(self) -> dict[int, Tensor]:
         empty = torch.empty(self.backbone.image.width, 0)
         return {layer: self.memory.get(f"basis/layer_{layer}", empty) for layer in self.layers}
 

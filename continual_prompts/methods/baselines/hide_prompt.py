@@ -16,12 +16,12 @@ from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.modules import TensorGroup
 from ...utils.settings import Count, Fraction, Index, Positive, Weight
-from ...utils.tensors import Tensors
+from ...utils.tensors import Tensors, best_by_owner
 from ..base import Batch, Learner
 from ..config import Recipe
-from ..probes import LinearHead, linear
+from ..probes import linear
 from ..registry import register_method
-from ..visual_prompts import LayersConfig, SelectingMethod, prefixes_at
+from ..visual_prompts import LayersConfig, PromptLearner, SelectingMethod, prefixes_at
 
 SELECTOR_EPOCHS = 20
 SELECTOR_BATCH_SIZE = 128
@@ -46,9 +46,6 @@ class HiDePromptConfig(LayersConfig):
         centroids: The most centroids to store for each class of a task.
         recalibration_epochs: The epochs of retraining on drawn features. An epoch has one step for each class.
 
-    Raises:
-        ValueError: If a setting has the wrong type or is out of range.
-
     Example:
         >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
         >>> model = get_continual_model(base, HiDePromptConfig(centroids=5))
@@ -62,30 +59,21 @@ class HiDePromptConfig(LayersConfig):
     recalibration_epochs: Index = 30
 
 
-class HiDeLearner(Learner):
+class HiDeLearner(PromptLearner[HiDePromptConfig]):
     def __init__(self, method: "HiDePrompt", task: Task) -> None:
-        super().__init__()
-        self.config = method.config
-        self.layers = method.layers
-        width = method.backbone.image.width
-        first = 2 * torch.rand(1, len(self.layers), 2 * self.config.prefix_length, width) - 1
+        super().__init__(method, task)
+        first = 2 * torch.rand(1, len(self.layers), 2 * self.config.prefix_length, self.width) - 1
         self.prompt = nn.Parameter(method.inherited("prompt", first))
-        self.head = LinearHead(len(task.class_names), width)
-        earlier = {
-            "centroids": method.centroids("head").means,
-            "prompts": method.stacked("prompt") if task.index else first[:0],
-        }
+        prompts = method.stacked("prompt") if task.index else first[:0]
+        earlier = {"centroids": method.centroids("head").means, "prompts": prompts}
         self.earlier = TensorGroup(earlier, method.backbone.device)
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         features = backbone.image(batch.pixel_values, prefixes_at(self.layers, self.blended_prompt()))
         logits = self.head(features)
-        if batch.labels is None:
-            return logits, {}
         points = torch.cat([self.earlier["centroids"], features])
         repulsion = -(linear(points, points) / self.config.temperature).log_softmax(dim=1).diagonal().mean()
-        classification = F.cross_entropy(logits, batch.labels)
-        return logits, {"classification": classification, "repulsion": self.config.repulsion_weight * repulsion}
+        return logits, batch.losses(logits, repulsion=self.config.repulsion_weight * repulsion)
 
     def blended_prompt(self) -> Tensor:
         earlier = self.earlier["prompts"]
@@ -107,13 +95,8 @@ class HiDePrompt(SelectingMethod[HiDePromptConfig]):
 
     reads_queries = True
     learns_one_class = True
-
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(epochs=50, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
-
-    def begin_task(self, task: Task, data: TaskData) -> Learner:
-        return HiDeLearner(self, task)
+    learner_class = HiDeLearner
+    recipe = Recipe(epochs=50, batch_size=24, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         assert isinstance(learner, HiDeLearner)
@@ -141,11 +124,9 @@ class HiDePrompt(SelectingMethod[HiDePromptConfig]):
                 weights[name] = rows.view(classes, *weights[name].shape[1:])
             self._keep(weights, recalibrate=True)
 
-    def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
-        return self.backbone.image(pixel_values, prefixes_at(self.layers, self.stacked("prompt")[tasks]))
-
     def affinity(self, pixel_values: Tensor) -> Tensor:
-        return self.best_by_task(selector(self.shared.as_dict(), self.encode(pixel_values)), self.index.latest_tasks())
+        logits = selector(self.shared.as_dict(), self.encode(pixel_values))
+        return best_by_owner(logits, self.index.latest_tasks(), len(self.tasks))
 
     def head_logits(self, features: Tensor) -> Tensor:
         return head(self.shared.as_dict(), features)

@@ -10,20 +10,18 @@ from torch import Tensor, nn
 from ...backbones.backbone import Backbone
 from ...backbones.prompts import PromptTokens
 from ...classifiers.class_sums import cosines
-from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.devices import rows_at
 from ...utils.settings import Count, Weight
 from ...utils.tensors import Tensors
-from ..base import Batch, Learner
-from ..config import MethodConfig, Recipe
-from ..probes import LinearHead
+from ..base import Batch
+from ..config import PoolConfig, Recipe
 from ..registry import register_method
-from ..visual_prompts import SelectingMethod, query_of, token_count
+from ..visual_prompts import PromptLearner, SelectingMethod, query_of, token_count
 
 
 @dataclass(kw_only=True)
-class L2PConfig(MethodConfig):
+class L2PConfig(PoolConfig):
     """L2P (Wang et al., 2022): each image picks a few prompts from one pool, which all tasks train.
 
     Attributes:
@@ -33,42 +31,33 @@ class L2PConfig(MethodConfig):
         matching_weight: The weight of the loss that draws the selected keys to that feature.
 
     Raises:
-        ValueError: If a setting has the wrong type or is out of range, or `selected` is above `pool_size`.
+        ValueError: If `selected` is above `pool_size`.
 
     Example:
         >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
         >>> model = get_continual_model(base, L2PConfig(pool_size=20, selected=5))
     """
 
-    pool_size: Count = 10
     prompt_length: Count | None = None
     selected: Count = 4
     matching_weight: Weight = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.selected > self.pool_size:
-            raise ValueError(f"selected must be at most pool_size, {self.pool_size}, not {self.selected}.")
 
     def defaults(self, backbone: Backbone) -> dict[str, Any]:
         return {"prompt_length": token_count(backbone, paper=10, safe=1)}
 
 
-class L2PLearner(Learner):
-    def __init__(self, config: L2PConfig, pool: Tensor, keys: Tensor, classes: int) -> None:
-        super().__init__()
-        self.config = config
-        self.head = LinearHead(classes, keys.shape[-1])
-        self.pool = nn.Parameter(pool)  # [1, prompts, length, width]
-        self.keys = nn.Parameter(keys)  # [1, prompts, width]
+class L2PLearner(PromptLearner[L2PConfig]):
+    def __init__(self, method: "L2P", task: Task) -> None:
+        super().__init__(method, task)
+        size = self.config.pool_size
+        length = cast(int, self.config.prompt_length)
+        self.pool = nn.Parameter(method.inherited("pool", 0.01 * torch.rand(1, size, length, self.width)))
+        self.keys = nn.Parameter(method.inherited("keys", 0.01 * torch.rand(1, size, self.width)))
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         nearest = cosines(query_of(backbone, batch.pixel_values), self.keys[0]).topk(self.config.selected)
         logits = self.head(_encode(backbone, batch.pixel_values, rows_at(self.pool[0], nearest.indices)))
-        if batch.labels is None:
-            return logits, {}
-        matching = -self.config.matching_weight * nearest.values.sum(dim=1).mean()
-        return logits, {"classification": F.cross_entropy(logits, batch.labels), "matching": matching}
+        return logits, batch.losses(logits, matching=-self.config.matching_weight * nearest.values.sum(dim=1).mean())
 
     def schedule(self, share: float) -> float:
         return 1.0
@@ -77,17 +66,8 @@ class L2PLearner(Learner):
 @register_method("l2p", L2PConfig)
 class L2P(SelectingMethod[L2PConfig]):
     selects_tasks = False
-
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(epochs=5, batch_size=128, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
-
-    def begin_task(self, task: Task, data: TaskData) -> Learner:
-        size = self.config.pool_size
-        width = self.backbone.image.width
-        pool = self.inherited("pool", 0.01 * torch.rand(1, size, cast(int, self.config.prompt_length), width))
-        keys = self.inherited("keys", 0.01 * torch.rand(1, size, width))
-        return L2PLearner(self.config, pool, keys, len(task.class_names))
+    learner_class = L2PLearner
+    recipe = Recipe(epochs=5, batch_size=128, learning_rate=0.03, rate_batch_size=256, augmentation="zoom")
 
     def encode_under(self, pixel_values: Tensor, tasks: Tensor) -> Tensor:
         affinity = F.cosine_similarity(self.encode(pixel_values).unsqueeze(1), self.stacked("keys")[tasks], dim=-1)

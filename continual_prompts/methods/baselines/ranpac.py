@@ -34,9 +34,6 @@ class RanPACConfig(MethodConfig):
         projection_size: The width of the projection. By default the paper's 10,000 for 768 features or more, and in
             proportion for fewer.
 
-    Raises:
-        ValueError: If a setting has the wrong type or is out of range.
-
     Example:
         >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
         >>> model = get_continual_model(base, RanPACConfig(lora_rank=8))
@@ -58,9 +55,6 @@ class RanPAC(Method[RanPACConfig]):
     def check_task(self, task: Task) -> None:
         if self.config.uses_own_classifier and self.task_tensors and self.shared["projection"].shape[1] != self.size:
             raise ValueError(f"projection_size must be {self.shared['projection'].shape[1]}, as it was saved.")
-
-    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
-        return None
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         if not self.config.uses_own_classifier:

@@ -20,9 +20,6 @@ class SimpleCILConfig(MethodConfig):
 
     It has only the settings of `MethodConfig`. Nothing trains, unless `lora_rank` is above 0.
 
-    Raises:
-        ValueError: If a setting has the wrong type or is out of range.
-
     Example:
         >>> base = AutoModel.from_pretrained("facebook/dinov2-small")
         >>> model = get_continual_model(base, SimpleCILConfig())
@@ -33,9 +30,6 @@ class SimpleCILConfig(MethodConfig):
 class SimpleCIL(Method[SimpleCILConfig]):
     exports_to_onnx = True
     feature_rows = ("means",)
-
-    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
-        return None
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         labels = data.labels[data.is_new]

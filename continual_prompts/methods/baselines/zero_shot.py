@@ -11,8 +11,8 @@ from ...data.passes import TaskData
 from ...state.task import Task
 from ...utils.tensors import Tensors
 from ..base import Learner, Method
-from ..class_text import DEFAULT_CLIP, TextMethodConfig
 from ..registry import register_method
+from ..text_prompts import DEFAULT_CLIP, TextMethodConfig
 
 
 @dataclass(kw_only=True)
@@ -27,7 +27,7 @@ class ZeroShotCLIPConfig(TextMethodConfig):
         class_texts: Words for classes whose names say nothing, such as {"n01440764": "tench"}.
 
     Raises:
-        ValueError: If a template has no {}, `lora_rank` is above 0, or a setting has the wrong type.
+        ValueError: If a template has no {}, or `lora_rank` is above 0.
 
     Example:
         >>> base = AutoModel.from_pretrained("openai/clip-vit-base-patch32")
@@ -55,16 +55,11 @@ class ZeroShotCLIP(Method[ZeroShotCLIPConfig]):
         for name in task.class_names:
             self._sentences(name)
 
-    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
-        return None
-
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         return self.name_classes(task)
 
     def name_classes(self, task: Task) -> Tensors:
-        text = self.backbone.text
-        sentences = [one for name in task.class_names for one in self._sentences(name)]
-        features = text.plain(sentences)
+        features = self.backbone.text.plain([one for name in task.class_names for one in self._sentences(name)])
         return {"text_features": F.normalize(features).unflatten(0, (len(task.class_names), -1)).mean(dim=1)}
 
     def classify(self, pixel_values: Tensor) -> Tensors:

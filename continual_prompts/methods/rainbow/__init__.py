@@ -1,4 +1,0 @@
-"""RainbowPrompt: Diversity-Enhanced Prompt-Evolving for Continual Learning."""
-
-from .config import RainbowPromptConfig
-from .method import RainbowPrompt
