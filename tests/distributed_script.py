@@ -21,6 +21,7 @@ def learn_and_measure(variant, accelerator, **training):
     """Steps of 4 images. The sizes are odd, and the last task leaves one of two processes without any image."""
     method, settings = VARIANTS[variant]
     model = tiny.make_model(method, **settings)
+    training |= {"augmentation": "flip"} if model.config.adapt_every_task else {}  # which processes must draw alike
     parts = 2 // accelerator.num_processes  # one process splits a step as two do, since a loss may compare images
     config = TrainingConfig(epochs=2, batch_size=2, gradient_accumulation_steps=parts, precision="fp32", **training)
     trainer = ContinualTrainer(model, config, accelerator)

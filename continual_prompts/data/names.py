@@ -11,7 +11,7 @@ RETIRED = ""  # stands in a task's classes for one that was retired
 _BLANKS = re.compile(r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 _UNLABELLED = re.compile(
     r"(un|no|not|notyet|without|to|tobe|needs?)(label(s|l?ed|l?ing)?|annotat(e|ed|ions?)|sort(ed|ing)?|classif(y|ied)"
-    r"|categori[sz]ed?|tagged|review(ed)?|assigned|class)(yet|images|data)?|todo|(to)?pred(ict(ions?)?)?|inference"
+    r"|categori[sz]ed?|tagged|review(ed)?|assigned|class)(yet|images|photos|pictures|data)?\d*|todo|(to)?pred(ict(ions?)?)?|inference"
 )
 
 

@@ -35,6 +35,15 @@ def test_any_other_list_is_named(files, tmp_path):
         list_images(tmp_path)
 
 
+def test_only_no_label_is_a_class_beside_other_labels(tmp_path):
+    assert set(list_images(numbered(tmp_path, "black_label red_label unsorted")).labels) == {"black_label", "red_label"}
+
+
+def test_stations_that_share_one_class(tmp_path):
+    with pytest.raises(ValueError, match="folder2"):
+        list_images(numbered(tmp_path, "north/heron north/egret south/heron south/fox"))
+
+
 @pytest.mark.parametrize("classes", [["heron"], ["heron", "owl"]])
 def test_class_folders_stay_classes_beside_a_list(classes, tmp_path, caplog):
     write(tmp_path, *(f"{name}/a.png" for name in classes), metadata_csv="file_name,text\nheron/a.png,A bird\n")
@@ -180,7 +189,19 @@ def test_classes_below_folders_that_say_nothing(wrapper, tmp_path):
     assert listed(tmp_path) == [(f"{wrapper}/{name}/a.png", name) for name in ("heron", "owl")]
 
 
-@pytest.mark.parametrize("folder", ["no_label", "Unlabeled", "not labelled yet", "to-sort", "predict", "owl/masks"])
+@pytest.mark.parametrize(
+    "folder",
+    [
+        "no_label",
+        "Unlabeled",
+        "not labelled yet",
+        "unlabelled_2024",
+        "Unlabeled photos",
+        "to-sort",
+        "predict",
+        "owl/masks",
+    ],
+)
 def test_what_is_not_labelled_is_left_out_and_named(folder, tmp_path, caplog):
     write(tmp_path, "heron/a.png", "owl/images/b.png", f"{folder}/b.png")
     assert listed(tmp_path) == [("heron/a.png", "heron"), ("owl/images/b.png", "owl")]

@@ -181,17 +181,23 @@ def test_a_cell_that_may_be_no_single_class(labels, root):
     assert labelled(root, *labels, label_column="label") == labels
 
 
-@pytest.mark.parametrize("names", ["wren\ngrey heron\nowl\n", "2 owl\r\n1 grey heron\r\n"])
+@pytest.mark.parametrize("names", ["grey heron\nwren\nowl\n", "2 owl\r\n0 grey heron\r\n"])
 @pytest.mark.parametrize("file", ["labels.txt", "classes.txt"])
 def test_numbers_get_the_names_beside_the_list(file, names, root):
-    write(root, train_txt="a b.jpg 2\n7.png 1\n")
+    write(root, train_txt="a b.jpg 2\n7.png 0\n")
     write_list(root, file, names)
     assert listed(root, "train.txt") == listed(root, ".", "train") == EXPECTED
-    assert list_images(root / "train.txt", label_column="label").labels == ["2", "1"]
-    for conflict in ("grey heron\nowl\n", "wren\ncrane\ncrane\n"):
-        write_list(root, file, conflict)
-        with pytest.raises(ValueError, match=f"{file} has no name of its own for each number"):
-            list_images(root / "train.txt")
+    assert list_images(root / "train.txt", label_column="label").labels == ["2", "0"]
+
+
+@pytest.mark.parametrize(
+    ("first", "names"),
+    [(0, "heron\nowl"), (0, "wren\nowl\nwren"), (0, "# names\nheron\nowl"), (0, "a 1\nb 2\nc 3"), (1, "a\nb\nc")],
+)
+def test_names_that_may_be_shifted_are_refused(first, names, root):
+    write(root, train_txt=f"a b.jpg 2\n7.png {first}\n", labels_txt=names)
+    with pytest.raises(ValueError, match="does not tell for certain which name"):
+        list_images(root / "train.txt")
 
 
 @pytest.mark.parametrize("column", ["RelativePath", "station"])

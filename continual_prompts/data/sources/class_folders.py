@@ -67,8 +67,9 @@ def _why_left_out(class_depth: int, folder: Path) -> str | None:
         return None
     others = [other for other in Contents.of(folder.parent).folders if not means_unlabelled(other.name)]
     names = [plain(other.name) for other in others if Contents.of(other).images]
+    own = plain(folder.name)
     # As no_label/ is beside torn_label/, and unsorted/ beside sorted/.
-    is_a_class = any(name.endswith("label") or plain(folder.name) == f"un{name}" for name in names)
+    is_a_class = any(own == f"un{name}" or (own == "nolabel" and name.endswith("label")) for name in names)
     return None if is_a_class else "its name says that it is not labelled yet; rename it if it is a class"
 
 
@@ -120,7 +121,12 @@ def _other_level(counts: Counter[Trail]) -> str | None:
         has_several = len({trail[-1] for trail in nested if not split_kind(trail[-1])}) > 1
         is_doubtful = has_several or bool(words and re.search(r"\d", min(nested_tops)))
     else:
-        is_doubtful = len(shared & words) > 1 or (_are_numbered(tops) and (bool(words) or len(shared) > 1))
+        shares_one_of_several = bool(shared & words) and len(words) > len(tops)
+        is_doubtful = (
+            shares_one_of_several
+            or len(shared & words) > 1
+            or (_are_numbered(tops) and (bool(words) or len(shared) > 1))
+        )
     example = max(nested, key=len)
     levels = ", ".join(f"folder{level} for {name}/" for level, name in enumerate(example[1:], start=2))
     advice = f"If they lie deeper, as in {Path(*example)}, give label_column (--label-column) {levels}."

@@ -74,7 +74,7 @@ def sources_in(items: Iterable[Any]) -> list[ImageSource]:
 
 def folder_of(item: Any) -> Path | None:
     """The folder that `item` names, if any."""
-    path = Path(item).expanduser() if isinstance(item, str | os.PathLike) else None
+    path = Path(item).expanduser() if isinstance(item, str | os.PathLike) and item != "" else None
     return path if path and os.path.isdir(path) else None  # noqa: PTH112, since is_dir raises on long base64 text
 
 

@@ -121,9 +121,11 @@ def class_list(path: Path, numbers: set[str]) -> tuple[Path, dict[int, str]] | N
         if text and not re.match(rf"{_FILE}\b", lines[0], re.IGNORECASE):  # else it is another list of images
             numbered = [match for line in lines if (match := re.fullmatch(r"(\d+)[\s:,]+(.+)", line))]
             names = {int(one[1]): one[2] for one in numbered} if len(numbered) == len(lines) else dict(enumerate(lines))
-            if len({names.get(int(number), "") for number in numbers} - {""}) < len(numbers):
+            is_plain = not (text.startswith("#") or all(re.search(r"[\s:,]\d+$", line) for line in lines))
+            is_counted = len(numbered) == len(lines) or (is_plain and 0 in map(int, numbers))  # or it may start at 1
+            if not is_counted or len({names.get(int(number), "") for number in numbers} - {""}) < len(numbers):
                 raise ValueError(
-                    f"{file} has no name of its own for each number in {path}, counting from {min(names)}. Start each "
+                    f"{file} does not tell for certain which name each number in {path} has. Start each "
                     "line with its number, or name the column with label_column (--label-column) to keep the numbers."
                 )
             return file, names
