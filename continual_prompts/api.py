@@ -8,9 +8,8 @@ from .data.labelled import LabelledImages
 from .data.loading import load_images
 from .data.passes import TaskData
 from .editing.corrections import MendingReport
-from .evaluation.report import Confusion, Coverage, EvaluationReport, WrongAnswer
+from .evaluation.report import Confusion, Coverage, EvaluationReport, Validation, WrongAnswer
 from .evaluation.thresholds import CalibrationReport
-from .evaluation.validation import Validation
 from .learning.plan import TaskPlan
 from .learning.suspects import SuspectLabel
 from .methods.base import Batch, Learner, Method

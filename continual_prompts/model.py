@@ -17,22 +17,22 @@ from .backbones.backbone import Backbone
 from .backbones.loading import load_again, load_processor, load_tokenizer
 from .data.images.inputs import ImageSource, is_one_image
 from .data.images.preprocessing import Preprocessing
-from .data.loading import images_to_learn, unlabelled_images
+from .data.loading import images_for, images_to_learn, unlabelled_images
 from .data.names import RETIRED, clean_name
 from .data.passes import TaskImages, pixel_batches, pixel_values
 from .data.sources.folders import folder_of, sources_in
-from .editing import corrections, tasks
-from .editing.classes import relabel
-from .editing.corrections import MendingReport
-from .evaluation.examiner import Examiner
+from .data.sources.splits import EVALUATION_SPLITS
+from .editing.classes_and_tasks import relabel, without_last_task, without_task
+from .editing.corrections import MendingReport, with_examples, without_images
+from .evaluation.accuracy import column_of, evaluate, for_card
+from .evaluation.exam import Exam, Examiner
 from .evaluation.report import EvaluationReport
-from .evaluation.thresholds import CalibrationReport
+from .evaluation.thresholds import CalibrationReport, ErrorRate, calibrate
 from .learning.active_task import ActiveTask, Outcome, sum_losses
 from .learning.modes import mode_for
 from .learning.plan import TaskPlan
 from .learning.records import name_for_task, with_named_classes
-from .learning.reused_names import refuse_reused_names
-from .learning.suspects import SuspectLabel, suspect_labels
+from .learning.suspects import SuspectLabel, refuse_reused_names, suspect_labels
 from .methods.base import Method, showing
 from .methods.config import MethodConfig
 from .methods.registry import build_method, method_for, method_named
@@ -109,7 +109,7 @@ class ContinualModel(GuardedModule):
     @property
     def threshold(self) -> float | None:
         """The least score that gets a label, from the last `ContinualTrainer.calibrate`. None if there was none."""
-        acceptance = self.predictor.acceptance
+        acceptance = self.state.acceptance
         return acceptance.score if acceptance else None
 
     @property
@@ -171,15 +171,12 @@ class ContinualModel(GuardedModule):
         They change whenever a task adapts the model, so compare only those from one state of it.
 
         Args:
-            images: As for `predict`.
+            images: As for `predict`, with the same errors.
             batch_size: As for `predict`.
             precision: As for `predict`.
 
         Returns:
             Float32 [images, size] on the CPU. Each row has length 1, so a product of two is their cosine.
-
-        Raises:
-            UnreadableImageError: If an image is missing or damaged.
 
         Example:
             ```python
@@ -198,13 +195,10 @@ class ContinualModel(GuardedModule):
         """Turn images into what the model takes when it is called.
 
         Args:
-            images: As for `predict`.
+            images: As for `predict`, with the same errors.
 
         Returns:
             Float32 [images, 3, size, size] on the CPU, or with a clip among them [images, frames, 3, size, size].
-
-        Raises:
-            UnreadableImageError: If an image is missing or damaged.
 
         Example:
             ```python
@@ -221,15 +215,10 @@ class ContinualModel(GuardedModule):
             labels: Each image's place in `class_names`.
 
         Returns:
-            The logits, and with `labels` the loss.
+            The logits, and with `labels` the loss. `ContinualOutput` has an example.
 
         Raises:
             ValueError: If `pixel_values` has another shape, or a label is not of the open task.
-
-        Example:
-            ```python
-            output = model(model.preprocess(["heron.jpg"]), torch.tensor([0]))
-            ```
         """
         size = self.preprocessing.size
         if (
@@ -279,10 +268,11 @@ class ContinualModel(GuardedModule):
             print(report.accuracy, report.per_group)
             ```
         """
-        predictor = self.predictor
-        report, measurement = (examiner or Examiner(self.preprocessing)).evaluate(predictor, data, classes, by)
+        groups = column_of(data, by) if isinstance(by, str) else by
+        exam = self._exam(data, examiner)
+        report = evaluate(exam, classes, groups)
         if classes is None:
-            self.measurements = {predictor.state.history: measurement}
+            self.measurements = {exam.predictor.state.history: for_card(report, exam.data.images)}
         return report
 
     def calibrate(self, data: Any, max_error: float = 0.02, *, examiner: Examiner | None = None) -> CalibrationReport:
@@ -298,18 +288,14 @@ class ContinualModel(GuardedModule):
             examiner: As for `evaluate`.
 
         Returns:
-            The threshold, and the share of images that it labels.
+            The threshold, and the share of images that it labels. `CalibrationReport` has an example.
 
         Raises:
             ValueError: If the images are too few for the promise, or no threshold keeps it. Nothing changes then.
-
-        Example:
-            ```python
-            print(model.calibrate("photos/held-out", max_error=0.05).coverage)
-            ```
         """
+        max_error = checked("max_error", max_error, ErrorRate)
         with self.changing("calibrate") as before:
-            acceptance, report = (examiner or Examiner(self.preprocessing)).calibrate(self.predictor, data, max_error)
+            acceptance, report = calibrate(self._exam(data, examiner), max_error)
             self.commit(replace(before.recording("calibrate", repr(acceptance).encode()), acceptance=acceptance))
             if measurement := self.measurements.get(before.history):  # the answers themselves have not changed
                 self.measurements = {self.state.history: measurement}
@@ -332,16 +318,16 @@ class ContinualModel(GuardedModule):
         predictor = self.predictor
         plan = TaskPlan.of(predictor.state, images_to_learn(self.preprocessing, data), sees_known=True)
         images = TaskImages(plan.taught, plan.labels, self.preprocessing, self.device, Processes())
-        return suspect_labels(
-            plan, images.with_queries(images.encode(predictor.queries), plan.is_new), predictor.classifier
-        )
+        with_queries = images.with_queries(images.encode(predictor.queries), plan.is_new)
+        return suspect_labels(plan, with_queries, predictor.classifier)
 
     # Editing
 
     def add_examples(self, data: Any) -> MendingReport:
         """Count a few labelled images at once, with no training and no new task. The last task can still be undone.
 
-        An image that the model learned under another label is relabelled. A new label makes a new class.
+        An image that the model learned under another label is relabelled. A new label makes a new class,
+        with a warning if it resembles a known one.
 
         Args:
             data: A list of `(image, label)`, or anything else that `load_images` reads.
@@ -359,37 +345,29 @@ class ContinualModel(GuardedModule):
         """
         with self.changing("add examples"):
             images = images_to_learn(self.preprocessing, data)
-            state, report = corrections.with_examples(self.method, self.preprocessing, images)
+            state, report = with_examples(self.method, self.preprocessing, images)
             self.commit(state)
         return report
 
     def forget(self, images: Any) -> MendingReport:
         """Take learned images out of the classifier. A class goes with its last image.
 
-        Their part in their task's prompts and LoRA stays, until that task is undone.
+        Their part in their task's prompts and LoRA stays, until that task is undone. `MendingReport` has an example.
 
         Args:
             images: A list of images and folders, or one folder or data set. Their labels do not matter.
 
         Returns:
-            Which images were forgotten, and which the model never learned. A warning names the latter too.
+            Which images were forgotten, and which were never learned. A warning names the latter too.
 
         Raises:
             ValueError: If the classifier is not "gaussian", or the model would be left with no class.
             UnreadableImageError: If an image is missing or damaged. Nothing is forgotten then.
-
-        Example:
-            ```python
-            print(model.forget(["mug.jpg"]).unknown)
-            ```
         """
         with self.changing("forget"):
             given = unlabelled_images(images, self.preprocessing)
-            state, report = corrections.without_images(self.method, self.preprocessing, given)
+            state, report = without_images(self.method, self.preprocessing, given)
             self.commit(state)
-        if unknown := report.unknown:
-            more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
-            logger.warning("The model has not learned %s%s.", ", ".join(unknown[:5]), more)
         return report
 
     def remove_task(self, name: str) -> None:
@@ -409,7 +387,7 @@ class ContinualModel(GuardedModule):
             ```
         """
         with self.changing("remove a task"):
-            self.commit(tasks.without_task(self.method, name, self.mode.empty_state))
+            self.commit(without_task(self.method, name, self.mode.empty_state))
 
     def undo_task(self) -> None:
         """Take back the last task, with its prompt and LoRA. What was renamed, corrected or forgotten since stays so.
@@ -423,7 +401,7 @@ class ContinualModel(GuardedModule):
             ```
         """
         with self.changing("undo"):
-            self.commit(tasks.without_last_task(self.method, self.mode.empty_state))
+            self.commit(without_last_task(self.method, self.mode.empty_state))
 
     def add_classes(self, names: Iterable[str], task_name: str | None = None) -> None:
         """Learn classes from their names alone, as one task.
@@ -460,13 +438,8 @@ class ContinualModel(GuardedModule):
             model.rename_class("ant", "wood ant")
             ```
         """
-        name = clean_name(name)
-        new_name = clean_name(new_name)
-        if self._relabel(name, new_name):
-            way_back = "load a copy of the model from before this change"
-            if self.state.is_editable:
-                way_back = f"give its images the label {name!r} again, with `correct` or add_examples"
-            logger.warning("Merged %r into %r. Undo does not part them; for that, %s.", name, new_name, way_back)
+        with self.changing("change a class"):
+            self.commit(relabel(self.method, name, clean_name(new_name)))
 
     def retire_class(self, name: str) -> None:
         """Never answer a class again. If it is taught again later, it starts afresh.
@@ -482,7 +455,8 @@ class ContinualModel(GuardedModule):
             model.retire_class("dodo")
             ```
         """
-        self._relabel(name, RETIRED)
+        with self.changing("change a class"):
+            self.commit(relabel(self.method, name, RETIRED))
 
     # Saving and loading
 
@@ -622,6 +596,12 @@ class ContinualModel(GuardedModule):
             ```python
             model.begin_task("photos/spring")
             optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad])
+            for step, (pixel_values, labels) in enumerate(batches):
+                model.set_progress(step / len(batches))
+                model(pixel_values, labels).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            model.end_task("photos/spring")
             ```
         """
         with self.changing("begin another") as before:
@@ -632,15 +612,10 @@ class ContinualModel(GuardedModule):
         """Tell the method how far the task is. Some have phases, such as a gate that hardens.
 
         Args:
-            share: Of the task's steps that are done, from 0 to 1.
+            share: Of the task's steps that are done, from 0 to 1. `begin_task` shows a whole loop.
 
         Raises:
             RuntimeError: If no task is open.
-
-        Example:
-            ```python
-            model.set_progress(step / steps)
-            ```
         """
         self._open_task().set_progress(share)
 
@@ -648,7 +623,7 @@ class ContinualModel(GuardedModule):
         """Keep what was trained. If this fails, the model is as it was before `begin_task`.
 
         Args:
-            data: The task's images again, from which the classifier learns.
+            data: The task's images again, from which the classifier learns. `begin_task` shows a whole loop.
 
         Returns:
             With `adapt_every_task`, what became of the features: "adapted", "too small" or "no gain".
@@ -657,11 +632,6 @@ class ContinualModel(GuardedModule):
             RuntimeError: If no task is open.
             ValueError: If the data has other classes than `begin_task` had.
             FloatingPointError: If training left weights that are not finite.
-
-        Example:
-            ```python
-            model.end_task("photos/spring")
-            ```
         """
         active = self._open_task()
         plan = TaskPlan.of(active.plan.before, images_to_learn(self.preprocessing, data), sees_known=True)
@@ -674,13 +644,7 @@ class ContinualModel(GuardedModule):
         return active.outcome
 
     def cancel_task(self) -> None:
-        """Go back to how the model was before `begin_task`.
-
-        Example:
-            ```python
-            model.cancel_task()
-            ```
-        """
+        """Go back to how the model was before `begin_task`."""
         self.active_task = None
 
     def print_trainable_parameters(self) -> None:
@@ -730,9 +694,10 @@ class ContinualModel(GuardedModule):
         """The planned task, ready to train."""
         name = name_for_task(plan.before.task_names, name)
         plan.before.training.get()  # a damaged file must stop us now, and not after training
+        images = TaskImages(plan.taught, plan.labels, self.preprocessing, self.device, processes)
         if not same_classes:
-            refuse_reused_names(self.predictor, plan, self.preprocessing, processes)
-        return self.mode.task(self.method, self.preprocessing, plan, name, processes)
+            refuse_reused_names(self.predictor, images, plan.is_new)
+        return self.mode.task(self.method, plan, images, name)
 
     def bundle(self, *, inference_only: bool = False) -> Bundle:
         """The model's files."""
@@ -791,12 +756,9 @@ class ContinualModel(GuardedModule):
             raise RuntimeError("No task is open. Call begin_task first.")
         return self.active_task
 
-    def _relabel(self, name: str, new_name: str) -> bool:
-        """Whether the model has a class less afterwards."""
-        with self.changing("change a class") as state:
-            edited = relabel(state, name, new_name, self.method)
-            self.commit(edited)
-        return len(edited.class_names) < len(state.class_names)
+    def _exam(self, data: Any, examiner: Examiner | None) -> Exam:
+        examiner = examiner or Examiner(self.preprocessing, Processes())
+        return examiner.exam(self.predictor, images_for(self.preprocessing, data, EVALUATION_SPLITS))
 
     def _batches(self, images: Images, batch_size: int | None) -> Iterator[Tensor]:
         size = quickest_batch_size(self.device) if batch_size is None else checked("batch_size", batch_size, Count)
@@ -808,7 +770,7 @@ class AutoContinualModel:
 
     Example:
         ```python
-        model = AutoContinualModel.from_pretrained("wildlife")
+        model = AutoContinualModel.from_pretrained("me/wildlife", device="cuda")
         ```
     """
 
@@ -834,11 +796,6 @@ class AutoContinualModel:
         Raises:
             FileNotFoundError: If there is no saved model in that place.
             ValueError: If its files are damaged, its base has no name to load it by, or there is no such device.
-
-        Example:
-            ```python
-            model = AutoContinualModel.from_pretrained("me/wildlife", device="cuda")
-            ```
         """
         manifest = hub.open_model(path_or_repo, revision, token).manifest
         method_named(manifest.method)  # fail before the base is downloaded

@@ -7,14 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.passes import TaskImages
-from ..evaluation.verdicts import Verdicts, through_cache, verdicts
 from ..methods.base import Method
 from ..methods.visual_prompts import SelectingMethod
-from ..model import ContinualModel
-from ..predicting.cache import FeatureCache
+from ..training.trainer import ContinualTrainer
 from ..utils.metrics import auroc, calibration_error, sureness
-from ..utils.processes import Processes
 from .scenario import Scenario
 
 VOTING_BATCH_SIZE = 32
@@ -28,21 +24,19 @@ def selector_of(method: Method[Any]) -> SelectingMethod[Any] | None:
 class Evaluator:
     """Asks about the test images of all classes taught so far. No answer is given the image's task."""
 
-    def __init__(self, model: ContinualModel, scenario: Scenario, processes: Processes, cache: FeatureCache) -> None:
-        self.predictor = model.predictor
-        self.cache = cache
-        self.model = model
+    def __init__(self, trainer: ContinualTrainer, scenario: Scenario) -> None:
+        self.model = model = trainer.model
+        self.exam = trainer.examiner.exam(model.predictor, scenario.test)
         self.scenario = scenario
         self.task_count = len(model.task_names)
         self.ids = {name: index for index, name in enumerate(model.class_names)}
-        labels = torch.tensor([self.ids.get(label, -1) for label in scenario.test.labels])
-        self.data = TaskImages(scenario.test, labels, model.preprocessing, model.device, processes)
+        labels = self.exam.data.labels
         self.rows = (labels >= 0).nonzero().flatten()
         self.labels = labels[self.rows]
         self.tasks = scenario.test_tasks[self.rows]
-        self.answers, self.scores, self.distances, self.partial_answers = self._verdicts(self.rows)
+        self.answers, self.scores, self.distances, self.partial_answers = self.exam.verdicts(self.rows)
         self.right = self.answers == self.labels
-        self.selector = selector_of(self.predictor.method)
+        self.selector = selector_of(model.method)
         self.affinity = self._ask(self.rows, lambda method, batch: method.affinity(batch)) if self.selector else None
 
     def evaluate(self) -> dict[str, Any]:
@@ -65,10 +59,10 @@ class Evaluator:
 
     def unknown_auroc(self) -> float | None:
         """How well the score and the distance tell these images from those of the classes that are still to come."""
-        unknown = (self.data.labels < 0).nonzero().flatten()
+        unknown = (self.exam.data.labels < 0).nonzero().flatten()
         if not len(unknown):
             return None
-        others = self._verdicts(unknown)
+        others = self.exam.verdicts(unknown)
         return auroc(sureness(self.scores, self.distances), sureness(others.scores, others.distances))
 
     def accuracy_with_batch_voting(self) -> float:
@@ -97,18 +91,13 @@ class Evaluator:
             if all(name in self.ids for name in names):
                 ids = torch.tensor([self.ids[name] for name in names])
                 own = torch.isin(self.labels, ids)
-                answers = self._verdicts(self.rows[own], ids).answers if len(ids) < len(self.ids) else self.answers
+                answers = self.exam.verdicts(self.rows[own], ids).answers if len(ids) < len(self.ids) else self.answers
                 accuracies[dataset] = _mean(answers == self.labels[own])
         return accuracies
 
-    def _verdicts(self, rows: Tensor, candidates: Tensor | None = None) -> Verdicts:
-        return verdicts(self.predictor, self.cache, self.data, rows.tolist(), candidates)
-
     def _ask(self, rows: Tensor, ask: Callable[[Any, Tensor], Tensor]) -> Tensor:
         """What `ask` makes of the selecting method and each batch."""
-        return through_cache(
-            self.predictor, self.cache, self.data, rows.tolist(), lambda cached, batch: ask(cached.method, batch)
-        )
+        return self.exam.ask(rows, lambda cached, batch: ask(cached.method, batch))
 
 
 def _answers_by(vote: Tensor, method: SelectingMethod[Any], pixel_values: Tensor) -> Tensor:

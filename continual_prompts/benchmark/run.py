@@ -12,7 +12,6 @@ from torch import nn
 from ..methods.abilities import DescribesTasks
 from ..methods.text_prompts import TextMethodConfig
 from ..model import ContinualModel, get_continual_model
-from ..predicting.cache import FeatureCache
 from ..reports.results import RunRecord, Stage
 from ..state.task import Task
 from ..storage.files import write_atomically
@@ -58,17 +57,16 @@ class Run:
         accelerator.wait_for_everyone()
         model, stages = self._resume()
         trainer = ContinualTrainer(model, self.training, accelerator)
-        cache = FeatureCache()
         trainer.processes.check_agree(len(stages))
         remaining = list(self.scenario.tasks)[len(stages) :]
         for name in remaining:
-            stages.append(self._learn_and_measure(trainer, name, cache))
+            stages.append(self._learn_and_measure(trainer, name))
             self._write_stages(stages, accelerator)
             model.save_pretrained(self.model_folder)
             if accelerator.is_main_process:
                 remove_checkpoints(self.checkpoints)
         if batch_voting and selector_of(model.method) and stages[-1].batch_voting is None:
-            evaluator = Evaluator(model, self.scenario, trainer.processes, cache)
+            evaluator = Evaluator(trainer, self.scenario)
             stages[-1].batch_voting = evaluator.accuracy_with_batch_voting()
             self._write_stages(stages, accelerator)
         return self._record(stages) if accelerator.is_main_process else None
@@ -87,7 +85,7 @@ class Run:
             text = json.dumps([stage.model_dump(exclude_unset=True) for stage in stages])
             write_atomically(self.stages_file, text.encode())
 
-    def _learn_and_measure(self, trainer: ContinualTrainer, name: str, cache: FeatureCache) -> Stage:
+    def _learn_and_measure(self, trainer: ContinualTrainer, name: str) -> Stage:
         model = trainer.model
         accelerator = trainer.accelerator
         processes = accelerator.num_processes
@@ -109,11 +107,11 @@ class Run:
         if plan.images and not resumes:  # or the seconds are only those since the checkpoint
             stage["learning"] = stopwatch.learning(plan.taught, report.seconds * processes, epochs, dtype)
 
-        evaluator = Evaluator(model, self.scenario, trainer.processes, cache)
+        evaluator = Evaluator(trainer, self.scenario)
         stage |= evaluator.evaluate()
         if len(model.task_names) == len(self.scenario.tasks) // 2:  # as many classes are unknown as known
             stage["unknown_auroc"] = evaluator.unknown_auroc()
-        is_taught = evaluator.data.labels >= 0
+        is_taught = evaluator.exam.data.labels >= 0
         stage["prediction"] = stopwatch.prediction(self.scenario.test.where(is_taught.tolist()))
         return Stage(**stage)
 

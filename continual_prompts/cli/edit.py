@@ -1,6 +1,5 @@
 """The commands that edit a model with no training."""
 
-import difflib
 import logging
 from argparse import Namespace
 from dataclasses import asdict
@@ -27,9 +26,9 @@ NEW_MODEL = {"method": "protps", "classifier": "gaussian", "base": "google/sigli
 
 def rename(options: Namespace) -> None:
     with changed_model(options) as model:
-        merges = clean_name(options.new_name) in {*model.class_names} - {clean_name(options.name)}
+        classes = len(model.class_names)
         model.rename_class(options.name, options.new_name)
-    change = "Merged {!r} into {!r}." if merges else "Renamed {!r} to {!r}."
+    change = "Merged {!r} into {!r}." if len(model.class_names) < classes else "Renamed {!r} to {!r}."
     _show(options, model, change.format(options.name, options.new_name))
 
 
@@ -62,12 +61,9 @@ def correct(options: Namespace) -> None:
     label = clean_name(options.label)
     pairs = [(file, label) for file in sources_in(Path(name).expanduser() for name in options.images)]
     with changed_model(options) as model:
-        classes = model.class_names
         images = check_images(list_images(pairs), options.skip_unreadable, model.preprocessing)
         report = model.add_examples(images)
     files = [images.image(index) for index in range(len(images))]
-    if report.new_classes and (close := difflib.get_close_matches(label, classes, n=1)):
-        logger.warning("%r is a new class. If you meant %r, run correct again with that label.", label, close[0])
     right = sum(best["label"] == label for (best,) in model.predict(files, threshold=0))
     counts = f"{len(report.added)} added, {len(report.relabelled)} relabelled and {len(report.known)} known already"
     effect = f"The model now gives {right} of these {len(files)} that label."

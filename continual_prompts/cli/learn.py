@@ -1,27 +1,41 @@
 """`continual-prompts learn`."""
 
+import logging
+import sys
 from argparse import Namespace
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
+import torch
 from accelerate import Accelerator
 
 from ..data.loading import check_images
+from ..data.sources.listing import Listing
 from ..data.sources.splits import EVALUATION_SPLITS, TRAINING_SPLITS
-from ..evaluation.validation import check_validation
+from ..evaluation.report import Validation
+from ..learning.every_task import EXPLANATIONS
+from ..learning.plan import TaskPlan
 from ..learning.records import name_for_task
 from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_named
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
 from ..training.checkpoint import remove_checkpoints
 from ..training.config import TrainingConfig
-from ..training.trainer import ContinualTrainer, DropError
+from ..training.trainer import ContinualTrainer, DropError, TaskReport, check_validation
+from ..utils.devices import described
 from ..utils.settings import checked, refuse_unknown
 from .inputs import list_data, read_data, read_settings
-from .learn_output import show_plan, show_report
 from .models import accelerator_for, new_model, saved_model
+from .output import Row, show
+
+logger = logging.getLogger(__name__)
 
 CHECKPOINTS = ".checkpoints"
+SHOWN_ROWS = 20  # of a list that is not what the command was run for
 
 
 def learn(options: Namespace) -> None:
@@ -53,7 +67,7 @@ def learn(options: Namespace) -> None:
         plan = trainer.plan_task(images)
         name = name_for_task(model.task_names, options.name if plan.images else None)
         if accelerator.is_main_process:
-            show_plan(options, listing, plan, accelerator.device)
+            _show_plan(options, listing, plan, accelerator.device)
         if options.dry_run:
             return
         refusal = None
@@ -68,7 +82,7 @@ def learn(options: Namespace) -> None:
             model.save_pretrained(folder)
         if accelerator.is_main_process:
             remove_checkpoints(folder / CHECKPOINTS)
-            show_report(options, plan, report, is_saved=is_saved)
+            _show_report(options, plan, report, is_saved=is_saved)
     accelerator.end_training()
     if refusal:
         raise refusal
@@ -82,3 +96,107 @@ def _accelerator(options: Namespace) -> Accelerator:
         raise ValueError(f"The tracker {options.tracker} is not installed.")
     accelerator.init_trackers(Path(options.model).resolve().name)
     return accelerator
+
+
+def _show_plan(options: Namespace, listing: Listing, plan: TaskPlan, device: torch.device) -> None:
+    """How the data was understood. It is the result of a dry run, and otherwise goes to standard error."""
+    images = plan.given
+    counts = Counter(images.labels)
+    known = set(plan.before.class_names)
+    rows = [
+        {"class": name, "images": counts[name], "status": "returning" if name in known else "new"}
+        for name in images.class_names
+    ]
+    unreadable = len(listing.labels) - len(images)
+    left_out = [*listing.left_out, *([f"{unreadable} unreadable image(s)"] if unreadable else [])]
+    lines = [
+        f"data:     {options.data}, read as {listing.layout}",
+        f"found:    {len(images)} image(s) in {len(rows)} class(es)",
+        *(f"left out: {one}" for one in left_out[:SHOWN_ROWS] or ["nothing"]),
+        *([f"left out: {len(left_out) - SHOWN_ROWS} more"] if len(left_out) > SHOWN_ROWS else []),
+        f"device:   {described(device)}",
+    ]
+    if options.dry_run:
+        document = {"layout": listing.layout, "images": len(images), "classes": rows, "left_out": left_out}
+        show(options.format, document | {"device": described(device)}, rows, "\n".join(lines))
+        return
+    with redirect_stdout(sys.stderr):
+        show("table", None, rows[:SHOWN_ROWS], "\n".join(lines))
+        print(f"and {len(rows) - SHOWN_ROWS} more; --dry-run lists all\n" if len(rows) > SHOWN_ROWS else "")
+
+
+def _show_report(options: Namespace, plan: TaskPlan, report: TaskReport, *, is_saved: bool) -> None:
+    status = dict.fromkeys(report.new_classes, "new") | dict.fromkeys(report.returning_classes, "returning")
+    rows: list[Row] = [{"class": name, "status": kind} for name, kind in status.items()]
+    document: dict[str, Any] = asdict(replace(report, validation=None)) | {"saved": is_saved}
+    classes = [*plan.before.class_names, *report.new_classes]
+    counts = f"{options.model} has {len(classes)} class(es) from {len(plan.before.task_names) + is_saved} task(s)."
+    lines = [_outcome(report, counts, is_saved=is_saved)]
+    if validation := report.validation:
+        rows = _validation_rows(options.format, classes, status, validation)
+        document["validation"] = {
+            "before": validation.before.per_class if validation.before else {},
+            "after": validation.after.per_class,
+            "accuracy_before": validation.before and validation.before.accuracy,
+            "accuracy_after": validation.after.accuracy,
+            "changes": validation.changes,
+        }
+        lines += _validation_lines(validation)
+    if options.format == "csv" and not report.images:  # which has no place for a sentence
+        logger.warning("%s", lines[0])
+    show(options.format, document, rows, "\n".join(lines))
+    if (suspects := report.suspect_labels) and options.format != "json":
+        rows = [
+            {"label": one.label, "may be": one.suggestion, "reason": one.reason, "file": one.file} for one in suspects
+        ]
+        advice = _advice(options, plan, is_saved=is_saved)
+        with redirect_stdout(sys.stdout if options.format == "table" else sys.stderr):
+            show("table", None, rows, f"\n{len(rows)} label(s) look wrong, likeliest first. {advice}")
+
+
+def _outcome(report: TaskReport, counts: str, *, is_saved: bool) -> str:
+    if not report.images:
+        known = f"all {report.known_images} images are known under these labels"
+        return f"Nothing is new: {known}, so nothing changed. {counts}"
+    if not is_saved:
+        return f"Tried {report.name} on {report.images} images, and did not save it."
+    outcome = f"Learned {report.name} from {report.images} images in {report.seconds:.0f} s."
+    if report.known_images:
+        outcome += f" {report.known_images} more were repeats of known images, and did not count again."
+    if report.adaptation:
+        outcome += f" {EXPLANATIONS[report.adaptation]}"
+    return f"{outcome} {counts}"
+
+
+def _validation_lines(validation: Validation) -> list[str]:
+    after = validation.after
+    lines = [f"Validation accuracy: {after.accuracy:.1%} overall, on {after.images} images."]
+    if before := validation.before:
+        right = sum(after.per_class[name] * images for name, images in before.images_per_class.items())
+        lines.append(f"The earlier classes went from {before.accuracy:.1%} to {right / before.images:.1%}.")
+    if after.learned_images:
+        lines.append(f"The model has learned {after.learned_images} of these images, which flatters it.")
+    return lines
+
+
+def _validation_rows(form: str, classes: Sequence[str], status: dict[str, str], validation: Validation) -> list[Row]:
+    changes = validation.changes
+    return [
+        {
+            "class": name,
+            "status": status.get(name, "earlier"),
+            "before": validation.before and validation.before.per_class.get(name),
+            "after": validation.after.per_class.get(name),
+            "change": f"{changes[name]:+z.1f}" if form == "table" and name in changes else changes.get(name),
+            "images": validation.after.images_per_class.get(name, 0),
+        }
+        for name in dict.fromkeys([*changes, *classes])
+    ]
+
+
+def _advice(options: Namespace, plan: TaskPlan, *, is_saved: bool) -> str:
+    if not is_saved:
+        return "Correct them in the data, and learn again."
+    if not plan.before.is_editable:
+        return "To correct them, undo the task, change the data and learn again."
+    return f"Correct one with: continual-prompts correct {options.model} LABEL FILE"

@@ -1,5 +1,7 @@
 """Correcting and forgetting images."""
 
+import difflib
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +17,6 @@ from torch import Tensor
 from ..data.images.preprocessing import Preprocessing
 from ..data.labelled import LabelledImages, file_of
 from ..data.loading import unlabelled_images
-from ..data.names import refuse_lookalikes, refuse_respellings
 from ..data.passes import TaskImages
 from ..methods.base import Method, encode_under, showing
 from ..state import known_images
@@ -23,6 +24,10 @@ from ..state.known_images import Match
 from ..state.model_state import ModelState
 from ..utils.processes import Processes
 from .ledger import Ledger, editing, require_editable
+
+logger = logging.getLogger(__name__)
+
+NAMED = 5  # images or classes, at most, in warnings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,63 +66,59 @@ def with_examples(
     require_editable(method, "add examples", "This one can learn them as a task.")
     if not before.tasks:
         raise ValueError("This model has learned nothing yet, so it has nothing to correct. Teach it a task first.")
-    refuse_lookalikes(images.class_names, known=before.class_names)
-    refuse_respellings(set(images.class_names).difference(before.class_names), before.named_classes)
+    before.refuse_rivals(images.class_names)
     _refuse_contradictions(images)
-    images = _with_files(images, before, preprocessing)
+    data = _with_files(method, preprocessing, images)
+    images = data.images
     wrong = [one for one in known_images.matches(images, before) if one.label != images.labels[one.index_given]]
     is_new = known_images.new_among(images, before)
-    relabelled = {match.index_given for match in wrong}
-    added = {index for index in range(len(images)) if is_new[index]} - relabelled
-    report = MendingReport(
-        added=_files(images, added),
-        relabelled=_files(images, relabelled),
-        known=_files(images, set(range(len(images))) - added - relabelled),
-    )
-    if not (added or relabelled):
-        return before, report
+    origins = {match.index_given: before.finished[match.position].origin for match in wrong}
+    outcomes = ["relabelled" if index in origins else "added" if new else "known" for index, new in enumerate(is_new)]
+    if set(outcomes) == {"known"}:
+        return before, _report(images, outcomes, before, before)
 
     with editing(method) as ledger:
-        _take_out(ledger, method, preprocessing, images, wrong)
-        origins = {match.index_given: before.finished[match.position].origin for match in wrong}
+        _take_out(ledger, data, wrong)
         for origin in dict.fromkeys(origins.get(index) for index in range(len(images))):
             if examples := images.where(new and origins.get(index) == origin for index, new in enumerate(is_new)):
-                _put_in(ledger, method, preprocessing, examples, origin)
+                _put_in(ledger, replace(data, images=examples), origin)
         after = ledger.close()
-    return after.recording("correct", images.digest.encode()), _with_classes(report, before, after)
+    report = _report(images, outcomes, before, after)
+    for name in report.new_classes[:NAMED]:
+        for known in difflib.get_close_matches(name, before.class_names, n=1):
+            logger.warning("%r is a new class. If you meant %r, give its images again with that label.", name, known)
+    return after.recording("correct", images.digest.encode()), report
 
 
 def without_images(
     method: Method[Any], preprocessing: Preprocessing, images: LabelledImages
 ) -> tuple[ModelState, MendingReport]:
-    before = method.state
+    before = after = method.state
     require_editable(method, "forget images")
-    images = _with_files(images, before, preprocessing)
-    matches = known_images.matches(images, before)
+    data = _with_files(method, preprocessing, images)
+    if matches := known_images.matches(data.images, before):
+        with editing(method) as ledger:
+            _take_out(ledger, data, matches)
+            after = ledger.close().recording("forget", data.images.digest.encode())
+        if not after.class_names:
+            raise ValueError("These are all the images that the model has. To empty it, undo its tasks.")
     found = {match.index_given for match in matches}
-    report = MendingReport(forgotten=_files(images, found), unknown=_files(images, set(range(len(images))) - found))
-    if not matches:
-        return before, report
-    with editing(method) as ledger:
-        _take_out(ledger, method, preprocessing, images, matches)
-        after = ledger.close()
-    if not after.class_names:
-        raise ValueError("These are all the images that the model has. To empty it, undo its tasks.")
-    return after.recording("forget", images.digest.encode()), _with_classes(report, before, after)
+    outcomes = ["forgotten" if index in found else "unknown" for index in range(len(data))]
+    report = _report(data.images, outcomes, before, after)
+    if unknown := report.unknown:
+        more = f" and {len(unknown) - NAMED} more" if len(unknown) > NAMED else ""
+        logger.warning("The model has not learned %s%s.", ", ".join(unknown[:NAMED]), more)
+    return after, report
 
 
-def _with_files(images: LabelledImages, state: ModelState, preprocessing: Preprocessing) -> LabelledImages:
+def _with_files(method: Method[Any], preprocessing: Preprocessing, images: LabelledImages) -> TaskImages:
     """A large JPEG is learned at a reduced size, so it has other pixels once opened. Its file stands in for it."""
-    known = {match.index_given for match in known_images.matches(images, state)}
-    files = {
-        index: file
-        for index in range(len(images))
-        if index not in known and (file := _file_behind(images.image(index)))
-    }
-    if not files:
-        return images
-    sources = [files.get(index) or images.image(index) for index in range(len(images))]
-    return replace(images, readers=unlabelled_images(sources, preprocessing).readers)
+    known = {match.index_given for match in known_images.matches(images, method.state)}
+    files = [None if index in known else _file_behind(images.image(index)) for index in range(len(images))]
+    if any(files):
+        sources = [file or images.image(index) for index, file in enumerate(files)]
+        images = replace(images, readers=unlabelled_images(sources, preprocessing).readers)
+    return TaskImages(images, torch.empty(0), preprocessing, method.backbone.device, Processes())
 
 
 def _file_behind(image: object) -> str | None:
@@ -128,61 +129,45 @@ def _file_behind(image: object) -> str | None:
         return image.filename if original.tobytes() == image.tobytes() else None
 
 
-def _put_in(
-    ledger: Ledger, method: Method[Any], preprocessing: Preprocessing, images: LabelledImages, origin: int | None
-) -> None:
+def _put_in(ledger: Ledger, data: TaskImages, origin: int | None) -> None:
+    method = ledger.method
+    images = data.images
     latest_tasks = dict(zip(method.class_names, method.index.latest_tasks().tolist(), strict=True))
     prompts = torch.tensor([latest_tasks.get(label, 0) for label in images.labels])  # as the second pass will choose
     known = known_images.record(images, images.class_names) | {"prompts": prompts}
-    features = _features(method, len(method.state.tasks), preprocessing, images, prompts)
+    features = _features(method, len(method.state.tasks), data, prompts, range(len(data)))
     ledger.add(images.class_names, known, features, origin)
 
 
-def _take_out(
-    ledger: Ledger, method: Method[Any], preprocessing: Preprocessing, images: LabelledImages, matches: Sequence[Match]
-) -> None:
+def _take_out(ledger: Ledger, data: TaskImages, matches: Sequence[Match]) -> None:
     """Each image is encoded again as the entry that holds it was."""
     indices: dict[int, dict[int, int]] = defaultdict(dict)  # by the entry's position, and the row in it
     for match in matches:
         indices[match.position][match.row] = match.index_given
     for position, by_row in indices.items():
-        entry = method.state.finished[position]
+        entry = ledger.method.state.finished[position]
         tasks = entry.task.index + entry.task.reaches_methods
         rows = torch.tensor(list(by_row))
-        own_prompt = torch.full_like(entry.known_images.get()["hashes"], tasks - 1)
-        prompts = entry.known_images.get().get("prompts", own_prompt)[rows].clamp(max=tasks - 1)
-        features = _features(method, tasks, preprocessing, images, prompts, list(by_row.values()))
-        ledger.take_out(position, rows, features)
+        own_prompt = torch.full_like(entry.known["hashes"], tasks - 1)
+        prompts = entry.known.get("prompts", own_prompt)[rows].clamp(max=tasks - 1)
+        ledger.take_out(position, rows, _features(ledger.method, tasks, data, prompts, list(by_row.values())))
 
 
-def _features(
-    method: Method[Any],
-    tasks: int,
-    preprocessing: Preprocessing,
-    images: LabelledImages,
-    prompts: Tensor,
-    indices: Sequence[int] | None = None,
-) -> list[Tensor]:
+def _features(method: Method[Any], tasks: int, data: TaskImages, prompts: Tensor, rows: Sequence[int]) -> list[Tensor]:
     """For each pass of the classifier, as the model made them when it had so many `tasks`.
 
     The second pass encodes each image under the task that `prompts` gives for it.
     """
     state = method.state
     assert state.classifier is not None
-    indices = range(len(images)) if indices is None else indices
-    earlier = tuple(entry for entry in state.finished if entry.task.index < tasks)
-    then = showing(method, replace(state, finished=earlier))
-    data = TaskImages(images, torch.empty(0), preprocessing, method.backbone.device, Processes())
-
-    def under(task: int | None, rows: Sequence[int]) -> Tensor:
-        return data.encode(partial(encode_under, then, task), rows)
-
-    queries = under(state.query_task_of(tasks), indices)
+    then = showing(method, replace(state, finished=tuple(one for one in state.finished if one.task.index < tasks)))
+    queries = data.encode(partial(encode_under, then, state.query_task_of(tasks)), rows)
     if len(state.classifier.passes) == 1:
         return [queries]
     prompted = torch.empty_like(queries)
     for task in prompts.unique().tolist():
-        prompted[prompts == task] = under(task, torch.tensor(indices)[prompts == task].tolist())
+        own_rows = torch.tensor(rows)[prompts == task].tolist()
+        prompted[prompts == task] = data.encode(partial(encode_under, then, task), own_rows)
     return [queries, prompted]
 
 
@@ -193,12 +178,13 @@ def _refuse_contradictions(images: LabelledImages) -> None:
             raise ValueError(f"{file_of(images, index)} is given both as {labels[pixels]!r} and as {label!r}.")
 
 
-def _files(images: LabelledImages, indices: set[int]) -> list[str]:
-    return [file_of(images, index) for index in sorted(indices)]
-
-
-def _with_classes(report: MendingReport, before: ModelState, after: ModelState) -> MendingReport:
+def _report(images: LabelledImages, outcomes: Sequence[str], before: ModelState, after: ModelState) -> MendingReport:
+    """Each image's outcome names one of the report's fields."""
+    files = defaultdict(list)
+    for index, outcome in enumerate(outcomes):
+        files[outcome].append(file_of(images, index))
     earlier = set(before.class_names)
     later = set(after.class_names)
     new = [name for name in after.class_names if name not in earlier]
-    return replace(report, new_classes=new, removed_classes=[name for name in before.class_names if name not in later])
+    removed = [name for name in before.class_names if name not in later]
+    return MendingReport(**files, new_classes=new, removed_classes=removed)

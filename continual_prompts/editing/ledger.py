@@ -1,7 +1,6 @@
 """Adding images to a Gaussian model and taking them out, with no training and no other images."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,22 +12,19 @@ from torch import Tensor
 from ..classifiers.gaussian import GaussianClassifier, Term
 from ..classifiers.moments import Moments
 from ..data.names import RETIRED
-from ..methods.base import Method
-from ..state import known_images
+from ..methods.base import Method, showing, written_state
 from ..state.kinds import today
 from ..state.model_state import ORIGIN, FinishedTask, ModelState
 from ..state.task import Task, classes_of, ids_of
+from ..utils.devices import full_precision
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
-from .classes import regrouped_state, scrubbed
+
+NAME_ROWS = ("tokens", "text_features")  # the task tensors that hold the classes' names
 
 
-@dataclass
-class _Entry:
-    task: Task
-    tensors: Tensors
-    known: Tensors
-    origin: int | None
+@dataclass(frozen=True)
+class _Entry(FinishedTask):
     terms: list[Term]  # one for each pass of the classifier; none for a task without classes
 
     @classmethod
@@ -36,24 +32,21 @@ class _Entry:
         """An entry for examples of these shapes, which holds none yet."""
         task = Task(name="examples", class_names=(), images=0, kind="examples")
         tensors = {} if origin is None else {ORIGIN: torch.tensor(origin)}
-        no_images = {name: column[:0] for name, column in known.items()}
         terms = [Term.of(Moments.of(own[:0], task.class_ids, 0), task.class_ids) for own in features]
-        return cls(task, tensors, no_images, origin, terms)
+        return cls(task, tensors, Lazy.of({name: column[:0] for name, column in known.items()}), terms)
 
-    def retire(self, names: Collection[str]) -> None:
+    def without(self, names: Collection[str]) -> Self:
         is_retired = torch.tensor([name in names for name in self.task.class_names], dtype=torch.bool)
         if not is_retired.any():
-            return
-        class_names = tuple(RETIRED if name in names else name for name in self.task.class_names)
-        self.task = replace(self.task, class_names=class_names)
-        self.known = known_images.where(self.known, ~is_retired[self.known["labels"]])
-        if self.task.kind == "examples":
-            self.task = replace(self.task, images=len(self.known["labels"]))
-        self.terms = [term.holding(term.moments.get().without(is_retired)) for term in self.terms]
+            return self
+        entry = self.renamed(dict.fromkeys(names, RETIRED))
+        images = len(entry.known["labels"]) if self.task.kind == "examples" else self.task.images
+        terms = [term.holding(term.moments.get().without(is_retired)) for term in self.terms]
+        return replace(entry, task=replace(entry.task, images=images), terms=terms)
 
     @property
-    def counts(self) -> Counter[str]:
-        return Counter(self.task.class_names[place] for place in self.known["labels"].tolist())
+    def classes_with_images(self) -> list[str]:
+        return [self.task.class_names[place] for place in self.known["labels"].unique().tolist()]
 
 
 class Ledger:
@@ -62,24 +55,17 @@ class Ledger:
     Features come as a sequence, with [images, size] for each pass of the classifier.
     """
 
-    def __init__(self, state: ModelState, method: Method[Any]) -> None:
+    def __init__(self, method: Method[Any]) -> None:
+        self.method = method
+        state = method.state
         assert state.classifier is not None
-        self._state = state
-        self._method = method
         self._reduced: set[str] = set()  # the classes that have lost images
         self._passes = [one for one in state.classifier.passes if isinstance(one, GaussianClassifier)]
-        self._whitenings = [one.gaussians.whitening for one in self._passes]
         self._method_state = state  # whose `shared` and `training` the method goes on with
         self._previous = state.previous.get() if state.previous else None
         terms = zip(*(one.terms for one in self._passes), strict=True)
         self._entries = [
-            _Entry(
-                one.task,
-                one.tensors,
-                one.known_images.get(),
-                one.origin,
-                [*next(terms)] if one.task.class_names else [],
-            )
+            _Entry(one.task, one.tensors, one.known_images, [*next(terms)] if one.task.class_names else [])
             for one in state.finished
         ]
 
@@ -87,50 +73,43 @@ class Ledger:
         """Subtract some of an entry's images, whose `features` are as the entry has them."""
         entry = self._entries[position]
         labels = entry.known["labels"][rows].long()
-        entry.terms = [
-            term.holding(term.moments.get().less(F.normalize(own), labels, whitening))
-            for term, own, whitening in zip(entry.terms, features, self._whitenings, strict=True)
-        ]
+        terms = self._changed(entry.terms, Moments.less, features, labels)
         is_reduced = labels.bincount(minlength=len(entry.task.class_names)) > 0
-        entry.tensors = scrubbed(
-            entry.tensors, self._method, is_reduced, F.normalize(entry.terms[0].moments.get().means)
-        )
+        tensors = _scrubbed(entry.tensors, self.method, is_reduced, F.normalize(terms[0].moments.get().means))
         self._reduced.update(entry.task.class_names[label] for label in labels.tolist())
-        keep = torch.ones_like(entry.known["labels"], dtype=torch.bool).index_fill(0, rows, False)
-        entry.known = known_images.where(entry.known, keep)
-        entry.task = replace(entry.task, images=entry.task.images - len(rows))
+        entry = entry.with_images(torch.ones_like(entry.known["labels"], dtype=torch.bool).index_fill(0, rows, False))
+        task = replace(entry.task, images=entry.task.images - len(rows))
+        self._entries[position] = _Entry(task, tensors, entry.known_images, terms)
 
     def add(self, class_names: Sequence[str], known: Tensors, features: Sequence[Tensor], origin: int | None) -> None:
         """Add examples, whose labels in `known` index `class_names`. They go if the task `origin` does."""
-        since_last_task = self._entries[self._last("task") + 1 :]
-        examples = (one for one in since_last_task if (one.task.kind, one.origin) == ("examples", origin))
-        entry = next((one for one in examples if one.known.keys() == known.keys()), None)  # format 2 has fewer hashes
-        if entry is None:
-            entry = _Entry.without_examples(known, features, origin)
-            self._entries.append(entry)
+        wanted = ("examples", origin, known.keys())  # format 2 has fewer hashes
+        fits = [(one.task.kind, one.origin, one.known.keys()) == wanted for one in self._entries]
+        position = [*fits, True].index(True, self._last("task") + 1)  # one since the last task, or else a new one
+        if position == len(self._entries):
+            self._entries.append(_Entry.without_examples(known, features, origin))
+        entry = self._entries[position]
         rows = (*entry.task.class_names, *(name for name in class_names if name not in entry.task.class_names))
         labels = ids_of(class_names, rows)[known["labels"]]
-        entry.terms = [
-            term.holding(term.moments.get().plus(F.normalize(own), labels, whitening))
-            for term, own, whitening in zip(entry.terms, features, self._whitenings, strict=True)
-        ]
         known = known | {"labels": labels.int()}
-        entry.known = {name: torch.cat([entry.known[name], column]) for name, column in known.items()}
-        entry.task = replace(entry.task, class_names=rows, images=entry.task.images + len(labels), date=today())
+        joined = {name: torch.cat([entry.known[name], column]) for name, column in known.items()}
+        task = replace(entry.task, class_names=rows, images=entry.task.images + len(labels), date=today())
+        terms = self._changed(entry.terms, Moments.plus, features, labels)
+        self._entries[position] = _Entry(task, entry.tensors, Lazy.of(joined), terms)
 
     def remove(self, position: int) -> None:
         """Take out a task's images, and the classes that it alone taught. What it did to the features stays."""
-        entry = self._entries[position]
-        self._reduced.update(entry.task.class_names)
+        self._reduced.update(self._entries[position].task.class_names)
         self._empty(position)
-        entry.task = replace(entry.task, images=0, kind="removed")
+        entry = self._entries[position]
+        self._entries[position] = replace(entry, task=replace(entry.task, images=0, kind="removed"))
 
     def undo(self) -> None:
         """Take back the last task with its change to the features, and any removed tasks that this leaves last."""
         position = self._last("task")
         if self._previous is None:
             self._reduced.update(self._entries[position].task.class_names)
-        self._method_state = self._previous or self._state
+        self._method_state = self._previous or self.method.state
         self._previous = None
         self._empty(position)
         self._roll_back(position)
@@ -139,12 +118,12 @@ class Ledger:
 
     def close(self) -> ModelState:
         """The new state, which may have no class left. A class goes with its last image, unless it has a name."""
-        state = self._state
-        counts = sum((entry.counts for entry in self._entries), Counter[str]())
-        named = ModelState(self._finished()).named_classes
-        self._retire(set(state.class_names).difference(counts, named))
+        state = self.method.state
+        with_images = (name for entry in self._entries for name in entry.classes_with_images)
+        named = ModelState(tuple(self._entries)).named_classes
+        self._retire(set(state.class_names).difference(with_images, named))
         self._entries = [one for one in self._entries if one.task.kind != "examples" or len(one.known["labels"])]
-        finished = self._finished()
+        finished = renumbered(self._entries, self.method)
         closed = self._with_entries(self._method_state, finished)
 
         assert state.classifier is not None
@@ -158,13 +137,13 @@ class Ledger:
         previous = self._kept_step_back(finished)
         return replace(closed, classifier=classifier, previous=previous).continuing(state)
 
-    def _finished(self) -> tuple[FinishedTask, ...]:
-        tasks = Task.numbered(entry.task for entry in self._entries)
-        pairs = zip(tasks, self._entries, strict=True)
-        return tuple(
-            FinishedTask(task, scrubbed(entry.tensors, self._method, task.class_ids < 0), Lazy.of(entry.known))
-            for task, entry in pairs
-        )
+    def _changed(
+        self, terms: list[Term], change: Callable[..., Moments], features: Sequence[Tensor], labels: Tensor
+    ) -> list[Term]:
+        return [
+            term.holding(change(term.moments.get(), F.normalize(own), labels, one.gaussians.whitening))
+            for term, own, one in zip(terms, features, self._passes, strict=True)
+        ]
 
     def _with_entries(self, state: ModelState, finished: tuple[FinishedTask, ...]) -> ModelState:
         """The method's part of `state`, for the classes of `finished`. It drops its rows of those that lost images."""
@@ -174,7 +153,7 @@ class Ledger:
         )
         if torch.equal(destinations, torch.arange(len(destinations))):
             return edited
-        return regrouped_state(self._method, edited, destinations)
+        return regrouped_state(self.method, edited, destinations)
 
     def _kept_step_back(self, finished: tuple[FinishedTask, ...]) -> Lazy[ModelState] | None:
         """The method's state before the last task. Its classifier would still hold the images that were taken out."""
@@ -195,24 +174,25 @@ class Ledger:
         classes = set(entry.task.class_names)
         if not classes:
             return
-        for one in self._entries:
-            if one.origin == entry.origin:
-                one.retire(one.task.class_names)
+        self._entries = [
+            one.without(one.task.class_names) if one.origin == entry.origin else one for one in self._entries
+        ]
         earlier = [one.task for one in self._entries[:position]]
         later_tasks = [one.task for one in self._entries[position:] if one.task.kind == "task"]
-        relabelled_to = [name for one in self._entries[position:] if one.origin is not None for name in one.counts]
+        moved = [one for one in self._entries[position:] if one.origin is not None]
+        relabelled_to = [name for one in moved for name in one.classes_with_images]
         self._retire(classes.difference(classes_of([*earlier, *later_tasks]), relabelled_to))
 
-    def _retire(self, names: Collection[str]) -> None:
-        for entry in self._entries:
-            entry.retire(set(names) - {RETIRED})
+    def _retire(self, names: set[str]) -> None:
+        self._entries = [entry.without(names - {RETIRED}) for entry in self._entries]
 
     def _roll_back(self, position: int) -> None:
         """Drop an entry that only examples follow. They move back into the features from before it."""
         dropped = self._entries.pop(position)
         if drift := dropped.terms and dropped.terms[0].drift.get():
-            for entry in self._entries[position:]:
-                entry.terms = [term.holding(term.moments.get().moved(drift.inverse())) for term in entry.terms]
+            for place, entry in enumerate(self._entries[position:], position):
+                terms = [term.holding(term.moments.get().moved(drift.inverse())) for term in entry.terms]
+                self._entries[place] = replace(entry, terms=terms)
 
 
 def require_editable(method: Method[Any], action: str, way_out: str = "") -> None:
@@ -225,7 +205,36 @@ def require_editable(method: Method[Any], action: str, way_out: str = "") -> Non
 
 @contextmanager
 def editing(method: Method[Any]) -> Iterator[Ledger]:
-    """A ledger of the method's state. What is stored must not depend on the precision that the caller is in."""
-    device = method.backbone.device.type
-    with torch.inference_mode(False), torch.autocast(device, enabled=False), torch.autocast("cpu", enabled=False):
-        yield Ledger(method.state, method)
+    with torch.inference_mode(False), full_precision(method.backbone.device):  # a method may retrain its classifier
+        yield Ledger(method)
+
+
+def renumbered(entries: Sequence[FinishedTask], method: Method[Any]) -> tuple[FinishedTask, ...]:
+    """After their classes have changed. They keep no rows of those that were retired."""
+    return tuple(
+        FinishedTask(task, _scrubbed(entry.tensors, method, task.class_ids < 0), entry.known_images)
+        for task, entry in zip(Task.numbered(entry.task for entry in entries), entries, strict=True)
+    )
+
+
+def regrouped_state(method: Method[Any], state: ModelState, destinations: Tensor) -> ModelState:
+    """`state`, after the method has moved its rows of class i to `destinations[i]`, or away at -1."""
+    method = showing(method, state)
+    method.regroup(destinations)
+    return written_state(method)
+
+
+def _scrubbed(tensors: Tensors, method: Method[Any], changed: Tensor, means: Tensor | None = None) -> Tensors:
+    """A task's `tensors`, without the `feature_rows` of its classes in the mask `changed`.
+
+    Classes that live on have `means`, which take the rows' place if they fit. The others lose their `NAME_ROWS` too.
+    A row for the whole task goes with the last class.
+    """
+    if not changed.any():
+        return tensors
+    replaced = {}
+    for name in tensors.keys() & {*method.feature_rows, *(NAME_ROWS if means is None else ())}:
+        rows = tensors[name]
+        is_gone = changed.unsqueeze(1) if len(rows) == len(changed) else changed.all()
+        replaced[name] = torch.where(is_gone, means if means is not None and means.shape == rows.shape else 0, rows)
+    return tensors | replaced if replaced else tensors

@@ -120,3 +120,29 @@ class EvaluationReport:
     confusions: list[Confusion] = field(repr=False, compare=False)
     coverage_curve: list[Coverage] = field(repr=False, compare=False)
     calibrated: Coverage | None = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """How a task changed the accuracy on the validation images.
+
+    Attributes:
+        before: Among the earlier classes. None if the images have none of them.
+        after: Among all classes.
+
+    Example:
+        ```python
+        validation = trainer.train_task("photos/autumn", validation="photos/held-out").validation
+        print(validation.after.accuracy, validation.changes)
+        ```
+    """
+
+    before: EvaluationReport | None
+    after: EvaluationReport
+
+    @property
+    def changes(self) -> dict[str, float]:
+        """Of each earlier class, in percentage points, worst first."""
+        before = self.before.per_class if self.before else {}
+        changes = {name: round(100 * (self.after.per_class[name] - old), 6) for name, old in before.items()}
+        return dict(sorted(changes.items(), key=lambda change: change[1]))

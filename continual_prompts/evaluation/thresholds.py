@@ -4,22 +4,22 @@ import logging
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field
 from scipy.special import bdtr
 from torch import Tensor
 
-from ..data.passes import TaskImages
-from ..predicting.cache import FeatureCache
-from ..predicting.predictor import Predictor
 from ..state.acceptance import Acceptance
 from ..state.known_images import scenes_among
 from ..utils.metrics import risk_curve
-from .verdicts import verdicts
+from .exam import Exam
 
 logger = logging.getLogger(__name__)
+
+ErrorRate = Annotated[float, Field(gt=0, lt=1, description="a share between 0 and 1, such as 0.02")]
 
 DOUBT = 0.05  # the chance that a threshold which does not keep the promise passes for one that does
 NEAR_SHARES = (0.95, 0.7, 0.4)  # of the taught classes' images, that lie within each limit on the distance
@@ -66,11 +66,10 @@ class Limits(NamedTuple):
     distance: float
 
 
-def calibrate(
-    predictor: Predictor, cache: FeatureCache | None, data: TaskImages, max_error: float
-) -> tuple[Acceptance, CalibrationReport]:
+def calibrate(exam: Exam, max_error: float) -> tuple[Acceptance, CalibrationReport]:
+    predictor, data, _ = exam
     is_first, is_learned = scenes_among(data.images, predictor.state)
-    rows = (is_first & ~is_learned).nonzero().flatten().tolist()
+    rows = (is_first & ~is_learned).nonzero().flatten()
     learned = int(is_learned.sum())
     repeated = len(data) - len(rows) - learned
     is_taught = data.labels[rows] >= 0
@@ -79,7 +78,7 @@ def calibrate(
     if not is_taught.any():
         raise ValueError(f"Calibrating takes held-out images of the model's classes, and there are 0.{left_out}")
 
-    answers, scores, distances, _ = verdicts(predictor, cache, data, rows)
+    answers, scores, distances, _ = exam.verdicts(rows)
     is_right = answers == data.labels[rows]
     limits_for = partial(widest_limits, scores, distances, is_right, is_taught)
     limits = limits_for(max_error)

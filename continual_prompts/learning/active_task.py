@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from ..backbones.lora import ATTENTION
 from ..classifiers.base import TaskFeatures
 from ..classifiers.moments import Drift
-from ..data.images.preprocessing import Preprocessing
+from ..classifiers.two_pass import TwoPassClassifier
 from ..data.passes import TaskData, TaskImages
 from ..methods.base import Batch, Learner, Method, encode_under, showing, written_state
 from ..methods.probes import LoraLearner
 from ..state.model_state import ModelState
 from ..state.task import Task, ids_of
-from ..utils.processes import Processes
+from ..utils.devices import full_precision
 from ..utils.tensors import Tensors
 from .plan import TaskPlan
 from .records import finished_task, recorded
@@ -58,16 +58,13 @@ class ActiveTask(nn.Module):
     sees_known_images: ClassVar[bool] = True  # a method's own head needs all the classes that it was given to compete
     lora_roles: ClassVar[tuple[str, ...]] = ATTENTION
 
-    def __init__(
-        self, method: Method[Any], preprocessing: Preprocessing, plan: TaskPlan, name: str, processes: Processes
-    ) -> None:
+    def __init__(self, method: Method[Any], plan: TaskPlan, images: TaskImages, name: str) -> None:
         """Encode the queries, and make the learner and the LoRA."""
         super().__init__()
         self.plan = plan
         self.task = task = Task.following(plan.before.entries, name, plan.taught.class_names, plan.images)
         self.outcome: Outcome | None = None
         method.check_task(task)
-        images = TaskImages(plan.taught, plan.labels, preprocessing, method.backbone.device, processes)
         state, queries = self._first_queries(method, images)
         self.data = images.with_queries(queries, plan.is_new)
         self.training_data = self._training_data()
@@ -96,10 +93,6 @@ class ActiveTask(nn.Module):
     def is_worth_training(self) -> bool:
         """A text prompt goes unused once names take over."""
         return self.trains and not self.plan.before.mixes_names
-
-    @property
-    def reads_pixels(self) -> bool:
-        return self.learner.reads_pixels or len(self.trainable.lora) > 0
 
     def forward(self, batch: Batch, earlier_features: Tensor) -> tuple[Tensor, Tensors]:
         """Logits and losses. `earlier_features` are the images' queries from before the task."""
@@ -181,6 +174,33 @@ class ActiveTask(nn.Module):
         return TaskFeatures(features, self.data.labels, self.task.class_ids, drift).where(self.data.is_new)
 
 
+class FirstTaskAdapts(ActiveTask):
+    """Only the first task adapts the features, and one of our classifiers learns them."""
+
+    sees_known_images = False
+
+    def _first_queries(self, method: Method[Any], images: TaskImages) -> tuple[ModelState, Tensor]:
+        """With two passes, the second task settles how queries are made."""
+        classifier = method.state.classifier
+        if not (self.task.index == 1 and isinstance(classifier, TwoPassClassifier) and classifier.query_task is None):
+            return super()._first_queries(method, images)
+        plain = TaskFeatures(encoded(method, images, None), images.labels, self.task.class_ids)
+        prompted = plain._replace(features=encoded(method, images, 0))
+        with full_precision(images.device):
+            classifier = classifier.with_better_query(plain.where(self.plan.is_new), prompted.where(self.plan.is_new))
+        chosen = plain if classifier.query_task is None else prompted
+        return replace(method.state, classifier=classifier), chosen.features
+
+    def _finished(self, plan: TaskPlan) -> ModelState:
+        state = super()._finished(plan)
+        assert state.classifier is not None
+        classifier = state.classifier.learn(self._new_features(self.data.queries))
+        if isinstance(classifier, TwoPassClassifier):
+            prompted = encoded(showing(self.method, state), self.data, self.task.index)
+            classifier = classifier.learn_prompted(self._new_features(prompted))
+        return replace(state, classifier=classifier)
+
+
 def sum_losses(losses: Tensors) -> Tensor:
     return torch.stack([loss.float() for loss in losses.values()]).sum()
 
@@ -191,11 +211,6 @@ def encoded(method: Method[Any], images: TaskImages, task_index: int | None) -> 
         features = images.encode(partial(encode_under, method, task_index))
     _require_finite([features], "features")
     return features
-
-
-def full_precision(device: torch.device) -> torch.autocast:
-    """What is stored must not depend on an autocast block that the caller's loop is in."""
-    return torch.autocast(device.type, enabled=False)
 
 
 def _queries(method: Method[Any], images: TaskImages) -> Tensor:

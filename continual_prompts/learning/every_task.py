@@ -11,13 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones.lora import ATTENTION_AND_MLP, scaled_lora
-from ..classifiers.moments import Drift
+from ..classifiers.gaussian import Gaussians
+from ..classifiers.moments import Drift, Moments
+from ..data.images.scenes import as_array, scene_numbers
 from ..data.passes import TaskData
 from ..methods.base import Batch, Method, encode_under, showing, written_state
 from ..state.model_state import ADAPTED, ModelState
+from ..utils.devices import full_precision
 from ..utils.tensors import Tensors
-from .active_task import ActiveTask, Outcome, encoded, full_precision
-from .held_out import held_out_images, helps
+from .active_task import ActiveTask, Outcome, encoded
 from .plan import TaskPlan
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,9 @@ EXPLANATIONS: dict[Outcome, str] = {
 
 DISTILLATION = 2.0  # the most weight of the loss that keeps each image's feature near to what it was
 BROAD_TASK = 8  # classes; left to itself, a narrower task flattens all that does not tell its own classes apart
+LEAST_IMAGES = 32  # new ones; with fewer, neither the drift nor the gain can be measured
+HELD_OUT_SHARE = 1 / 8
+HELD_OUT_RANGE = (8, 200)  # scenes
 
 
 class EveryTaskAdapts(ActiveTask):
@@ -69,7 +74,7 @@ class EveryTaskAdapts(ActiveTask):
         """
         if not self._changes_features():
             return super().own_loop_step(pixel_values, labels)
-        with torch.no_grad(), full_precision(pixel_values.device), full_precision(self.data.queries.device):
+        with torch.no_grad(), full_precision(pixel_values.device):
             earlier = self._earlier_features(pixel_values)
             nearest = (earlier.cpu() @ F.normalize(self.data.queries).T).argmax(dim=1)
         is_held_out = self.is_held_out[nearest].to(pixel_values.device)
@@ -126,3 +131,41 @@ class EveryTaskAdapts(ActiveTask):
         state = self._with_task(self.method, self._kept_tensors(self.method))
         assert state.classifier is not None
         return replace(state, classifier=state.classifier.learn(self._new_features(self.data.queries)))
+
+
+def held_out_images(data: TaskData) -> Tensor:
+    """A mask of whole scenes, spread evenly over the classes. It is empty if the task is too small to adapt to."""
+    images = data.images
+    classes = len(images.class_names)
+    if classes == 1 or data.is_new.sum() < max(LEAST_IMAGES, 2 * classes):
+        return torch.zeros_like(data.is_new)
+    numbers = torch.from_numpy(scene_numbers(as_array(images.perceptual_hashes), images.checksums, images.labels))
+    sizes = numbers.bincount()
+    scene_labels = torch.zeros_like(sizes).scatter(0, numbers, data.labels)
+    by_size = sizes.argsort(descending=True, stable=True)
+    ordered, places = scene_labels[by_size].sort(stable=True)
+    spare = by_size[places][1:][ordered[1:] == ordered[:-1]]  # each class keeps its largest scene
+    least, most = HELD_OUT_RANGE
+    count = min(max(round(HELD_OUT_SHARE * len(sizes)), least), most, len(sizes) // 2, len(spare))
+    chosen = spare[((torch.arange(count) + 0.5) * len(spare) / max(1, count)).long()]
+    return torch.isin(numbers, chosen)
+
+
+def helps(before: Tensor, after: Tensor, labels: Tensor, held_out: Tensor) -> bool:
+    """Whether the features `after` tell a task's `held_out` images apart better than those `before`."""
+    _, own_labels = labels.unique(return_inverse=True)
+    gains = _margins(after, own_labels, held_out) - _margins(before, own_labels, held_out)
+    return bool(gains.sum() > 0)
+
+
+def _margins(features: Tensor, labels: Tensor, held_out: Tensor) -> Tensor:
+    """For each held-out image, how much further the nearest wrong class is than its own, as a log ratio.
+
+    Accuracy would not do: a few dozen images are often all right, both before and after.
+    """
+    features = F.normalize(features)
+    gaussians = Gaussians.solve(Moments.of(features[~held_out], labels[~held_out], int(labels.max()) + 1))
+    whitened = (features[held_out] - gaussians.centre) @ gaussians.whitening
+    log_distances = torch.cdist(whitened, gaussians.means).clamp(min=1e-6).log()
+    own = labels[held_out].unsqueeze(1)
+    return log_distances.scatter(1, own, torch.inf).amin(dim=1) - log_distances.gather(1, own).squeeze(1)

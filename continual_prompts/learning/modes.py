@@ -9,12 +9,10 @@ from ..classifiers.scaled import ScaledClassifier
 from ..classifiers.two_pass import TwoPassClassifier
 from ..methods.abilities import Reconsiders
 from ..methods.base import Method
-from ..predicting.predictor import OnePassPredictor, Predictor
-from ..predicting.second_pass import SecondPassPredictor
+from ..predicting.predictor import OnePassPredictor, Predictor, SecondPassPredictor
 from ..state.model_state import ModelState
-from .active_task import ActiveTask
+from .active_task import ActiveTask, FirstTaskAdapts
 from .every_task import EveryTaskAdapts
-from .first_task import FirstTaskAdapts
 
 
 class Mode(NamedTuple):

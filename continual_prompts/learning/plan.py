@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..data.labelled import LabelledImages
-from ..data.names import refuse_lookalikes, refuse_respellings
 from ..state import known_images
 from ..state.model_state import ModelState
 from ..state.task import ids_of
@@ -45,8 +44,7 @@ class TaskPlan:
     def of(cls, before: ModelState, given: LabelledImages, *, sees_known: bool) -> Self:
         """A task `sees_known` images too where all the classes that were given must compete in its training."""
         known = set(before.class_names)
-        refuse_lookalikes(given.class_names, known=before.class_names)
-        refuse_respellings(set(given.class_names) - known, before.named_classes)
+        before.refuse_rivals(given.class_names)
         is_new = torch.tensor(known_images.new_among(given, before, or_copies=True))
         new = given.where(is_new.tolist())
         taught = given if sees_known else new

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..classifiers.base import TaskFeatures
 from ..data.labelled import LabelledImages
-from ..data.names import clean_name, refuse_lookalikes, refuse_respellings
+from ..data.names import clean_name
 from ..methods.abilities import NamesClasses
 from ..methods.base import Method
 from ..state import known_images
@@ -17,6 +17,7 @@ from ..state.kinds import today
 from ..state.model_state import BY_NAME, DATA_DIGEST, FinishedTask, ModelState
 from ..state.task import Task
 from ..storage.tensor_files import FixedTensors, serialise
+from ..utils.devices import full_precision
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
 
@@ -65,10 +66,9 @@ def with_named_classes(method: Method[Any], names: Iterable[str], task_name: str
         )
     before = method.state
     class_names = _class_names(names)
-    refuse_lookalikes(class_names, known=before.class_names)
-    refuse_respellings(set(class_names).difference(before.class_names), [*before.class_names, *class_names])
+    before.refuse_rivals(class_names, by_name=True)
     task = Task.following(before.entries, name_for_task(before.task_names, task_name), class_names, images=0)
-    with torch.autocast(method.backbone.device.type, enabled=False):
+    with full_precision(method.backbone.device):
         tensors = method.name_classes(task) | {BY_NAME: torch.tensor(True)}
     if (before.classifier and not before.classifier.main.takes_names) or method.config.lora_rank:
         raise ValueError('Names cannot join a ridge or a LoRA. Create a model with classifier="gaussian", lora_rank=0.')
@@ -76,7 +76,7 @@ def with_named_classes(method: Method[Any], names: Iterable[str], task_name: str
     if state.classifier:
         no_features = torch.empty(0, method.backbone.image.feature_size)
         nothing = TaskFeatures(no_features, torch.empty(0, dtype=torch.long), task.class_ids)
-        with torch.autocast("cpu", enabled=False):
+        with full_precision(no_features.device):
             state = replace(state, classifier=state.classifier.learn(nothing))
     return recorded(state)
 

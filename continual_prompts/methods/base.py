@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from ..backbones.backbone import Backbone
 from ..data.passes import TaskData
-from ..state.class_index import ClassIndex
 from ..state.model_state import ModelState
-from ..state.task import Task, classes_of
+from ..state.task import ClassIndex, Task, classes_of
 from ..utils.lazy import Lazy
 from ..utils.modules import TensorGroup, shallow_copy
 from ..utils.tensors import Tensors, best_by_owner

@@ -18,15 +18,19 @@ class FeatureCache:
         self._rows: dict[Key, int] = {}
         self._table = torch.empty(0)
 
-    def find(self, keys: Sequence[Key]) -> dict[Key, Tensor]:
-        return {key: self._table[self._rows[key]] for key in keys if key in self._rows}
-
-    def keep(self, key: Key, feature: Tensor) -> None:
-        if not self._rows:  # memory is taken only as rows are written
-            with torch.inference_mode(False):  # or it could not be written outside that mode
-                self._table = torch.empty(MAX_BYTES // max(feature.nbytes, 1024), len(feature))
-        if len(self._rows) < len(self._table):
-            self._table[self._rows.setdefault(key, len(self._rows))] = feature
+    def fetch(self, keys: Sequence[Key], encode: Callable[[list[int]], Tensor]) -> Tensor:
+        """A feature for each key. `encode` makes those that are missing, from their places among the keys."""
+        found = {key: self._table[self._rows[key]] for key in keys if key in self._rows}
+        if missing := [place for place, key in enumerate(keys) if key not in found]:
+            fresh = encode(missing).cpu()
+            if not self._rows:  # memory is taken only as rows are written
+                with torch.inference_mode(False):  # or it could not be written outside that mode
+                    self._table = torch.empty(MAX_BYTES // max(fresh[0].nbytes, 1024), fresh.shape[1])
+            for place, feature in zip(missing, fresh, strict=True):
+                found[keys[place]] = feature
+                if len(self._rows) < len(self._table):
+                    self._table[self._rows.setdefault(keys[place], len(self._rows))] = feature
+        return torch.stack([found[key] for key in keys])
 
 
 class CachedBatch(NamedTuple):
@@ -44,10 +48,5 @@ class CachedBatch(NamedTuple):
         if pixel_values is not self.pixel_values:
             return encode(pixel_values, tasks)
         keys = list(zip(self.hashes, [-1] * len(self.hashes) if tasks is None else tasks.tolist(), strict=True))
-        found = self.cache.find(keys)
-        if missing := [index for index, key in enumerate(keys) if key not in found]:
-            fresh = encode(self.pixel_values[missing], None if tasks is None else tasks[missing]).cpu()
-            for index, feature in zip(missing, fresh, strict=True):
-                found[keys[index]] = feature
-                self.cache.keep(keys[index], feature)
-        return torch.stack([found[key] for key in keys]).to(self.pixel_values.device)
+        found = self.cache.fetch(keys, lambda rows: encode(pixel_values[rows], None if tasks is None else tasks[rows]))
+        return found.to(pixel_values.device)

@@ -71,18 +71,24 @@ def predictions(
     class_names = predictor.state.class_names
     names = class_names if classes is None else known_classes(classes, class_names)
     ids = slice(None) if classes is None else ids_of(names, class_names).tolist()
-    least_score, furthest = _limits(predictor, threshold)
+    least_score, furthest = threshold or 0, torch.inf
+    if threshold != 0 and (acceptance := predictor.state.acceptance):
+        least_score, furthest = threshold or acceptance.score, acceptance.distance
+        if predictor.is_stale:
+            _say_stale(predictor.state.history)
+
+    def prediction(place: int, score: float, is_accepted: bool) -> Prediction:
+        name = names[place]
+        return {"label": name, "score": score} if is_accepted else {"label": None, "score": score, "candidate": name}
+
     found = []
     for batch in batches:
         with predicting_in(precision, batch.device):
             logits, distances, _ = predictor.answer(batch)
         scores, places = logits[:, ids].float().softmax(dim=1).topk(min(top_k, len(names)))
-        for row in zip(scores.tolist(), places.tolist(), (distances <= furthest).tolist(), strict=True):
-            own_scores, own_places, is_near = row
-            ranked = zip(own_scores, own_places, strict=True)
-            found.append(
-                [_prediction(names[place], score, is_near and score >= least_score) for score, place in ranked]
-            )
+        is_accepted = (scores.cpu().double() >= least_score) & (distances <= furthest).cpu().unsqueeze(1)
+        rows = zip(places.tolist(), scores.tolist(), is_accepted.tolist(), strict=True)
+        found += [list(map(prediction, *row)) for row in rows]
     return found
 
 
@@ -97,21 +103,7 @@ def known_classes(classes: Sequence[str], class_names: Sequence[str]) -> list[st
     return names
 
 
-def _limits(predictor: Predictor, threshold: float | None) -> tuple[float, float]:
-    """The least score and the furthest distance that get a label."""
-    acceptance = predictor.acceptance
-    if acceptance is None or threshold == 0:
-        return threshold or 0, torch.inf
-    if predictor.is_stale:
-        _say_stale(predictor.state.history)
-    return threshold or acceptance.score, acceptance.distance
-
-
 @lru_cache(maxsize=1)
 def _say_stale(history: tuple[str, ...]) -> None:
     """Once for a state of the model, and not for every request that it serves."""
     logger.warning(STALE)
-
-
-def _prediction(name: str, score: float, is_accepted: bool) -> Prediction:
-    return {"label": name, "score": score} if is_accepted else {"label": None, "score": score, "candidate": name}

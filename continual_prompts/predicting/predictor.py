@@ -1,5 +1,7 @@
 """From pixel values to answers. A call that holds a predictor sees no later change of the model."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -10,9 +12,11 @@ from torch import Tensor, nn
 from ..classifiers.gaussian import GaussianClassifier
 from ..classifiers.names import Names
 from ..classifiers.scaled import ScaledClassifier
+from ..classifiers.two_pass import TwoPassClassifier
+from ..methods.abilities import Reconsiders
 from ..methods.base import Method, encode_under
-from ..state.acceptance import Acceptance
 from ..state.model_state import ModelState
+from ..utils.devices import full_precision
 from ..utils.modules import shallow_copy
 from ..utils.tensors import Tensors
 from .cache import CachedBatch
@@ -39,14 +43,10 @@ class Predictor(nn.Module):
         return self.method.state
 
     @property
-    def acceptance(self) -> Acceptance | None:
-        """From the last calibration. Its limits outlive any change of the model, though its promise does not."""
-        return self.state.acceptance
-
-    @property
     def is_stale(self) -> bool:
         """Whether the model was calibrated, and has changed since."""
-        return bool(self.acceptance and not self.acceptance.holds_for(self.method.config.second_pass_threshold))
+        acceptance = self.state.acceptance
+        return bool(acceptance and not acceptance.holds_for(self.method.config.second_pass_threshold))
 
     def answer(self, pixel_values: Tensor) -> Answers:
         if not self.state.class_names:
@@ -59,11 +59,12 @@ class Predictor(nn.Module):
 
     def with_cache(self, batch: CachedBatch | None) -> Self:
         """A predictor whose method looks up the features of this one `batch`."""
+        if batch is None:
+            return self
         cached = shallow_copy(self)
         cached.batch = batch
-        if batch:
-            cached.method = shallow_copy(self.method)
-            vars(cached.method)["encode"] = partial(batch.fetch, self.method.encode)
+        cached.method = shallow_copy(self.method)
+        vars(cached.method)["encode"] = partial(batch.fetch, self.method.encode)
         return cached
 
     def _answer(self, pixel_values: Tensor) -> Answers:
@@ -99,5 +100,41 @@ class OnePassPredictor(Predictor):
         owners = method.index.class_ids()
         is_kept = owners >= 0  # and not retired
         texts = method.backbone.text.logit_scale * F.normalize(method.stacked("text_features")[is_kept])
-        with torch.autocast(texts.device.type, enabled=False):
+        with full_precision(texts.device):
             return Names.of(texts, owners[is_kept], self.classifier.main.gaussians)
+
+
+class SecondPassPredictor(OnePassPredictor):
+    """Encodes an unsure image again under the prompt of the likeliest class's task. The method may add an opinion."""
+
+    def __init__(self, method: Method[Any]) -> None:
+        super().__init__(method)
+        classifier = self.classifier
+        if isinstance(classifier, TwoPassClassifier) and len(method.tasks) == 1 and classifier.main.trusts_first_prompt:
+            self.classifier = replace(classifier, passes=classifier.passes[1:], query_task=0)
+
+    def is_unsure(self, logits: Tensor) -> Tensor:
+        threshold = self.method.config.second_pass_threshold
+        return logits.softmax(dim=1).amax(dim=1) < (math.inf if threshold == 1 else threshold)
+
+    def second_pass(self, pixel_values: Tensor, queries: Tensor, logits: Tensor) -> Tensor:
+        method = self.method
+        if len(self.classifier.passes) == 2:
+            features = method.encode(pixel_values, method.index.latest_tasks()[logits.argmax(dim=1)])
+            logits = (logits + self.classifier.judge(features, by_pass=1)[0]) / 2
+        if not isinstance(method, Reconsiders):
+            return logits
+        is_taught = method.index.latest_rows() >= 0  # the method knows nothing of a class that has only examples
+        return method.reconsider(queries, logits.where(is_taught, -torch.inf)).where(is_taught, logits)
+
+    def _answer(self, pixel_values: Tensor) -> Answers:
+        if self.names:  # in place of a second pass, for which a class without images has no prompt
+            return super()._answer(pixel_values)
+        queries = self.queries(pixel_values)
+        logits, distances = self.classifier.judge(queries)
+        unsure = self.is_unsure(logits).nonzero().flatten()
+        if len(unsure):
+            pixels = pixel_values[unsure]
+            predictor = self.with_cache(self.batch and self.batch.part(unsure, pixels))
+            logits = logits.index_copy(0, unsure, predictor.second_pass(pixels, queries[unsure], logits[unsure]))
+        return Answers(logits, distances, {})

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from ..data.images.preprocessing import Preprocessing
 from ..methods.registry import METHODS, method_for
 from ..model import ContinualModel
-from ..predicting.predictor import Predictor
-from ..predicting.second_pass import SecondPassPredictor
+from ..predicting.predictor import Predictor, SecondPassPredictor
 from ..storage.files import write_atomically
 from ..utils.extras import require_extra
 from .onnx_framing import Framing
@@ -63,7 +62,7 @@ class _Graph(nn.Module):
         return [is_unsure.any(), *self._outputs(logits, distances), *self._outputs(revised, distances)]
 
     def _outputs(self, logits: Tensor, distances: Tensor) -> list[Tensor]:
-        acceptance = self.predictor.acceptance
+        acceptance = self.predictor.state.acceptance
         top_scores = logits.softmax(dim=1).amax(dim=1)
         return [logits, acceptance.accepts(top_scores, distances) if acceptance else top_scores >= 0]
 
@@ -127,7 +126,7 @@ def export_onnx(
 
 def _promised_error(predictor: Predictor, *, int8: bool) -> float | None:
     """`calibrate`'s promise covers only the very model that it measured."""
-    acceptance = predictor.acceptance
+    acceptance = predictor.state.acceptance
     if acceptance is None:
         return None
     if int8 or predictor.is_stale:

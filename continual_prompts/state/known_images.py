@@ -11,7 +11,7 @@ from torch import Tensor
 from ..data.images import scenes
 from ..data.labelled import LabelledImages
 from ..utils.tensors import Tensors
-from .model_state import DATA_DIGEST, FinishedTask, ModelState
+from .model_state import DATA_DIGEST, ModelState
 
 
 class Match(NamedTuple):
@@ -34,14 +34,6 @@ def record(images: LabelledImages, class_names: Sequence[str]) -> Tensors:
     }
 
 
-def where(known: Tensors, keep: Tensor) -> Tensors:
-    return {name: column[keep] for name, column in known.items()}
-
-
-def without_retired(known: Tensors, class_ids: Tensor) -> Tensors:
-    return known and where(known, class_ids[known["labels"]] >= 0)
-
-
 def matches(images: LabelledImages, state: ModelState) -> list[Match]:
     """Wherever the model holds exactly one of the `images`, under any label. A place is listed for each that fits."""
     by_hash = defaultdict(set)  # a file and its decoded image have different hashes, but the same pixels
@@ -51,7 +43,7 @@ def matches(images: LabelledImages, state: ModelState) -> list[Match]:
     offered = torch.tensor(list(by_hash), dtype=torch.int64)
     found = []
     for position, entry in enumerate(state.finished):
-        if not (known := entry.known_images.get()):
+        if not (known := entry.known):
             continue
         hashes = torch.stack([known["hashes"], known["pixels"]], dim=1)
         for row in torch.isin(hashes, offered).any(dim=1).nonzero().flatten().tolist():
@@ -63,7 +55,7 @@ def matches(images: LabelledImages, state: ModelState) -> list[Match]:
 
 def new_among(images: LabelledImages, state: ModelState, *, or_copies: bool = False) -> list[bool]:
     """For each image, whether this is the first time that it comes under its label, `or_copies` of it do."""
-    if any(_repeats_unrecorded_task(images, finished) for finished in state.finished):
+    if _repeats_unrecorded_task(images, state):
         return [False] * len(images)
     found = matches(images, state) + (_copies(images, state, scenes.COPY) if or_copies else [])
     known = {match.index_given for match in found if match.label == images.labels[match.index_given]}
@@ -85,11 +77,9 @@ def scenes_among(images: LabelledImages, state: ModelState) -> tuple[Tensor, Ten
     own, learned = np.split(numbers, [len(images)])
     is_first = torch.zeros(len(images), dtype=torch.bool)
     is_first[np.unique(own, return_index=True)[1]] = True
-    under_any_label = own[
-        [match.index_given for match in matches(images, state) + _copies(images, state, scenes.COPY // 2)]
-    ]
-    is_whole_task = any(_repeats_unrecorded_task(images, finished) for finished in state.finished)
-    return is_first, torch.from_numpy(np.isin(own, [*learned, *under_any_label]) | is_whole_task)
+    under_any_label = [match.index_given for match in matches(images, state) + _copies(images, state, scenes.COPY // 2)]
+    is_learned = np.isin(own, [*learned, *own[under_any_label]])
+    return is_first, torch.from_numpy(is_learned | _repeats_unrecorded_task(images, state))
 
 
 def _copies(images: LabelledImages, state: ModelState, within: int) -> list[Match]:
@@ -105,17 +95,17 @@ def _perceptual_hashes(state: ModelState) -> tuple[np.ndarray, list[tuple[int, i
     hashes = [scenes.as_array([])]
     places = []
     for position, entry in enumerate(state.finished):
-        if "perceptual" in (known := entry.known_images.get()):
+        if "perceptual" in (known := entry.known):
             hashes.append(known["perceptual"].numpy())
             names = entry.task.class_names
             places += [(position, row, names[label]) for row, label in enumerate(known["labels"].tolist())]
     return np.concatenate(hashes), places
 
 
-def _repeats_unrecorded_task(images: LabelledImages, finished: FinishedTask) -> bool:
+def _repeats_unrecorded_task(images: LabelledImages, state: ModelState) -> bool:
     """A task of format 1 has no hashes, but it has one digest of all its images and labels."""
-    if finished.known_images.get() or DATA_DIGEST not in finished.tensors:
-        return False
-    if set(images.class_names) != set(finished.task.class_names):
-        return False
-    return bytes(finished.tensors[DATA_DIGEST].tolist()).hex() == images.digest_of_format_1
+    return any(
+        bytes(entry.tensors[DATA_DIGEST].tolist()).hex() == images.digest_of_format_1
+        for entry in state.finished
+        if not entry.known and DATA_DIGEST in entry.tensors and set(entry.task.class_names) == set(images.class_names)
+    )

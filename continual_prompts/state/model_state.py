@@ -1,12 +1,17 @@
 """Everything that a model has learned, as one value."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+import torch
+from torch import Tensor
+
 from ..backbones.lora import has_lora
 from ..classifiers.scaled import ScaledClassifier
+from ..data.names import RETIRED, refuse_lookalikes, refuse_respellings
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
 from .acceptance import Acceptance
@@ -30,6 +35,20 @@ class FinishedTask:
         if self.task.kind != "examples":
             return self.task.index
         return int(self.tensors[ORIGIN]) if ORIGIN in self.tensors else None
+
+    @property
+    def known(self) -> Tensors:
+        return self.known_images.get()
+
+    def with_images(self, keep: Tensor) -> Self:
+        return replace(self, known_images=Lazy.of({name: column[keep] for name, column in self.known.items()}))
+
+    def renamed(self, new_names: Mapping[str, str]) -> Self:
+        """A class that becomes `RETIRED` loses its known images."""
+        class_names = tuple(new_names.get(name, name) for name in self.task.class_names)
+        is_live = torch.tensor([name != RETIRED for name in class_names], dtype=torch.bool)
+        entry = self.with_images(is_live[self.known["labels"]]) if self.known else self
+        return replace(entry, task=replace(self.task, class_names=class_names))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +121,11 @@ class ModelState:
     def class_names(self) -> tuple[str, ...]:
         return tuple(classes_of(self.entries))
 
-    @property
-    def undone_tasks(self) -> int:
-        return sum(change.startswith("undo ") for change in self.history)
+    def refuse_rivals(self, names: Sequence[str], *, by_name: bool = False) -> None:
+        """No class that is taught, by images or if `by_name` by that alone, may be another spelling of a known one."""
+        refuse_lookalikes(names, known=self.class_names)
+        others = [*self.class_names, *names] if by_name else self.named_classes
+        refuse_respellings(set(names).difference(self.class_names), others)
 
     def query_task_of(self, tasks: int) -> int | None:
         """The task under whose prompt the classifier knows the images that came when the model had so many `tasks`."""

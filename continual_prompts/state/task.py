@@ -1,13 +1,14 @@
 """Tasks, and the index of their classes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ..data.names import RETIRED, distinct_classes
+from ..utils.devices import send
 from .kinds import Kind
 
 
@@ -60,10 +61,39 @@ class Task:
         """Examples are the classifier's alone, and a task of only known images has no classes."""
         return self.kind != "examples" and bool(self.class_names)
 
-    @property
-    def live_ids(self) -> Tensor:
-        """Each of the task's classes that the model still has, once."""
-        return self.class_ids[self.class_ids >= 0].unique()
+
+class ClassIndex(NamedTuple):
+    """Of the rows that `tasks` keep for their classes, in turn. A class that returned has several."""
+
+    tasks: Sequence[Task]
+    class_names: Sequence[str]
+    device: torch.device  # of the results
+
+    def class_ids(self) -> Tensor:
+        """Each row's class, or -1 for a retired one."""
+        return send(torch.cat([task.class_ids for task in self.tasks]), self.device)
+
+    def task_ids(self) -> Tensor:
+        """Each row's task."""
+        return send(torch.repeat_interleave(torch.tensor([len(task.class_names) for task in self.tasks])), self.device)
+
+    def latest_rows(self) -> Tensor:
+        """Each class's last row, or -1 if it has only examples."""
+        names = (name for task in self.tasks for name in task.class_names)
+        return self._by_class({name: row for row, name in enumerate(names)}, otherwise=-1)
+
+    def latest_tasks(self) -> Tensor:
+        """For each class, the last task that taught it, or the first task if it has only examples."""
+        return self._by_class({name: task.index for task in self.tasks for name in task.class_names}, otherwise=0)
+
+    def rows_besides(self, task: Task) -> list[int]:
+        """The last row of each class that `task` does not teach."""
+        own = set(task.class_ids.tolist())
+        return [row for class_id, row in enumerate(self.latest_rows().tolist()) if class_id not in own and row >= 0]
+
+    def _by_class(self, numbers: Mapping[str, int], otherwise: int) -> Tensor:
+        by_class = [numbers.get(name, otherwise) for name in self.class_names]
+        return send(torch.tensor(by_class, dtype=torch.long), self.device)
 
 
 def classes_of(tasks: Iterable[Task]) -> list[str]:

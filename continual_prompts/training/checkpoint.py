@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from ..learning.active_task import ActiveTask
 from ..storage.files import PARTIAL_SUFFIX, write_atomically
 from ..storage.tensor_files import serialise
+from ..utils.tensors import Tensors, from_group, into_group
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,10 @@ class Checkpoint:
     def save(self, steps_done: int) -> None:
         if self.processes.rank != 0:
             return
-        tensors = {f"trainable/{name}": tensor for name, tensor in self.active.trainable.state_dict().items()}
+        tensors = into_group("trainable", self.active.trainable.state_dict())
+        tensors |= into_group("scaler", {name: torch.tensor(value) for name, value in self.scaler.state_dict().items()})
         for index, state in self.optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer-{index}/{name}": tensor for name, tensor in state.items()}
-        for name, number in self.scaler.state_dict().items():
-            tensors[f"scaler/{name}"] = torch.tensor(number)
+            tensors |= into_group(f"optimizer-{index}", state)
         tensors["run/steps_done"] = torch.tensor(steps_done)
         write_atomically(self.path, serialise({**tensors, "run/checksum": _checksum(tensors)}))
 
@@ -49,19 +48,16 @@ class Checkpoint:
         tensors = self.processes.gather(self._read() if self.processes.rank == 0 else None)[0]
         if tensors is None:
             return 0
-        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for path, tensor in tensors.items():
-            group, _, name = path.partition("/")
-            groups[group][name] = tensor
-        self.active.trainable.load_state_dict(groups["trainable"])
-        state = {int(name.partition("-")[2]): group for name, group in groups.items() if name.startswith("optimizer")}
+        self.active.trainable.load_state_dict(from_group("trainable", tensors))
+        self.scaler.load_state_dict({name: tensor.item() for name, tensor in from_group("scaler", tensors).items()})
+        groups = {path.partition("/")[0] for path in tensors if path.startswith("optimizer-")}
+        state = {int(group.removeprefix("optimizer-")): from_group(group, tensors) for group in groups}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
-        self.scaler.load_state_dict({name: tensor.item() for name, tensor in groups["scaler"].items()})
-        steps_done = int(groups["run"]["steps_done"])
+        steps_done = int(tensors["run/steps_done"])
         logger.warning("Resuming %s after step %d.", self.active.task.name, steps_done)
         return steps_done
 
-    def _read(self) -> dict[str, Tensor] | None:
+    def _read(self) -> Tensors | None:
         if not self.path.exists():
             return None
         try:
@@ -81,5 +77,5 @@ def remove_checkpoints(folder: Path) -> None:
         folder.rmdir()
 
 
-def _checksum(tensors: dict[str, Tensor]) -> Tensor:
+def _checksum(tensors: Tensors) -> Tensor:
     return torch.tensor(list(hashlib.sha256(serialise(tensors)).digest()), dtype=torch.uint8)

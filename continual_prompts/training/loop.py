@@ -3,8 +3,8 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -74,21 +74,23 @@ class TrainingLoop:
         """Train, and return the mean losses of the last steps."""
         config = self.config
         run = self._run_digest()
-        checkpoint = None
         if self.accelerator.log_with and not self.accelerator.trackers:
             self.accelerator.init_trackers("continual-prompts")
         self.processes.check_agree(run)
-        if config.checkpoint_dir:
-            checkpoint = Checkpoint(config.checkpoint_dir, run, self.active, self.optimizer, self.scaler)
+        folder = config.checkpoint_dir
+        checkpoint = Checkpoint(folder, run, self.active, self.optimizer, self.scaler) if folder else None
         start = checkpoint.resume() if checkpoint else 0
         losses = {}
         steps = self.steps.between(start, self.step_count)
         bar = progress_bar(steps, self.active.task.name, self.step_count, brief=False, initial=start)
-        with bar, self._prepared() as objective, torch.enable_grad():
+        objective = self._objective()
+        encoder = self.active.method.backbone.image
+        training = encoder.training_steps(gradient_checkpointing=config.gradient_checkpointing, compiled=config.compile)
+        with bar, training, torch.enable_grad():
             for step, parts in enumerate(bar, start):
                 self._step(objective, step, parts)
                 done = step + 1
-                last = step + 1 == self.step_count
+                last = done == self.step_count
                 saving = checkpoint and (last or done % config.checkpoint_steps == 0)
                 if last or saving or done % REPORT_STEPS == 0:
                     losses = self._mean_losses(done)
@@ -161,16 +163,11 @@ class TrainingLoop:
             raise self._divergence(steps_done)
         return {name: value / steps for name, value in {"total": total, **sums}.items()}
 
-    @contextmanager
-    def _prepared(self) -> Iterator[nn.Module]:
-        config = self.config
-        encoder = self.active.method.backbone.image
-        objective = _Objective(self.active, self.dtype, _options(self.accelerator.autocast_handler)).train()
-        with encoder.training_steps(gradient_checkpointing=config.gradient_checkpointing, compiled=config.compile):
-            yield self._distributed(objective) if self.processes.size > 1 else objective
-
-    def _distributed(self, objective: nn.Module) -> nn.Module:
+    def _objective(self) -> nn.Module:
         """Not by `accelerator.prepare`, which keeps every task's parameters, and saves them with the caller's state."""
+        objective = _Objective(self.active, self.dtype, _options(self.accelerator.autocast_handler)).train()
+        if self.processes.size == 1:
+            return objective
         handler = self.accelerator.ddp_handler
         wrapped = DistributedDataParallel(objective, **_options(handler))
         if handler:

@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice, tee
+from itertools import tee
 from typing import NamedTuple
 
 import numpy as np
@@ -32,14 +32,6 @@ class Part(NamedTuple):
     weight: float  # its share of the step's images
 
 
-class _Share(NamedTuple):
-    """The images of a `Part`."""
-
-    epoch: int
-    rows: Tensor
-    weight: float
-
-
 @contextmanager
 def seeded(*keys: object) -> Iterator[None]:
     """Seed torch's CPU generator, from which the methods draw, and give the caller's state back afterwards."""
@@ -55,7 +47,7 @@ class Steps:
         self.data = active.training_data
         self.key = (seed, active.task.index)
         self.labels = active.own_labels(self.data.labels).cpu()
-        self.reads_pixels = active.reads_pixels or augmentation != "none"
+        self.reads_pixels = active.learner.reads_pixels or len(active.trainable.lora) > 0 or augmentation != "none"
         self.accumulation = accumulation
         self.augmentation = augmentation
         self.images_per_step = batch_size * accumulation * self.data.processes.size
@@ -63,43 +55,38 @@ class Steps:
 
     def between(self, start: int, stop: int) -> Iterator[list[Part]]:
         """This process's parts of each step."""
-        steps, steps_ahead = tee(self._shares(epoch, rows) for epoch, rows in self._rows(start, stop))
-        loaded = batches_in_threads(self._squares, map(self._images_to_read, steps_ahead))
-        for squares, shares in zip(map(iter, loaded), steps, strict=True):
-            yield [self._part(share, list(islice(squares, len(share.rows)))) for share in shares]
+        steps, steps_ahead = tee(self._rows(start, stop))
+        to_read = ([(epoch, row) for row in rows if self.reads_pixels] for epoch, rows, _ in steps_ahead)
+        for squares, (epoch, rows, total) in zip(batches_in_threads(self._squares, to_read), steps, strict=True):
+            shards = (Processes(index, self.accumulation).shard(len(rows)) for index in range(self.accumulation))
+            parts = (slice(shard.start, shard.stop) for shard in shards if shard)
+            yield [self._part(epoch, rows[part], squares[part], total) for part in parts]
 
-    def _rows(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
+    def _rows(self, start: int, stop: int) -> Iterator[tuple[int, list[int], float]]:
+        """For each step, its epoch, this process's images, and the number that all processes have."""
         # An epoch's steps are equally full: a last step of one image would move the weights as far as any other.
         for step in range(start, stop):
             epoch, position = divmod(step, self.per_epoch)
             if position == 0 or step == start:
                 with seeded(*self.key, "order", epoch):
                     order = torch.randperm(len(self.data)).tensor_split(self.per_epoch)
-            yield epoch, order[position]
-
-    def _shares(self, epoch: int, rows: Tensor) -> list[_Share]:
-        own = rows[list(self.data.processes.shard(len(rows)))]
-        shards = (Processes(index, self.accumulation).shard(len(own)) for index in range(self.accumulation))
-        shares = [_Share(epoch, own[list(shard)], len(shard) / len(rows)) for shard in shards if shard]
-        return shares or [_Share(epoch, rows[:1], 0.0)]  # a process without images still joins the step
-
-    def _images_to_read(self, shares: list[_Share]) -> list[tuple[int, int]]:
-        return [(share.epoch, row) for share in shares for row in share.rows.tolist()] if self.reads_pixels else []
+            rows = order[position].tolist()
+            own = [rows[place] for place in self.data.processes.shard(len(rows))]
+            # A process without images still joins the step, with one that has no weight.
+            yield (epoch, own, len(rows)) if own else (epoch, rows[:1], math.inf)
 
     def _squares(self, image: tuple[int, int]) -> np.ndarray:
         epoch, row = image
         return self.data.images.squares(row, self.data.preprocessing, self.augmentation, _random(*self.key, epoch, row))
 
-    def _part(self, share: _Share, squares: list[np.ndarray]) -> Part:
+    def _part(self, epoch: int, rows: list[int], squares: list[np.ndarray], total: float) -> Part:
         device = self.data.device
-        draws = torch.tensor([_random(*self.key, "draw", share.epoch, row).random() for row in share.rows.tolist()])
-        labels = send(self.labels[share.rows], device)
-        queries = send(self.data.queries[share.rows], device)
-        if self.reads_pixels:
-            batch = Batch(normalised(self.data.preprocessing, squares, device), labels, draws=send(draws, device))
-        else:
-            batch = Batch(None, labels, queries, send(draws, device))
-        return Part(batch, queries, share.weight)
+        draws = torch.tensor([_random(*self.key, "draw", epoch, row).random() for row in rows])
+        labels = send(self.labels[rows], device)
+        queries = send(self.data.queries[rows], device)
+        pixel_values = normalised(self.data.preprocessing, squares, device) if self.reads_pixels else None
+        batch = Batch(pixel_values, labels, None if self.reads_pixels else queries, send(draws, device))
+        return Part(batch, queries, len(rows) / total)
 
 
 def _random(*keys: object) -> random.Random:

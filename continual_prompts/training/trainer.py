@@ -12,11 +12,12 @@ from accelerate import Accelerator
 
 from ..data.labelled import LabelledImages
 from ..data.loading import images_for, images_to_learn
+from ..data.names import refuse_lookalikes
 from ..data.sources.splits import EVALUATION_SPLITS
-from ..evaluation.examiner import Examiner
-from ..evaluation.report import EvaluationReport
+from ..evaluation.accuracy import evaluate, for_card
+from ..evaluation.exam import Examiner
+from ..evaluation.report import EvaluationReport, Validation
 from ..evaluation.thresholds import CalibrationReport
-from ..evaluation.validation import Validation, check_validation
 from ..learning.active_task import Outcome
 from ..learning.plan import TaskPlan
 from ..learning.records import name_for_task, with_empty_task
@@ -24,6 +25,7 @@ from ..learning.suspects import SuspectLabel, suspect_labels
 from ..model import ContinualModel
 from ..state.model_state import ModelState
 from ..utils.processes import Processes
+from ..utils.settings import Weight, checked
 from .config import TrainingConfig
 from .loop import TrainingLoop
 from .steps import seeded
@@ -121,7 +123,7 @@ class ContinualTrainer:
         self.processes = _processes_of(self.accelerator)
         self.model = model.to(self.accelerator.device)
         self.config = config or TrainingConfig()
-        self._examiner = Examiner(model.preprocessing, self.processes)
+        self.examiner = Examiner(model.preprocessing, self.processes)
 
     def plan_task(self, data: Any) -> TaskPlan:
         """Read a task's data, and tell what is new in it. Nothing is learned.
@@ -130,12 +132,7 @@ class ContinualTrainer:
             data: Labelled images: anything that `load_images` reads.
 
         Returns:
-            The plan, which `train_task` takes in place of the data.
-
-        Example:
-            ```python
-            print(trainer.plan_task("photos/autumn").new_classes)
-            ```
+            The plan, which `train_task` takes in place of the data. `TaskPlan` has an example.
         """
         model = self.model
         if isinstance(data, TaskPlan) and data.before is model.state:
@@ -165,18 +162,13 @@ class ContinualTrainer:
             max_drop: The most percentage points that an earlier class may lose on those.
 
         Returns:
-            What was learned, and which labels look wrong.
+            What was learned, and which labels look wrong. `TaskReport` has an example.
 
         Raises:
             ValueError: If the data cannot be read or does not suit the method, the name is taken, or a known class's
                 name seems to be used for something else.
             DropError: If an earlier class would lose more than `max_drop`.
             FloatingPointError: If the loss stops being finite.
-
-        Example:
-            ```python
-            trainer.train_task("photos/autumn", name="autumn")
-            ```
         """
         started = time.perf_counter()
         model = self.model
@@ -206,7 +198,7 @@ class ContinualTrainer:
         Returns:
             The accuracies, and every wrong image.
         """
-        return self.model.evaluate(data, classes, by=by, examiner=self._examiner)
+        return self.model.evaluate(data, classes, by=by, examiner=self.examiner)
 
     def calibrate(self, data: Any, max_error: float = 0.02) -> CalibrationReport:
         """`ContinualModel.calibrate`, shared among the processes.
@@ -218,7 +210,7 @@ class ContinualTrainer:
         Returns:
             The threshold, and the share of images that it labels.
         """
-        return self.model.calibrate(data, max_error, examiner=self._examiner)
+        return self.model.calibrate(data, max_error, examiner=self.examiner)
 
     def _learn(self, plan: TaskPlan, name: str, same_classes: bool) -> tuple[ModelState, TaskReport]:
         report = TaskReport(name, plan.new_classes, plan.returning_classes, plan.images, 0, 0.0, {}, plan.known_images)
@@ -250,22 +242,34 @@ class ContinualTrainer:
             logger.warning(
                 "--max-drop cannot guard %d class(es) with no images, such as %r.", len(unguarded), min(unguarded)
             )
-        old = examiner.evaluate(model.predictor, images, earlier)[0] if len(unguarded) < len(earlier) else None
-        new, measurement = examiner.evaluate(model.predictor_for(after), images)
-        validation = Validation(old, new)
+        old = evaluate(examiner.exam(model.predictor, images), earlier) if len(unguarded) < len(earlier) else None
+        validation = Validation(old, evaluate(examiner.exam(model.predictor_for(after), images)))
         report = replace(report, validation=validation)
-        drops = {
-            name: -change for name, change in validation.changes.items() if max_drop is not None and -change > max_drop
-        }
-        if drops:
-            worst = next(iter(drops))
+        if max_drop is not None and (dropped := [one for one in validation.changes.items() if -one[1] > max_drop]):
+            worst, change = dropped[0]
             raise DropError(
-                f"Nothing was learned: {len(drops)} earlier class(es) would lose more than {max_drop:g} points, "
-                f"and {worst!r} would lose {drops[worst]:.1f}.",
+                f"Nothing was learned: {len(dropped)} earlier class(es) would lose more than {max_drop:g} points, "
+                f"and {worst!r} would lose {-change:.1f}.",
                 report,
             )
-        model.measurements = {after.history: measurement}
+        model.measurements = {after.history: for_card(validation.after, images)}
         return report
+
+
+def check_validation(
+    images: LabelledImages | None, earlier: Sequence[str], taught: Sequence[str], max_drop: float | None
+) -> None:
+    """Whatever would stop the comparison after training must stop us before it."""
+    checked("max_drop", max_drop, Weight | None)
+    if images is None:
+        if max_drop is not None:
+            raise ValueError("--max-drop needs --validation, or max_drop validation=, on which to measure the drop.")
+        return
+    refuse_lookalikes(images.class_names, known=[*earlier, *taught])
+    if set(images.class_names).isdisjoint([*earlier, *taught]):
+        raise ValueError("The validation data has none of the model's classes, nor of the new task's.")
+    if max_drop is not None and earlier and set(images.class_names).isdisjoint(earlier):
+        raise ValueError("--max-drop guards the earlier classes, and the validation data has none of them.")
 
 
 def default_accelerator(**options: Any) -> Accelerator:

@@ -1,6 +1,7 @@
 """Devices and number formats: as users name them, and what differs between a CPU and a GPU."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -24,6 +25,13 @@ def predicting_in(precision: Precision, device: torch.device) -> AbstractContext
     """In float32, an autocast block of the caller's still counts."""
     dtype = DTYPES.get(checked("precision", precision, Precision)) or quickest_dtype(device)
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """On `device` and the CPU. What is stored must not depend on an autocast block that the caller is in."""
+    with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def available_device(name: str | int | torch.device) -> torch.device:

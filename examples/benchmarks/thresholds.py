@@ -76,7 +76,7 @@ def two_class_models(options, test):
         scores, distances, is_taught = judged(trainer.model, test)
         limit = distances[is_taught].quantile(0.9, interpolation="higher")
         report = trainer.calibrate(test.where(is_taught.tolist()), max_error=0.15)
-        is_accepted = trainer.model.predictor.acceptance.accepts(scores, distances)
+        is_accepted = trainer.model.state.acceptance.accepts(scores, distances)
         print(
             f"{pair}: keeping 90% of its own images by distance, it accepts "
             f"{(distances[~is_taught] <= limit).float().mean():.1%} of the others. Calibrated on its own, it keeps "

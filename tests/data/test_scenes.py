@@ -11,7 +11,7 @@ from PIL import Image
 from continual_prompts import load_images
 from continual_prompts.data.images import scenes
 from continual_prompts.data.passes import TaskImages
-from continual_prompts.learning.held_out import held_out_images
+from continual_prompts.learning.every_task import held_out_images
 
 from .. import tiny
 from ..editing.test_corrections import learned, reloaded

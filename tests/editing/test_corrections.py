@@ -399,3 +399,11 @@ def test_a_copy_for_predicting_answers_alike_and_holds_no_hash(kind, tmp_path):
     model.save_pretrained(tmp_path / "whole")
     with pytest.raises(FileExistsError, match="holds the whole model"):
         model.save_pretrained(tmp_path / "whole", inference_only=True)
+
+
+def test_a_new_class_that_resembles_a_known_one_gets_a_warning(caplog):
+    model = learned([pairs(["ant", "bee"])])
+    model.add_examples(pairs(["dog"], 1))
+    assert "new class" not in caplog.text
+    model.add_examples([(tiny.pictures("bee", 1, 5)[0], "bees")])
+    assert "'bees' is a new class. If you meant 'bee'" in caplog.text

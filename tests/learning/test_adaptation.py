@@ -18,7 +18,7 @@ from continual_prompts.classifiers.gaussian import GaussianClassifier
 from continual_prompts.classifiers.moments import DRIFT_PENALTY, Drift, Moments, pooled_scatter
 from continual_prompts.cli import main
 from continual_prompts.learning import every_task
-from continual_prompts.learning.held_out import held_out_images, helps
+from continual_prompts.learning.every_task import held_out_images, helps
 from continual_prompts.methods.registry import METHODS
 
 from .. import tiny

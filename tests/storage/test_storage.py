@@ -321,5 +321,5 @@ def test_loading_survives_a_save_that_lands_meanwhile(model, folder, monkeypatch
         teach(model, TASKS[1:]).save_pretrained(folder)  # two tasks, since the files before the last one are kept
         return load_state(saved, empty)
 
-    monkeypatch.setattr("continual_prompts.model.continual_model.load_state", save_first)
+    monkeypatch.setattr("continual_prompts.model.load_state", save_first)
     assert torch.equal(probe(AutoContinualModel.from_pretrained(folder)), probe(model))

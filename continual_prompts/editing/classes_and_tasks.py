@@ -1,16 +1,45 @@
-"""Taking tasks back."""
+"""Renaming, merging and retiring classes, and taking tasks back."""
 
 import logging
 from dataclasses import replace
 from typing import Any
 
-from ..data.names import clean_name
+import torch
+
+from ..data.names import RETIRED, clean_name, refuse_lookalikes
 from ..methods.base import Method
 from ..state.model_state import ModelState
+from ..state.task import ids_of
+from ..utils.devices import full_precision
+from ..utils.lazy import Lazy
 from ..utils.settings import refuse_unknown
-from .ledger import editing, require_editable
+from .ledger import editing, regrouped_state, renumbered, require_editable
 
 logger = logging.getLogger(__name__)
+
+
+def relabel(method: Method[Any], name: str, new_name: str) -> ModelState:
+    """With the class `name` called `new_name`: a new name, another class or `RETIRED`."""
+    state = method.state
+    name = clean_name(name)
+    refuse_unknown("class", [name], state.class_names)
+    others = [other for other in state.class_names if other != name]
+    if new_name != RETIRED:
+        refuse_lookalikes([new_name], known=others)
+    elif not others:
+        raise ValueError(f"{name!r} is the model's only class, so it cannot be retired.")
+
+    with torch.inference_mode(False), full_precision(method.backbone.device):  # a method may retrain its classifier
+        edited = _relabelled(state, {name: new_name}, method)
+        if state.previous:  # so that undoing the last task keeps this edit
+            edited = replace(edited, previous=Lazy.of(_relabelled(state.previous.get(), {name: new_name}, method)))
+    if new_name in others:
+        way_back = "load a copy of the model from before this change"
+        if state.is_editable:
+            way_back = f"give its images the label {name!r} again, with `correct` or add_examples"
+        logger.warning("Merged %r into %r. Undo does not part them; for that, %s.", name, new_name, way_back)
+    change = "retire" if new_name == RETIRED else "rename"
+    return edited.recording(change, repr((name, new_name)).encode(), keeps_scores=True)  # or it is stale already
 
 
 def without_task(method: Method[Any], name: str, empty_state: ModelState) -> ModelState:
@@ -54,11 +83,18 @@ def without_last_task(method: Method[Any], empty_state: ModelState) -> ModelStat
         return replace(undone, acceptance=None)
     if after is previous and not before.entries[-1].class_names:  # the task had changed nothing
         return undone
-    return (
-        replace(undone, acceptance=after.acceptance)
-        if after is previous and after.acceptance
-        else undone.with_stale_threshold()
-    )
+    if after is previous and after.acceptance:
+        return replace(undone, acceptance=after.acceptance)
+    return undone.with_stale_threshold()
+
+
+def _relabelled(state: ModelState, new_names: dict[str, str], method: Method[Any]) -> ModelState:
+    edited = replace(state, finished=renumbered([entry.renamed(new_names) for entry in state.finished], method))
+    if len(edited.class_names) == len(state.class_names):
+        return edited
+    destinations = ids_of((new_names.get(name, name) for name in state.class_names), edited.class_names)
+    classifier = state.classifier and state.classifier.regrouped(destinations)
+    return replace(regrouped_state(method, edited, destinations), classifier=classifier).with_stale_threshold()
 
 
 def _say_examples_went(before: ModelState, after: ModelState, task_name: str) -> None:
