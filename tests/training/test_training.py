@@ -165,7 +165,7 @@ def test_a_resumed_task_ends_like_an_uninterrupted_one(variant, step, precision,
     with pytest.raises(KeyboardInterrupt):
         teach(tiny.make_model(method, **settings), TASKS[:1], checkpoint_dir=tmp_path, **training)
     resumed = teach(tiny.make_model(method, **settings), TASKS[:1], checkpoint_dir=tmp_path, **training)
-    assert steps[1:] == list(range(step - 1, 12))
+    assert steps[1:] == list(range(step - 1, expected.state.steps_taken))
     assert resumed.bundle() == expected.bundle()
     assert [path.suffix for path in tmp_path.iterdir()] == [".safetensors"]
 
