@@ -35,9 +35,6 @@ class ScikitLearnConfig(MethodConfig):
 
 @register_method("scikit-learn", ScikitLearnConfig)
 class ScikitLearn(Method[ScikitLearnConfig]):
-    def begin_task(self, task: Task, data: TaskData) -> Learner | None:
-        return None
-
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 

@@ -13,6 +13,8 @@ from . import scales
 from .base import Classifier, ClassifierTensors, TaskFeatures
 
 HELD_OUT_IMAGES = 1000  # of a task, at most, are scored to fit the scales
+TRUSTED_FIRST_TASK = 100  # images
+LEAST_HELD_OUT_IMAGES = 10  # to choose the queries by
 PASS_NAMES = ("first", "second")  # in the files
 
 
@@ -46,13 +48,13 @@ class ScaledClassifier:
 
     def learn(self, queries: TaskFeatures) -> Self:
         """The classifier whose first pass also knows a task."""
-        rows = held_out_rows(self.main, queries)
+        rows = _held_out_rows(self.main, queries)
         main, scores = self.main.learn(queries, rows)
         known = self.main.counts()
         returning = queries.labels[queries.labels < len(known)]
         growth = len(returning) / max(1, float(known[returning.unique()].sum()))
         evidence = scales.evidence_of(main, scores, queries.labels[rows], len(known), growth)
-        return self._refitted((main, *self.passes[1:]), torch.cat([self._evidence(), evidence]))
+        return self._refitted((main, *self.passes[1:]), torch.cat([self.evidence.get(), evidence]))
 
     def regrouped(self, destinations: Tensor) -> Self:
         """With class i moved to `destinations[i]`, or retired at -1."""
@@ -60,7 +62,7 @@ class ScaledClassifier:
 
     def with_passes(self, passes: Sequence[Classifier], destinations: Tensor) -> Self:
         """With these in place of its `passes`. In them, class i has moved to `destinations[i]`, or gone at -1."""
-        return self._refitted(tuple(passes), scales.regrouped(self._evidence(), destinations))
+        return self._refitted(tuple(passes), scales.regrouped(self.evidence.get(), destinations))
 
     def ready(self, device: torch.device) -> Self:
         """A copy that predicts on `device`, and is for nothing else."""
@@ -82,27 +84,50 @@ class ScaledClassifier:
         return ClassifierTensors(predicting, learning, by_task)
 
     def restored(self, saved: ClassifierTensors, class_ids: Sequence[Tensor]) -> Self:
-        """A classifier with these settings and the `saved` state. `class_ids` has each task's classes."""
+        """A classifier with these settings and the `saved` state, but for its evidence, whose form has changed."""
         is_prompted = "query_is_prompted" in saved.predicting
-        holds_evidence = Lazy.of(saved.predicting) if "evidence" in saved.predicting else saved.learning  # format 1
-        return type(self)(
-            passes=tuple(
-                one.restored(saved, name, class_ids) for one, name in zip(self.passes, PASS_NAMES, strict=False)
-            ),
-            query_task=int(saved.predicting.get("query_task", 0)) if is_prompted else None,
-            class_scales=saved.predicting["scale"],
-            evidence=holds_evidence.map(lambda tensors: tensors.get("evidence", scales.no_evidence())),
-        )
-
-    def _evidence(self) -> Tensor:
-        return scales.upgraded(self.evidence.get(), self.main)
+        passes = tuple(one.restored(saved, name, class_ids) for one, name in zip(self.passes, PASS_NAMES, strict=False))
+        query_task = int(saved.predicting.get("query_task", 0)) if is_prompted else None
+        return type(self)(passes, query_task, saved.predicting["scale"])
 
     def _refitted(self, passes: tuple[Classifier, ...], evidence: Tensor) -> Self:
         fitted = scales.fitted_scales(evidence, passes[0])
         return replace(self, passes=passes, class_scales=fitted, evidence=Lazy.of(evidence))
 
 
-def held_out_rows(classifier: Classifier, task: TaskFeatures) -> Tensor:
+class TwoPassClassifier(ScaledClassifier):
+    """For methods that give each task a prompt. Its second pass knows each class under its own task's."""
+
+    def learn_prompted(self, prompted: TaskFeatures) -> Self:
+        """The classifier whose second pass also knows a task."""
+        second, _ = self.passes[1].learn(prompted, held_out=torch.empty(0, dtype=torch.long))
+        return replace(self, passes=(self.main, second))
+
+    def with_prompted_query(self) -> Self:
+        """After one task, the second pass knows all classes under the first prompt, and so can serve as the first."""
+        return replace(self, passes=(self.passes[1], self.passes[1]), query_task=0)
+
+    def with_better_query(self, plain: TaskFeatures, prompted: TaskFeatures) -> Self:
+        """Decide for good, on the second task's features, whether the first task's prompt makes the queries.
+
+        That prompt has seen none of the new images, so they show whether it helps beyond its own task.
+        """
+        first, second = self.passes
+        counts = first.counts()
+        is_trusted = bool(counts.sum() >= TRUSTED_FIRST_TASK) and len(counts) > 1
+        if (plain.labels.bincount()[plain.labels] > 1).sum() < LEAST_HELD_OUT_IMAGES:  # too few to tell
+            keeps_prompt = is_trusted or second.trusts_first_prompt  # a correction must not change the features
+            return self.with_prompted_query() if keeps_prompt else self
+        rows = _held_out_rows(first, plain)
+        _, plain_scores = first.learn(plain, rows)
+        _, prompted_scores = second.learn(prompted, rows)
+        if not first.prefers_prompt(plain_scores, prompted_scores, plain.labels[rows], is_trusted=is_trusted):
+            return self
+        evidence = scales.discounted(self.evidence.get())  # it is of the plain features
+        return replace(self.with_prompted_query(), evidence=Lazy.of(evidence))
+
+
+def _held_out_rows(classifier: Classifier, task: TaskFeatures) -> Tensor:
     """Evenly spread images whose class would still exist without them."""
     known = classifier.counts()
     counts = task.labels.bincount(minlength=len(known))

@@ -92,20 +92,6 @@ def fitted_scales(evidence: Tensor, classifier: Classifier) -> Tensor:
     return torch.from_numpy(scales).float()[homes]
 
 
-def upgraded(evidence: Tensor, classifier: Classifier) -> Tensor:
-    """Format 2 kept one row for each class, without a rival. Format 1 kept one for all, which they now share."""
-    if evidence.shape[-1] == no_evidence().shape[1]:
-        return evidence
-    own_scores = classifier.own_scores()
-    classes = len(own_scores)
-    if evidence.ndim == 1:
-        sums = evidence.repeat(classes, 1) / classes
-    else:
-        sums = torch.column_stack([evidence[:, 1:3], evidence[:, 4:]])
-    class_ids = torch.arange(classes)
-    return torch.column_stack([class_ids, class_ids, sums[:, 0], own_scores, sums[:, 1:], sums[:, 1:]])
-
-
 def _neighbourhoods(classifier: Classifier) -> tuple[Tensor, Tensor]:
     """How much each class belongs to each, from 0 to 1 [neighbourhoods, classes], and each class's own [classes]."""
     means = F.normalize(classifier.class_means())

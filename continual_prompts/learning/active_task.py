@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..backbones.lora import ATTENTION
 from ..classifiers.base import TaskFeatures
 from ..classifiers.moments import Drift
-from ..classifiers.two_pass import TwoPassClassifier
+from ..classifiers.scaled import TwoPassClassifier
 from ..data.passes import TaskData, TaskImages
 from ..methods.base import Batch, Learner, Method, encode_under, showing, written_state
 from ..methods.probes import LoraLearner

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 from ..classifiers.base import Classifier
 from ..classifiers.gaussian import GaussianClassifier
 from ..classifiers.ridge import RidgeClassifier, random_signs
-from ..classifiers.scaled import ScaledClassifier
-from ..classifiers.two_pass import TwoPassClassifier
+from ..classifiers.scaled import ScaledClassifier, TwoPassClassifier
 from ..methods.abilities import Reconsiders
 from ..methods.base import Method
 from ..predicting.predictor import OnePassPredictor, Predictor, SecondPassPredictor

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from ..classifiers.gaussian import GaussianClassifier
 from ..classifiers.names import Names
-from ..classifiers.scaled import ScaledClassifier
-from ..classifiers.two_pass import TwoPassClassifier
+from ..classifiers.scaled import ScaledClassifier, TwoPassClassifier
 from ..methods.abilities import Reconsiders
 from ..methods.base import Method, encode_under
 from ..state.model_state import ModelState

@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..classifiers.base import ClassifierTensors
+from ..classifiers.base import Classifier, ClassifierTensors
+from ..classifiers.scales import no_evidence
 from ..state.model_state import DATA_DIGEST, FinishedTask, ModelState
 from ..state.task import Task
 from ..utils.lazy import Lazy
@@ -86,6 +88,7 @@ def for_inference(saved: SavedModel) -> Bundle:
 def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
     """The saved state. `empty` is the model's state before its first task. Only what predicts is read now."""
     manifest = saved.manifest
+    empty = replace(empty, is_inference_only=manifest.is_inference_only)
     tasks = Task.numbered(
         Task(name=record.name, class_names=record.classes, images=record.images, kind=record.kind, date=record.date)
         for record in manifest.tasks
@@ -109,13 +112,26 @@ def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
         previous=Lazy(partial(state_of, manifest.undo)) if manifest.undo else None,
         history=manifest.history,
         steps_taken=manifest.steps_taken,
-        is_inference_only=manifest.is_inference_only,
     )
 
 
 def saved_tokenizer(saved: SavedModel) -> str:
     """The JSON of the model's tokenizer."""
     return read_tensors(saved, saved.manifest.shared)["tokenizer"].numpy().tobytes().decode()
+
+
+def upgraded_evidence(classifier: Classifier, evidence: Tensor) -> Tensor:
+    """Format 2 kept one row for each class, without a rival. Format 1 kept one for all, which they now share."""
+    if evidence.shape[-1] == no_evidence().shape[1]:
+        return evidence
+    own_scores = classifier.own_scores()
+    classes = len(own_scores)
+    if evidence.ndim == 1:
+        sums = evidence.repeat(classes, 1) / classes
+    else:
+        sums = torch.column_stack([evidence[:, 1:3], evidence[:, 4:]])
+    class_ids = torch.arange(classes)
+    return torch.column_stack([class_ids, class_ids, sums[:, 0], own_scores, sums[:, 1:], sums[:, 1:]])
 
 
 def _add_task(contents: TensorFiles, position: int, tensors: Tensors, *, is_inference_only: bool) -> FileRecord:
@@ -140,5 +156,10 @@ def _filled(state: ModelState, shared: Tensors, training: Lazy[Tensors], statist
         classifier = state.classifier.restored(saved, [task.class_ids for task in state.entries if task.class_names])
     except KeyError:
         raise ValueError(_OTHER_CLASSIFIER) from None
+    holder = Lazy.of(saved.predicting) if "evidence" in saved.predicting else saved.learning  # as in format 1
+    evidence = holder.map(lambda tensors: tensors.get("evidence", no_evidence()))
+    if not state.is_inference_only:  # or it is never used, and what would upgrade it is gone
+        evidence = evidence.map(partial(upgraded_evidence, classifier.main))
+    classifier = replace(classifier, evidence=evidence)
     training = training.map(partial(outside_group, CLASSIFIER))
     return replace(state, shared=outside_group(CLASSIFIER, shared), training=training, classifier=classifier)

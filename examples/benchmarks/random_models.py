@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from continual_prompts import get_continual_model
 from continual_prompts.classifiers.base import TaskFeatures
-from continual_prompts.classifiers.two_pass import TwoPassClassifier
+from continual_prompts.classifiers.scaled import TwoPassClassifier
 from continual_prompts.state.task import Task
 from continual_prompts.utils.lazy import Lazy
 

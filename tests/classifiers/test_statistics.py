@@ -15,6 +15,7 @@ from continual_prompts.classifiers import scales
 from continual_prompts.classifiers.base import TaskFeatures
 from continual_prompts.classifiers.class_sums import ClassSums
 from continual_prompts.classifiers.ridge import Ridge, RidgeClassifier
+from continual_prompts.storage.state_files import upgraded_evidence
 from continual_prompts.utils import metrics
 
 from .. import tiny
@@ -105,7 +106,7 @@ def test_evidence_of_an_older_format_still_sets_the_scales(version):
     confidence = 50 * (0.5 * torch.logspace(0, 2.5, 128)).sigmoid()  # of 50 images a class, each with a lead of 0.5
     by_class = torch.cat([torch.tensor([50, 50, 45, 1]), confidence]).repeat(2, 1)
     old = by_class if version == 2 else torch.cat([torch.tensor([100, 90]), 2 * confidence])
-    fitted = scales.fitted_scales(scales.upgraded(old.double(), ridge), ridge)
+    fitted = scales.fitted_scales(upgraded_evidence(ridge, old.double()), ridge)
     assert_close((0.5 * fitted).sigmoid(), torch.full((2,), 0.9), atol=0.001, rtol=0)
 
 

@@ -45,10 +45,13 @@ class CoOpConfig(TextMethodConfig):
 class CoOpLearner(Learner):
     reads_pixels = False
 
-    def __init__(self, context: Tensor, names: Sequence[Tokens]) -> None:
+    def __init__(self, method: "CoOp", task: Task) -> None:
         super().__init__()
-        self.context = nn.Parameter(context)  # [1 or names, length, width]
-        self.names = names
+        self.names = method.name_tokens(task)
+        specific = method.config.class_specific
+        count = len(self.names) if specific else 1
+        first = 0.02 * torch.randn(count, method.context_length, method.backbone.text.width)
+        self.context = nn.Parameter(first if specific else method.inherited("context", first))
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         texts = _encode(backbone.text, self.context, self.names)
@@ -63,10 +66,9 @@ class CoOpLearner(Learner):
 class CoOp(TextPromptMethod[CoOpConfig]):
     """No text depends on the image, so all names' `text_features` are encoded once after each task, and shared."""
 
-    # The epochs are meant for a few images a class, hence the limit on the steps.
     recipe = Recipe(
         epochs=200,
-        max_steps=2000,
+        max_steps=2000,  # the epochs are meant for a few images a class
         batch_size=32,
         optimizer="sgd",
         weight_decay=5e-4,
@@ -84,10 +86,7 @@ class CoOp(TextPromptMethod[CoOpConfig]):
             raise ValueError("With class_specific=True, a task of one class would keep a random context. Add a class.")
 
     def begin_task(self, task: Task, data: TaskData) -> Learner:
-        names = self.name_tokens(task)
-        specific = self.config.class_specific
-        context = 0.02 * torch.randn(len(names) if specific else 1, self.context_length, self.backbone.text.width)
-        return CoOpLearner(context if specific else self.inherited("context", context), names)
+        return CoOpLearner(self, task)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:
         assert isinstance(learner, CoOpLearner)
