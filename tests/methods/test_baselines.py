@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from continual_prompts.backbones.prompts import Prefix
-from continual_prompts.classifiers.centroids import Centroids
-from continual_prompts.methods.baselines.dualprompt_pgp import extended
+from continual_prompts.methods.baselines.dualprompt import extended
+from continual_prompts.methods.baselines.hide_prompt import Centroids
 
 from .. import tiny
 from ..tiny import TASKS, dataset, probe, teach
