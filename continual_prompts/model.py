@@ -648,13 +648,7 @@ class ContinualModel(GuardedModule):
         self.active_task = None
 
     def print_trainable_parameters(self) -> None:
-        """Print how many parameters train, and how many there are, as PEFT does.
-
-        Example:
-            ```python
-            model.print_trainable_parameters()
-            ```
-        """
+        """Print how many parameters train, and how many there are, as PEFT does."""
         trainable = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
         total = sum(parameter.numel() for parameter in self.parameters())
         note = "" if self.active_task else " (a task's parameters exist from begin_task to end_task)"

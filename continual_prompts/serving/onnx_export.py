@@ -57,7 +57,7 @@ class _Graph(nn.Module):
             return self._outputs(logits, distances)
         is_unsure = predictor.is_unsure(logits)
         rows = is_unsure.nonzero().flatten()
-        torch._check(rows.shape[0] > 0)  # as it will be, inside its branch
+        torch._check(rows.shape[0] > 1)  # or tracing would ask whether they are 0 or 1; the graph serves one too
         revised = logits.index_copy(0, rows, predictor.second_pass(pixel_values[rows], queries[rows], logits[rows]))
         return [is_unsure.any(), *self._outputs(logits, distances), *self._outputs(revised, distances)]
 
