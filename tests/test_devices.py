@@ -48,7 +48,7 @@ def test_methods_of_each_kind(variant, tmp_path):
 
 def test_a_model_that_adapts_to_every_task(tmp_path, monkeypatch):
     monkeypatch.setattr("continual_prompts.learning.every_task.helps", lambda *_: True)
-    model = tiny.make_model(adapt_every_task=True)
+    model = tiny.first_task_model(adapt_every_task=True)
     for names in TASKS[:2]:
         assert tiny.trainer_for(model, **QUICKLY).train_task(dataset(names, 16)).adaptation == "adapted"
     tiny.trainer_for(model).calibrate(dataset(model.class_names, 10, seed=5), max_error=0.3)
@@ -66,7 +66,7 @@ def test_classes_by_name(tmp_path):
 def test_a_tensor_that_is_left_on_the_cpu_is_noticed(monkeypatch):
     monkeypatch.setattr(rainbow, "send", lambda tensor, device: tensor)
     with pytest.raises(RuntimeError, match="same device"):
-        tiny.teach(tiny.make_model(), **QUICKLY)
+        tiny.teach(tiny.first_task_model(), **QUICKLY)
 
 
 def test_the_pretend_device_refuses_what_a_gpu_does():

@@ -45,7 +45,7 @@ def test_what_a_gpu_learns_predicts_the_same_on_a_cpu(variant, precision, tmp_pa
 @pytest.mark.parametrize(("kind", "precision"), [("dinov2", "bf16"), ("dinov2", "fp16"), ("siglip", "fp32")])
 def test_a_model_adapts_and_is_looked_after(kind, precision, tmp_path, monkeypatch):
     monkeypatch.setattr(every_task, "helps", lambda *_: True)
-    model = tiny.make_model("rainbow", tiny.make_base(kind), adapt_every_task=True)
+    model = tiny.first_task_model("rainbow", tiny.make_base(kind), adapt_every_task=True)
     trainer = tiny.trainer_for(model, precision=precision)
     assert [trainer.train_task(dataset(names, 16)).adaptation for names in TASKS[:2]] == ["adapted"] * 2
     model.add_examples([(image, "yak") for image in tiny.pictures("yak")])
@@ -59,7 +59,7 @@ def test_a_model_adapts_and_is_looked_after(kind, precision, tmp_path, monkeypat
 def test_float16_learns_what_float32_does_at_clips_logit_scale(method):
     base = tiny.make_base("clip")
     base.logit_scale.data = torch.tensor(100.0).log()
-    models = (tiny.make_model(method, base, classifier="paper") for _ in range(2))
+    models = (tiny.first_task_model(method, base, classifier="paper") for _ in range(2))
     full, half = (
         teach(model, TASKS[:1], epochs=None, steps=2, precision=precision).state.task_tensors[0]
         for model, precision in zip(models, ("fp32", "fp16"), strict=True)
@@ -68,7 +68,7 @@ def test_float16_learns_what_float32_does_at_clips_logit_scale(method):
 
 
 def test_the_pipeline_goes_to_the_gpu_and_gives_predicts_answers(base_folders, tmp_path):
-    model = teach(tiny.make_model("rainbow", AutoModel.from_pretrained(base_folders["vit"])))
+    model = teach(tiny.first_task_model("rainbow", AutoModel.from_pretrained(base_folders["vit"])))
     model.save_pretrained(tmp_path)
     images = [tiny.pictures(name, 1, seed=3)[0] for name in model.class_names]
     for device, expected in [(None, "cuda"), (0, "cuda"), ("cpu", "cpu"), (-1, "cpu")]:
@@ -81,7 +81,7 @@ def test_the_pipeline_goes_to_the_gpu_and_gives_predicts_answers(base_folders, t
 
 @pytest.mark.skipif(not all(map(find_spec, ["onnxruntime", "onnxscript"])), reason="needs the [onnx] extra")
 def test_a_model_is_exported_from_the_gpu_and_stays_there(tmp_path):
-    model = teach(tiny.make_model())
+    model = teach(tiny.first_task_model())
     assert export_onnx(model, tmp_path / "model.onnx", preprocess=True) < 0.01
     assert model.device.type == "cuda" and probe(model).isfinite().all()
 
@@ -98,9 +98,9 @@ def test_a_step_never_waits_for_the_gpu(method, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(TrainingLoop, "_step", watched)
-    assert len(tiny.teach(tiny.make_model(method), epochs=None, steps=10, precision="auto").task_names) == 2
+    assert len(tiny.teach(tiny.first_task_model(method), epochs=None, steps=10, precision="auto").task_names) == 2
 
 
 def test_compiled_layers_learn_the_same():
-    eager, compiled = (tiny.probe(tiny.teach(tiny.make_model(), compile=choice)) for choice in (False, True))
+    eager, compiled = (tiny.probe(tiny.teach(tiny.first_task_model(), compile=choice)) for choice in (False, True))
     assert_close(compiled.softmax(dim=1), eager.softmax(dim=1), atol=0.05, rtol=0)

@@ -92,10 +92,13 @@ def kind_for(method):
 
 
 def make_model(method="rainbow", base=None, **settings):
-    """The `TASKS` are too small to adapt to, and would train nothing. So only the first adapts, unless a test asks."""
-    settings = {"adapt_every_task": False} | settings
     base = make_base(kind_for(method)) if base is None else base
     return get_continual_model(base, METHODS[method].config_class(**settings), make_processor(base.config.model_type))
+
+
+def first_task_model(method="rainbow", base=None, **settings):
+    """Only its first task adapts, so it trains on tasks too small for the default, and has two passes."""
+    return make_model(method, base, **{"adapt_every_task": False} | settings)
 
 
 def pictures(name, count=6, seed=0):
@@ -165,13 +168,13 @@ def edit_manifest(folder, edit):
 
 def variants():
     """Every registered method, and the options that change how one learns or classifies."""
-    cases = {name: (name, {"adapt_every_task": None}) for name in METHODS}
+    cases = {name: (name, {}) for name in METHODS}
     cases["rainbow-two-passes"] = ("rainbow", {"adapt_every_task": False})
     for name, registration in METHODS.items():
         if registration.config_class().classifier != "paper":
             cases[f"{name}-paper"] = (name, {"classifier": "paper"})
     cases |= {f"{name}-lora": (name, {"lora_rank": 2}) for name in ("protps", "ranpac")}
-    cases["rainbow-without-lora"] = ("rainbow", {"lora_rank": 0, "adapt_every_task": None})
+    cases["rainbow-without-lora"] = ("rainbow", {"lora_rank": 0})
     cases |= {f"{name}-statistics": (name, {"classifier": "statistics"}) for name in ("rainbow", "simplecil")}
     cases["simplecil-gaussian"] = ("simplecil", {"classifier": "gaussian"})
     return cases

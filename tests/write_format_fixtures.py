@@ -24,7 +24,7 @@ def load_base():
 
 
 def taught(method, **settings):
-    model = tiny.make_model(method, load_base(), **settings)
+    model = tiny.first_task_model(method, load_base(), **settings)
     with patch("continual_prompts.learning.every_task.helps", return_value=True):
         for names in TASKS:
             trainer_for(model, lora_learning_rate=0.01).train_task(dataset(names, 16))

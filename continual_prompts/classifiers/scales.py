@@ -17,6 +17,7 @@ _LEAST_IMAGES = 10
 _MEMORY = 1000  # images of a neighbourhood: older evidence fades, because it dates from when there were fewer classes
 _CERTAINTY = 0.98  # without this cap, easy classes would give every image, even of an unknown class, a score of 1
 _DISCOUNT = 0.2  # of evidence from other features
+_CROWDED = 0.7  # of the mean spacing; closer classes are another kind of image, which the usual scale does not suit
 _NEIGHBOURS = 4
 _WIDTH = 3.0  # of a neighbourhood, in distances from its centre to the last of so many neighbours
 _CENTRES = 512  # of neighbourhoods, at most, so that fitting stays linear in the classes
@@ -84,11 +85,14 @@ def fitted_scales(evidence: Tensor, classifier: Classifier) -> Tensor:
     counted = weights * evidence[:, _IMAGES]
     # Where the scores have shrunk since the evidence was taken, a larger scale does what a smaller one did.
     shrinkage = counted @ evidence[:, _OWN_SCORE] / (counted @ own_scores[class_ids])
+    crowding = (_CROWDED * counted.sum(dim=1) / (counted @ own_scores[class_ids])).clamp(min=1).numpy()
     outcomes = (weights @ evidence[:, _OUTCOME] / counted.sum(dim=1, keepdim=True)).numpy()
     for place in ((evidence[:, _IMAGES].sum() >= _LEAST_IMAGES) & (shrinkage > 0)).nonzero().flatten().tolist():
         accuracy, *confidence = outcomes[place]  # the confidence rises with the scale
         bounds = np.minimum([accuracy - classifier.caution, accuracy], _CERTAINTY)
-        scales[place] = np.clip(scales[place], *np.interp(bounds, confidence, _SCALES * shrinkage[place]))
+        scales[place] = np.clip(
+            crowding[place] * scales[place], *np.interp(bounds, confidence, _SCALES * shrinkage[place])
+        )
     return torch.from_numpy(scales).float()[homes]
 
 

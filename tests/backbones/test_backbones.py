@@ -121,7 +121,7 @@ def test_a_classifier_wrapper_works_and_reloads_by_name(kind, tmp_path):
     assert_close(
         encoder_of(wrapper)(PIXELS), stock_features(wrapper if kind in ("clip", "siglip") else wrapper.base_model)
     )
-    model = tiny.teach(tiny.make_model(base=wrapper), tiny.TASKS[:1])
+    model = tiny.teach(tiny.first_task_model(base=wrapper), tiny.TASKS[:1])
     model.save_pretrained(tmp_path / "model")
     assert_close(tiny.probe(AutoContinualModel.from_pretrained(tmp_path / "model")), tiny.probe(model))
 
@@ -131,7 +131,7 @@ def test_a_peft_model_keeps_its_adapter(kind, tmp_path):
     config = LoraConfig(target_modules=r".*\.(q_proj|v_proj|query|value)", init_lora_weights=False)
     adapted = get_peft_model(tiny.make_base(kind), config).eval()
     assert_close(encoder_of(adapted)(PIXELS), stock_features(adapted.get_base_model()))
-    model = tiny.teach(tiny.make_model(base=adapted), tiny.TASKS[:1])
+    model = tiny.teach(tiny.first_task_model(base=adapted), tiny.TASKS[:1])
     model.save_pretrained(tmp_path)
     assert torch.equal(tiny.probe(ContinualModel.from_pretrained(adapted, tmp_path)), tiny.probe(model))
     with pytest.raises(ValueError, match="other weights"):
@@ -153,7 +153,7 @@ def test_dropping_patches_keeps_the_other_tokens_and_each_patchs_position(kind, 
 @pytest.mark.parametrize("kind", ["deit", "registers", "dinov3", "siglip"])
 @pytest.mark.parametrize("method", [name for name in METHODS if tiny.kind_for(name) == "vit"])
 def test_every_image_method_trains_and_explains_on_every_family(method, kind):
-    model = tiny.teach(tiny.make_model(method, tiny.make_base(kind), lora_rank=2), epochs=None, steps=2)
+    model = tiny.teach(tiny.first_task_model(method, tiny.make_base(kind), lora_rank=2), epochs=None, steps=2)
     assert any(matrix.any() for name, matrix in model.state.loras[0].items() if name.endswith("/b"))
     assert tiny.probe(model).isfinite().all()
     maps = [grad_cams(model, model.preprocess(tiny.pictures("ant", 1)), label)["model"] for label in range(5)]
@@ -174,7 +174,7 @@ def test_any_other_encoder_gives_its_pooled_feature_and_reloads_by_name(kind, tm
     wrapper = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base")
     assert_close(encoder_of(wrapper).train()(PIXELS), wrapper.base_model(PIXELS).pooler_output.flatten(1))
     for method, classifier in [("simplecil", "gaussian"), ("ranpac", "paper")]:
-        model = tiny.teach(tiny.make_model(method, wrapper, classifier=classifier))
+        model = tiny.teach(tiny.first_task_model(method, wrapper, classifier=classifier))
         assert tiny.trainer_for(model).evaluate(tiny.dataset(model.class_names, seed=1)).accuracy > 0.7
         model.save_pretrained(tmp_path / method)
         assert_close(tiny.probe(AutoContinualModel.from_pretrained(tmp_path / method)), tiny.probe(model))
@@ -183,7 +183,7 @@ def test_any_other_encoder_gives_its_pooled_feature_and_reloads_by_name(kind, tm
 def test_what_another_encoder_cannot_do_is_refused_when_it_is_wrapped():
     resnet = transformers.ResNetModel(OTHER_ENCODERS["resnet"])
     with pytest.raises(ValueError, match=r"ViTModel.*A ResNetModel only gives features. Use the method simplecil"):
-        tiny.make_model("rainbow", resnet)
+        tiny.first_task_model("rainbow", resnet)
     with pytest.raises(ValueError, match="Set lora_rank=0"):
         tiny.make_model("ranpac", resnet, lora_rank=2)
     masking = transformers.ViTMAEModel(transformers.ViTMAEConfig(**tiny.VISION, intermediate_size=48))
@@ -337,7 +337,7 @@ def test_the_fingerprint_notices_a_change_in_any_weight():
 
 
 def test_the_lora_trains_on_the_first_task_only():
-    model = tiny.teach(tiny.make_model(lora_rank=2), tiny.TASKS[:1])
+    model = tiny.teach(tiny.first_task_model(lora_rank=2), tiny.TASKS[:1])
     adapted = model.method.backbone.image(PIXELS)
     assert not torch.allclose(adapted, stock_features(tiny.make_base("vit")), atol=1e-4)
     assert torch.equal(tiny.teach(model, tiny.TASKS[1:]).method.backbone.image(PIXELS), adapted)
@@ -348,7 +348,7 @@ def test_an_adapter_on_other_layers_is_never_trained_and_its_scale_counts():
         torch.manual_seed(0)
         return get_peft_model(tiny.make_base("vit"), LoraConfig(target_modules=["k_proj"], lora_alpha=alpha))
 
-    model = tiny.make_model(base=adapted(8))
+    model = tiny.first_task_model(base=adapted(8))
     model.begin_task(tiny.dataset(tiny.TASKS[0]))
     assert not any(parameter.requires_grad for parameter in model.method.backbone.parameters())
     assert [fingerprint(adapted(8)).matches(fingerprint(adapted(alpha))) for alpha in (8, 64)] == [True, False]

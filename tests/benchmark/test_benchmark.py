@@ -219,7 +219,7 @@ def test_batch_voting_is_labelled_and_stands_beside_the_honest_figure(folder, re
 )
 def test_the_baselines_vote_by_count_and_not_by_strength(method, settings, votes):
     affinity = torch.tensor([[0.9, 0.1, 0.0], [0.1, 0.2, 0.0], [0.0, 0.2, 0.1]])
-    assert tiny.make_model(method, **settings).method.vote(affinity).tolist() == votes
+    assert tiny.first_task_model(method, **settings).method.vote(affinity).tolist() == votes
 
 
 def test_each_base_model_and_size_has_tables_of_its_own(typed_results, tmp_path):
@@ -279,7 +279,9 @@ def test_f_is_a_plain_forward_for_each_image_and_epoch(kind, monkeypatch):
     """On a clock that counts the images that enter either model."""
     base = tiny.make_base(kind)
     seen = []
-    model = tiny.teach(tiny.make_model("rainbow", base, classifier="paper", image_size=12), tiny.TASKS[:1], epochs=1)
+    model = tiny.teach(
+        tiny.first_task_model("rainbow", base, classifier="paper", image_size=12), tiny.TASKS[:1], epochs=1
+    )
     for part in (getattr(base, "vision_model", base), model.method.backbone.image.family):
         part.embeddings.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(seen)))

@@ -123,7 +123,7 @@ def test_evidence_of_an_older_format_still_sets_the_scales(version):
     ids=["one image", "one class", "one image a class", "unequal"],
 )
 def test_tasks_of_odd_sizes_are_learned(method, classifier, tasks):
-    model = tiny.make_model(method, classifier=classifier)
+    model = tiny.first_task_model(method, classifier=classifier)
     trainer = tiny.trainer_for(model, epochs=None, steps=3)
     for task in tasks:
         trainer.train_task(concatenate_datasets([tiny.dataset([name], count) for name, count in task.items()]))
@@ -143,7 +143,7 @@ def test_tasks_add_up_to_joint_learning_and_keep_no_features():
 
 
 def test_a_threshold_withholds_labels_from_unknown_classes():
-    model = tiny.teach(tiny.make_model(), tiny.TASKS)
+    model = tiny.teach(tiny.first_task_model(), tiny.TASKS)
 
     def labelled(names):
         answers = model.predict(tiny.dataset(names, seed=1)[:]["image"], threshold=0.9)
@@ -153,7 +153,7 @@ def test_a_threshold_withholds_labels_from_unknown_classes():
 
 
 def test_only_unsure_images_get_a_second_pass():
-    model, passes = tiny.teach(tiny.make_model(second_pass_threshold=0)), []
+    model, passes = tiny.teach(tiny.first_task_model(second_pass_threshold=0)), []
     first = tiny.probe(model)
     unsure = first.softmax(dim=1).amax(dim=1) < 0.9
     model.config.second_pass_threshold = 0.9
@@ -166,7 +166,7 @@ def test_only_unsure_images_get_a_second_pass():
 @pytest.mark.parametrize("classifier", CLASSIFIERS)
 @pytest.mark.parametrize("spoiled", ["prompted", "plain"])
 def test_the_second_task_picks_the_better_query(spoiled, classifier, monkeypatch):
-    model = tiny.make_model(classifier=classifier)
+    model = tiny.first_task_model(classifier=classifier)
     encode = type(model.method).encode
 
     def encode_with_noise(method, pixels, tasks):
@@ -216,7 +216,7 @@ def test_metrics():
     [("statistics", 6, False), ("statistics", 40, True), ("gaussian", 6, True)],
 )
 def test_a_second_task_too_small_to_tell_goes_by_the_first_tasks_size(classifier, first_images, prompted):
-    trainer = tiny.trainer_for(tiny.make_model(classifier=classifier), epochs=1)
+    trainer = tiny.trainer_for(tiny.first_task_model(classifier=classifier), epochs=1)
     trainer.train_task(tiny.dataset(tiny.TASKS[0], first_images))
     trainer.train_task(tiny.dataset(tiny.TASKS[1], 1))
     assert (trainer.model.state.classifier.query_task is not None) == prompted

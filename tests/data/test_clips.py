@@ -143,7 +143,7 @@ def test_damage_that_the_check_did_not_see_does_not_stop_training(tmp_path, monk
 
 def test_a_cached_clip_still_gives_random_frames(tmp_path):
     write_clip(tmp_path / "ant/clip.mp4", numbered(9))
-    images, preprocessing = load_images(tmp_path), tiny.make_model().preprocessing
+    images, preprocessing = load_images(tmp_path), tiny.first_task_model().preprocessing
     assert numbers(images.squares(0, preprocessing)) == [1, 4, 7]
     assert {numbers(images.squares(0, preprocessing, "flip", random.Random(seed)))[0] for seed in range(9)} == {0, 1, 2}
     assert numbers(images.squares(0, preprocessing)) == [1, 4, 7]
@@ -155,7 +155,10 @@ def test_a_clip_is_known_by_its_bytes(suffix, tmp_path):
 
 
 def test_all_frames_are_augmented_alike(tmp_path):
-    path, preprocessing = write_clip(tmp_path / "still.mov", tiny.pictures("ant", 1)), tiny.make_model().preprocessing
+    path, preprocessing = (
+        write_clip(tmp_path / "still.mov", tiny.pictures("ant", 1)),
+        tiny.first_task_model().preprocessing,
+    )
     draws = [preprocessing.frames(path, "crop", random.Random(seed)) for seed in range(6)]
     assert [len({frame.tobytes() for frame in frames}) for frames in draws] == [1] * 6
     assert len({frames[0].tobytes() for frames in draws}) == 6
@@ -276,7 +279,7 @@ def test_a_clips_feature_is_the_mean_of_its_frames(tmp_path):
 
 
 def test_learning_evaluating_and_predicting(folders):
-    trainer = trainer_for(tiny.make_model())
+    trainer = trainer_for(tiny.first_task_model())
     assert [trainer.train_task(folder).images for folder in folders[:2]] == [12, 8]
     assert trainer.evaluate(folders[2]).accuracy == 1
     assert trainer.model.predict([str(folders[2] / "eel/0.avi")])[0][0]["label"] == "eel"

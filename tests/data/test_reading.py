@@ -64,7 +64,7 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("is_loaded_first", [False, True])
 def test_a_task_decodes_and_hashes_each_file_once(is_loaded_first, photographs, calls):
     data = load_images(photographs) if is_loaded_first else photographs
-    assert tiny.trainer_for(tiny.make_model(), epochs=3).train_task(data).steps == 3
+    assert tiny.trainer_for(tiny.first_task_model(), epochs=3).train_task(data).steps == 3
     assert [list(count.values()) for count in calls.values()] == [[1] * 6] * 2
 
 

@@ -214,9 +214,7 @@ def test_undoing_the_first_task_gives_a_new_model():
     model.undo_task()
     with pytest.raises(ValueError, match="no task to undo"):
         model.undo_task()
-    assert tensor_files(teach(model, TASKS[2:])) == tensor_files(
-        teach(tiny.make_model(adapt_every_task=None), TASKS[2:])
-    )
+    assert tensor_files(teach(model, TASKS[2:])) == tensor_files(teach(tiny.make_model(), TASKS[2:]))
 
 
 def test_evaluation_forgets_the_features_of_an_undone_task(monkeypatch):

@@ -34,7 +34,7 @@ def pairs(names, count=6, seed=0):
 
 
 def learned(tasks, **settings):
-    model = tiny.make_model(**settings or FROZEN)
+    model = tiny.first_task_model(**settings or FROZEN)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("continual_prompts.learning.every_task.helps", lambda *features: True)
         for data in tasks:
@@ -377,7 +377,7 @@ def test_mending_ignores_the_callers_modes():
 
 
 def test_embeddings_are_the_bases_unit_class_tokens_until_a_task_adapts_them():
-    model, images = tiny.make_model(**FROZEN), tiny.probe_images()
+    model, images = tiny.first_task_model(**FROZEN), tiny.probe_images()
     expected = F.normalize(tiny.make_base("vit")(model.preprocess(images)).last_hidden_state[:, 0])
     assert_close(model.embed(images, batch_size=3), expected, atol=1e-5, rtol=0)
     assert model.embed([]).shape == (0, 24) and not torch.allclose(three_tasks().embed(images), expected, atol=1e-2)

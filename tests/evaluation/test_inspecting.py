@@ -84,7 +84,7 @@ def test_an_image_is_judged_as_if_it_had_been_left_out():
 @pytest.mark.parametrize("method", ["rainbow", "simplecil"])
 def test_wrong_labels_are_named_and_right_ones_are_not(method):
     data = mislabelled("bee", "ant") + pairs(TASKS[0], 8)
-    report = trainer_for(tiny.make_model(method), epochs=1).train_task(data)
+    report = trainer_for(tiny.first_task_model(method), epochs=1).train_task(data)
     assert [(one.row, one.label, one.suggestion) for one in report.suspect_labels] == [(0, "ant", "bee")]
 
 

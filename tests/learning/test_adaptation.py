@@ -35,7 +35,7 @@ def always_helps(monkeypatch):
 
 
 def adapting_model(**settings):
-    return tiny.make_model(adapt_every_task=None, **settings)  # the library's default
+    return tiny.make_model(**settings)
 
 
 def teach(model, tasks, count=IMAGES, **settings):
@@ -185,7 +185,7 @@ def test_a_dropped_change_leaves_no_trace_in_later_tasks(method, monkeypatch):
     for rate in (0.001, 0.5):
         verdicts = [True, False, True]
         monkeypatch.setattr(every_task, "helps", lambda *arguments, verdicts=verdicts: verdicts.pop(0))
-        model = tiny.make_model(method, classifier="gaussian", lora_rank=2, adapt_every_task=True)
+        model = tiny.first_task_model(method, classifier="gaussian", lora_rank=2, adapt_every_task=True)
         teach(model, TASKS[:1], epochs=1)
         assert teach(model, TASKS[1:2], epochs=1, learning_rate=rate) == ["no gain"]
         teach(model, [["hen", "owl"]], epochs=1)
@@ -327,7 +327,7 @@ def test_ones_own_loop_does_not_train_on_the_images_that_judge():
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "zero-shot"])
 def test_any_method_with_a_lora_can_adapt(method, always_helps):
-    model = tiny.make_model(method, classifier="gaussian", lora_rank=2, adapt_every_task=True)
+    model = tiny.first_task_model(method, classifier="gaussian", lora_rank=2, adapt_every_task=True)
     assert teach(model, TASKS[:2], epochs=1, lora_learning_rate=0.001) == ["adapted"] * 2
     assert len(model.state.loras) == 2
     assert trainer_for(model).evaluate(tiny.dataset(model.class_names, seed=1)).accuracy > 0.7

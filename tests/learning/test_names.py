@@ -32,7 +32,7 @@ def siglip_text(siglip, text, prompt=None):
 
 
 def on_siglip(method="protps", **settings):
-    return tiny.make_model(method, tiny.make_base("siglip"), **settings)
+    return tiny.first_task_model(method, tiny.make_base("siglip"), **settings)
 
 
 @pytest.mark.parametrize("chunk", [2048, 128])
@@ -74,7 +74,7 @@ def test_attriclip_refuses_siglip_when_it_is_wrapped():
 @pytest.mark.parametrize("method", ["protps", "zero-shot"])
 def test_names_alone_give_stock_clips_answers(method):
     clip = tiny.make_base("clip")
-    model = tiny.make_model(method, clip)
+    model = tiny.first_task_model(method, clip)
     model.add_classes(NAMES[:1])
     model.add_classes(NAMES[1:])
     texts = torch.stack([stock_text(clip, f"a photo of a {name}.") for name in NAMES])
@@ -98,7 +98,7 @@ def test_images_sharpen_named_classes_through_saving_and_edits(kind, method, tmp
     base = tiny.save_base(kind, tmp_path / "base")
     assert main(["add-classes", str(tmp_path / "created"), "ant", "--base", base, "--method", method]) == 0
     assert AutoContinualModel.from_pretrained(tmp_path / "created").config.classifier == "gaussian"
-    model = tiny.make_model(method, AutoModel.from_pretrained(base), classifier="gaussian")
+    model = tiny.first_task_model(method, AutoModel.from_pretrained(base), classifier="gaussian")
     model.add_classes(["ant", "bee", "cat", "yak"], "names")
     by_name = tiny.probe(model)
     trainer, test = tiny.trainer_for(model), tiny.dataset(tiny.TASKS[0], seed=1)
@@ -188,7 +188,7 @@ def test_a_folder_that_respells_a_named_class_is_refused():
     ],
 )
 def test_what_cannot_be_named_is_refused(method, settings, names, message):
-    model = tiny.make_model(method, **settings)
+    model = tiny.first_task_model(method, **settings)
     with pytest.raises((ValueError, TypeError), match=message):
         model.add_classes(names)
     assert model.task_names == []

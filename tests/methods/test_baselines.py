@@ -19,7 +19,7 @@ LABELS = torch.tensor([0] * 6 + [1] * 6)
 
 
 def taught(method, tasks=2, **settings):
-    model = tiny.make_model(method, **settings)
+    model = tiny.first_task_model(method, **settings)
     return teach(model, TASKS[:tasks], learning_rate=0.03), [one.as_dict() for one in model.method.task_tensors]
 
 
@@ -348,7 +348,7 @@ def test_a_task_starts_from_what_the_last_one_left(method, names):
 
 @pytest.mark.parametrize("method", ["l2p", "dualprompt", "dualprompt-pgp", "cprompt", "hide-prompt"])
 def test_predictions_are_not_the_batchs_vote(method):
-    model = teach(tiny.make_model(method), TASKS, learning_rate=1.0)
+    model = teach(tiny.first_task_model(method), TASKS, learning_rate=1.0)
     pixels, own = model.preprocess(tiny.probe_images()), model.method
     alone = torch.cat([model(image).logits for image in pixels.split(1)])
     voted = own.classify_by(pixels, own.vote(own.affinity(pixels)).expand(len(pixels), -1))
@@ -364,7 +364,7 @@ def test_coop_refuses_a_context_that_nothing_would_train():
     "method", ["l2p", "dualprompt", "dualprompt-pgp", "coda-prompt", "cprompt", "convprompt", "hide-prompt"]
 )
 def test_a_tasks_feature_never_changes_so_the_statistics_serve_it_too(method):
-    model = teach(tiny.make_model(method, classifier="statistics", second_pass_threshold=1), [["fox"], TASKS[0]])
+    model = teach(tiny.first_task_model(method, classifier="statistics", second_pass_threshold=1), [["fox"], TASKS[0]])
     pixels, tasks = model.preprocess(tiny.probe_images()), torch.arange(14) % 2
     before = model.method.encode(pixels, tasks)
     assert_close(teach(copy.deepcopy(model), TASKS[1:2]).method.encode(pixels, tasks), before)
@@ -383,7 +383,7 @@ def test_a_tasks_feature_never_changes_so_the_statistics_serve_it_too(method):
 )
 def test_impossible_settings_are_refused(method, settings, message):
     with pytest.raises(ValueError, match=message):
-        tiny.make_model(method, **settings)
+        tiny.first_task_model(method, **settings)
 
 
 @pytest.mark.parametrize(
@@ -391,4 +391,4 @@ def test_impossible_settings_are_refused(method, settings, message):
     [("l2p", "vit", 10), ("l2p", "dinov2", 1), ("cprompt", "vit", 50), ("cprompt", "clip", 5)],
 )
 def test_only_a_vit_gets_the_papers_long_prompts(method, kind, length):
-    assert tiny.make_model(method, tiny.make_base(kind)).config.prompt_length == length
+    assert tiny.first_task_model(method, tiny.make_base(kind)).config.prompt_length == length

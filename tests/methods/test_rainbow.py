@@ -71,7 +71,7 @@ def test_the_evolver_follows_the_equations(switch, tasks):
 def test_the_parameter_count_is_the_papers():
     evolver = Evolver(12, 768, RainbowPromptConfig(projection_dim=56, alignment_dim=28))
     matrices = sum(weight.numel() for name, weight in evolver.named_parameters() if name.endswith("weight"))
-    model = tiny.teach(tiny.make_model())
+    model = tiny.teach(tiny.first_task_model())
     per_task = model.method.memory["base_prompts"].numel() // 2 * (12 * 768) // (3 * 24)  # scaled up to ViT-B/16
     assert (round(20 * per_task / 1e6, 2), round(matrices / 1e6, 2)) == (3.69, 2.58)
 
@@ -97,14 +97,19 @@ def test_the_sparsity_loss_is_bounded_and_one_layer_stays_open():
 
 @pytest.mark.parametrize("switch", [*SWITCHES, {"layers": [0, 2]}], ids=str)
 def test_every_ablation_learns(switch):
-    model = tiny.teach(tiny.make_model(classifier="paper", **switch), tiny.TASKS[:1], epochs=10, learning_rate=0.03)
+    model = tiny.teach(
+        tiny.first_task_model(classifier="paper", **switch), tiny.TASKS[:1], epochs=10, learning_rate=0.03
+    )
     assert tiny.trainer_for(model).evaluate(tiny.dataset(tiny.TASKS[0], seed=1)).accuracy > 0.8
     if "layers" in switch:
         assert model.method.task_tensors[0]["gates"].tolist() == [[True, False, True]]
 
 
 def test_the_three_losses_are_eq_7():
-    model, data = tiny.make_model(classifier="paper", sparsity_weight=0.5, matching_weight=2), tiny.dataset(["a", "b"])
+    model, data = (
+        tiny.first_task_model(classifier="paper", sparsity_weight=0.5, matching_weight=2),
+        tiny.dataset(["a", "b"]),
+    )
     model.begin_task(data)
     pixels, learner = model.preprocess(data[:]["image"]), model.active_task.learner
     cosine = F.cosine_similarity(model.method.backbone.image(pixels), learner.embedding[None]).mean()
@@ -121,7 +126,7 @@ def test_the_three_losses_are_eq_7():
 
 
 def test_each_image_picks_its_own_stored_prompt_and_the_evolver_stays_idle(monkeypatch):
-    model = tiny.teach(tiny.make_model(classifier="paper"), tiny.TASKS)
+    model = tiny.teach(tiny.first_task_model(classifier="paper"), tiny.TASKS)
     monkeypatch.delattr(Evolver, "forward")
     encoder, tasks, picked, expected = model.method.backbone.image, model.method.task_tensors, set(), []
     for task, gates in zip(tasks, torch.tensor([[1, 1, 0], [0, 1, 0], [1, 0, 1]]), strict=True):
@@ -141,7 +146,7 @@ def test_each_image_picks_its_own_stored_prompt_and_the_evolver_stays_idle(monke
 
 
 def test_each_query_is_computed_once_however_many_epochs():
-    model, images = tiny.make_model(classifier="paper"), []
+    model, images = tiny.first_task_model(classifier="paper"), []
     model.method.backbone.image.register_forward_hook(
         lambda encoder, inputs, features: images.append(0 if features.requires_grad else len(features))
     )
@@ -151,12 +156,12 @@ def test_each_query_is_computed_once_however_many_epochs():
 
 def test_the_papers_classifier_refuses_a_task_of_one_class():
     with pytest.raises(ValueError, match="one class teaches nothing"):
-        tiny.teach(tiny.make_model(classifier="paper"), [["ant"]])
+        tiny.teach(tiny.first_task_model(classifier="paper"), [["ant"]])
 
 
 @torch.no_grad()
 def test_steps_sample_earlier_tasks_without_bias_and_the_stored_prompt_has_them_all():
-    model = tiny.teach(tiny.make_model(sampled_tasks=1, warm_start=False))
+    model = tiny.teach(tiny.first_task_model(sampled_tasks=1, warm_start=False))
     model.begin_task(data := tiny.dataset(tiny.TASKS[2]))
     learner = model.active_task.learner.train()
     everything = torch.cat([learner.earlier_prompts, learner.base_prompt.unsqueeze(1)], dim=1)

@@ -139,7 +139,7 @@ def test_names_read_sensibly(name, text):
 
 @pytest.mark.parametrize("method", ["protps", "zero-shot"])
 def test_a_name_that_does_not_fit_is_refused_before_any_encoding(method):
-    model = tiny.make_model(method)
+    model = tiny.first_task_model(method)
     model.method.backbone.image.register_forward_pre_hook(lambda *_: pytest.fail("an image was encoded"))
     with pytest.raises(ValueError, match=r"class 'z{80}' takes \d+ tokens"):
         tiny.teach(model, [["ant", "z" * 80]])
@@ -163,7 +163,7 @@ def test_a_float16_checkpoint_learns_and_reloads(tmp_path):
 def test_rainbow_on_clip_learns_and_leaves_the_text_tower_alone():
     clip = tiny.make_base("clip")
     before = stock_text(clip, "a cat")
-    model = tiny.teach(tiny.make_model("rainbow", clip))
+    model = tiny.teach(tiny.first_task_model("rainbow", clip))
     assert tiny.trainer_for(model).evaluate(tiny.dataset(model.class_names, seed=1)).accuracy > 0.8
     assert torch.equal(stock_text(clip, "a cat"), before)
 

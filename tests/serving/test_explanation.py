@@ -33,7 +33,7 @@ def test_plain_clips_map_is_grad_cam_on_the_stock_model():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_has_a_map_that_depends_on_the_class(method):
-    model = tiny.teach(tiny.make_model(method), tiny.TASKS[:1])
+    model = tiny.teach(tiny.first_task_model(method), tiny.TASKS[:1])
     first, second = (grad_cams(model, model.preprocess(tiny.probe_images()[:1]), one)["model"] for one in (0, 1))
     assert first.shape == (4, 4) and first.isfinite().all() and not torch.equal(first, second)
 
@@ -41,7 +41,9 @@ def test_every_method_has_a_map_that_depends_on_the_class(method):
 @pytest.fixture(scope="module")
 def folder(base_folders, tmp_path_factory):
     folder = tmp_path_factory.mktemp("explain")
-    tiny.teach(tiny.make_model(base=AutoModel.from_pretrained(base_folders["vit"]))).save_pretrained(folder / "model")
+    tiny.teach(tiny.first_task_model(base=AutoModel.from_pretrained(base_folders["vit"]))).save_pretrained(
+        folder / "model"
+    )
     tiny.pictures("dog", 1)[0].save(folder / "photo.png")
     return folder
 

@@ -80,14 +80,16 @@ def promise(session):
     ],
 )
 def test_onnxruntime_gives_our_logits(method, kind, settings, tmp_path):
-    model = tiny.teach(tiny.make_model(method, shallow_base(kind), **settings), [*tiny.TASKS[:2], ["cat", "Möwe"]])
+    model = tiny.teach(
+        tiny.first_task_model(method, shallow_base(kind), **settings), [*tiny.TASKS[:2], ["cat", "Möwe"]]
+    )
     model.retire_class("bee")
     export_onnx(model, tmp_path / "model.onnx", preprocess=method != "ranpac")
     assert promise(check(model, tmp_path / "model.onnx")) is None
 
 
 def test_only_unsure_images_take_a_second_pass_and_a_calibrated_file_says_what_is_accepted(tmp_path):
-    model, path = tiny.teach(tiny.make_model("rainbow", shallow_base("dinov2"))), tmp_path / "model.onnx"
+    model, path = tiny.teach(tiny.first_task_model("rainbow", shallow_base("dinov2"))), tmp_path / "model.onnx"
     pixels = model.preprocess(tiny.probe_images())
     scores = model.predictor.classifier.judge(model.predictor.queries(pixels))[0].softmax(dim=1).amax(dim=1)
     model.config.second_pass_threshold = scores[[0, -1]].mean().item()
@@ -185,8 +187,8 @@ def test_what_cannot_be_exported_is_refused(tmp_path, capsys):
     with pytest.raises(ValueError, match="protps cannot be exported to ONNX"):
         export_onnx(tiny.make_model("protps"), tmp_path / "model.onnx")
     with pytest.raises(ValueError, match="no classes"):
-        export_onnx(tiny.make_model(), tmp_path / "model.onnx")
+        export_onnx(tiny.first_task_model(), tmp_path / "model.onnx")
     with pytest.raises(ValueError, match="filter NEAREST"):
-        Framing(replace(tiny.make_model().preprocessing, resample=0))
+        Framing(replace(tiny.first_task_model().preprocessing, resample=0))
     assert main(["export", "wildlife", "heron.jpg"]) == 1 and "must end in .onnx" in capsys.readouterr().err
     assert not any(tmp_path.iterdir())

@@ -21,7 +21,7 @@ from ..tiny import TASKS, dataset, probe, teach, trainer_for
 
 @pytest.fixture(scope="module")
 def taught():
-    return teach(tiny.make_model(), epochs=1)
+    return teach(tiny.first_task_model(), epochs=1)
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_a_state_dict_of_other_learning_is_refused(model, taught):
     retired = copy.deepcopy(taught)
     retired.retire_class("ant")
     edited = {name: -tensor if name.endswith(".prompt") else tensor for name, tensor in model.state_dict().items()}
-    for other in (teach(tiny.make_model(), epochs=1, seed=1).state_dict(), retired.state_dict(), edited):
+    for other in (teach(tiny.first_task_model(), epochs=1, seed=1).state_dict(), retired.state_dict(), edited):
         with pytest.raises(RuntimeError, match="Use save_pretrained"):
             model.load_state_dict(other)
     model.load_state_dict(taught.state_dict())
@@ -94,7 +94,7 @@ def test_a_state_dict_of_other_learning_is_refused(model, taught):
 
 
 def test_an_open_tasks_state_dict_loads():
-    model, data = tiny.make_model(), dataset(TASKS[0])
+    model, data = tiny.first_task_model(), dataset(TASKS[0])
     model.begin_task(data)
     best, expected = copy.deepcopy(model.state_dict()), probe(model.eval())
     for parameter in model.active_task.trainable.parameters():
@@ -106,7 +106,7 @@ def test_an_open_tasks_state_dict_loads():
 
 @pytest.mark.parametrize("tasks_before", [TASKS[:1], TASKS[:2]])
 def test_predicting_goes_on_during_training(tasks_before, monkeypatch):
-    model, images = teach(tiny.make_model(), tasks_before, epochs=1), tiny.probe_images()
+    model, images = teach(tiny.first_task_model(), tasks_before, epochs=1), tiny.probe_images()
     expected, seen, take_step = (
         (model.class_names, model.predict(images), probe(model).tolist()),
         [],
@@ -156,7 +156,7 @@ def test_a_change_from_another_thread_waits_for_the_task_and_is_not_lost(model, 
 
 @pytest.mark.parametrize("classifier", ["gaussian", "statistics"])
 def test_end_task_with_other_images_makes_their_queries_as_chosen(classifier):
-    trainer = trainer_for(tiny.make_model(classifier=classifier), epochs=1)
+    trainer = trainer_for(tiny.first_task_model(classifier=classifier), epochs=1)
     trainer.train_task(dataset(TASKS[0], 40))  # large enough to be trusted
     model, final = trainer.model, dataset(TASKS[1], 3, seed=5)
     expected = copy.deepcopy(model)
@@ -170,7 +170,7 @@ def test_end_task_with_other_images_makes_their_queries_as_chosen(classifier):
 
 @pytest.mark.parametrize("step", [0, 5])
 def test_a_file_that_changes_during_training_is_noticed(step, tmp_path, monkeypatch):
-    model, folder, take_step = tiny.make_model(), tiny.write_folder(tmp_path, TASKS[0]), TrainingLoop._step
+    model, folder, take_step = tiny.first_task_model(), tiny.write_folder(tmp_path, TASKS[0]), TrainingLoop._step
 
     def swap(loop, objective, number, parts):
         if number == step:

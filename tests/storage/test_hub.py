@@ -167,7 +167,7 @@ def test_the_push_command_and_the_cards_example(hub, repo, model, tmp_path, caps
     assert json.loads(capsys.readouterr().out)["commit"].endswith(sha)
     card = files["README.md"].decode()
     assert (
-        huggingface_hub.ModelCard(card).data.base_model == f"{repo}-base" and "| task-1 | 18 | ant, bee, cat |" in card
+        huggingface_hub.ModelCard(card).data.base_model == f"{repo}-base" and "| task-1 | 48 | ant, bee, cat |" in card
     )
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1])
     assert "'label': 'ant'" in capsys.readouterr().out

@@ -25,7 +25,7 @@ FORMAT_1 = Path(__file__).parents[1] / "format_1"
 
 @pytest.fixture
 def model(base_folders):
-    return teach(tiny.make_model(base=AutoModel.from_pretrained(base_folders["vit"])), TASKS[:1])
+    return teach(tiny.first_task_model(base=AutoModel.from_pretrained(base_folders["vit"])), TASKS[:1])
 
 
 @pytest.fixture
@@ -222,7 +222,9 @@ def test_a_git_lfs_pointer_is_named(pattern, folder):
 
 
 def test_a_base_that_moved_is_named_and_can_be_given(tmp_path):
-    model = teach(tiny.make_model(base=AutoModel.from_pretrained(tiny.save_base("vit", tmp_path / "old"))), TASKS[:1])
+    model = teach(
+        tiny.first_task_model(base=AutoModel.from_pretrained(tiny.save_base("vit", tmp_path / "old"))), TASKS[:1]
+    )
     model.save_pretrained(tmp_path / "model")
     (tmp_path / "old").rename(tmp_path / "new")
     with pytest.raises(FileNotFoundError, match="old, which is gone"):

@@ -115,4 +115,4 @@ def test_processes_that_do_not_know_of_each_other_are_refused(monkeypatch):
     accelerator = Accelerator()
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match=r"Accelerator\(cpu=True\)"):
-        ContinualTrainer(tiny.make_model(), accelerator=accelerator)
+        ContinualTrainer(tiny.first_task_model(), accelerator=accelerator)

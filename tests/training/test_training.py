@@ -34,7 +34,7 @@ def first_gradient(method, monkeypatch, **settings):
 
     with monkeypatch.context() as patch:
         patch.setattr(torch.optim.Adam, "step", record)
-        teach(tiny.make_model(method, lora_rank=2), TASKS[:1], max_grad_norm=1e9, **settings)
+        teach(tiny.first_task_model(method, lora_rank=2), TASKS[:1], max_grad_norm=1e9, **settings)
     return gradients[0]
 
 
@@ -72,7 +72,7 @@ def test_float16_loses_no_step_to_an_overflow(method, monkeypatch):
         return backward(loop, *arguments)
 
     def learned(precision, steps=2):
-        model = tiny.make_model(method, base, classifier="paper")
+        model = tiny.first_task_model(method, base, classifier="paper")
         return teach(model, TASKS[:1], epochs=None, steps=steps, precision=precision).state.task_tensors[0]
 
     def distance(first, second):
@@ -87,7 +87,7 @@ def test_float16_loses_no_step_to_an_overflow(method, monkeypatch):
 def test_the_callers_accelerator_keeps_nothing_of_a_task(tmp_path):
     accelerator = Accelerator()
     accelerator.prepare(torch.nn.Linear(1, 1))
-    ContinualTrainer(tiny.make_model(), TrainingConfig(steps=1), accelerator).train_task(dataset(TASKS[0]))
+    ContinualTrainer(tiny.first_task_model(), TrainingConfig(steps=1), accelerator).train_task(dataset(TASKS[0]))
     accelerator.save_state(tmp_path)
     assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
 
@@ -102,7 +102,7 @@ def test_precision_follows_the_hardware_unless_told(supported, dtype, monkeypatc
 
 
 def test_the_length_of_training():
-    recipe = tiny.make_model().method.recipe
+    recipe = tiny.first_task_model().method.recipe
     counts = [TrainingConfig().step_count(recipe, images, 16) for images in (10, 160, 400, 1600, 10**6)]
     assert counts == [
         recipe.min_steps,
@@ -111,22 +111,22 @@ def test_the_length_of_training():
         100 * recipe.epochs,
         recipe.max_steps,
     ]
-    assert trainer_for(tiny.make_model(), epochs=3).train_task(dataset(TASKS[0])).steps == 3 * 3
-    assert trainer_for(tiny.make_model(), epochs=None, steps=5).train_task(dataset(TASKS[0])).steps == 5
+    assert trainer_for(tiny.first_task_model(), epochs=3).train_task(dataset(TASKS[0])).steps == 3 * 3
+    assert trainer_for(tiny.first_task_model(), epochs=None, steps=5).train_task(dataset(TASKS[0])).steps == 5
 
 
 def test_the_seed_alone_decides_the_result():
     results = []
     for outer_seed, seed in [(1, 0), (2, 0), (1, 1)]:
         state = torch.manual_seed(outer_seed).get_state()
-        results.append(probe(teach(tiny.make_model(), seed=seed, augmentation="crop")))
+        results.append(probe(teach(tiny.first_task_model(), seed=seed, augmentation="crop")))
         assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_loss_that_is_not_finite_raises_and_changes_nothing(precision):
-    model = teach(tiny.make_model(), TASKS[:1])
+    model = teach(tiny.first_task_model(), TASKS[:1])
     before = model.bundle()
     with pytest.raises(FloatingPointError, match="task-2 is not finite"):
         teach(model, TASKS[1:], learning_rate=1e30, precision=precision)
@@ -172,12 +172,12 @@ def test_a_resumed_task_ends_like_an_uninterrupted_one(variant, step, precision,
 
 @pytest.mark.parametrize("change", ["images", "seed", "damage"])
 def test_a_checkpoint_that_is_not_the_runs_own_is_not_used(change, tmp_path, monkeypatch):
-    teach(tiny.make_model(), TASKS[:1], checkpoint_dir=tmp_path)
+    teach(tiny.first_task_model(), TASKS[:1], checkpoint_dir=tmp_path)
     if change == "damage":
         (path,) = tmp_path.iterdir()
         path.write_bytes(path.read_bytes()[:-2000] + bytes(2000))
     steps = stop_at(None, monkeypatch)
-    trainer = trainer_for(tiny.make_model(), checkpoint_dir=tmp_path, seed=int(change == "seed"))
+    trainer = trainer_for(tiny.first_task_model(), checkpoint_dir=tmp_path, seed=int(change == "seed"))
     trainer.train_task(dataset(TASKS[0], seed=int(change == "images")))
     assert steps == list(range(6))
 
@@ -204,7 +204,7 @@ def test_evaluation_counts_each_image_once():
 
 
 def test_evaluating_again_reuses_features():
-    trainer, data = trainer_for(teach(tiny.make_model())), dataset(TASKS[0], seed=1)
+    trainer, data = trainer_for(teach(tiny.first_task_model())), dataset(TASKS[0], seed=1)
     with torch.inference_mode():
         trainer.evaluate(data.select([0]))
     report = trainer.evaluate(data)
@@ -213,7 +213,7 @@ def test_evaluating_again_reuses_features():
 
 
 def test_calls_out_of_order_say_what_to_do(tmp_path, capsys):
-    model, data = tiny.make_model(), dataset(TASKS[0])
+    model, data = tiny.first_task_model(), dataset(TASKS[0])
     with pytest.raises(ValueError, match="knows no classes"):
         model.predict(tiny.pictures("ant"))
     with pytest.raises(RuntimeError, match="begin_task first"):
@@ -280,9 +280,9 @@ def test_compiled_layers_give_the_same_model_from_a_few_graphs(monkeypatch):
         graphs.append(graph)
         return graph
 
-    expected = probe(teach(tiny.make_model(), TASKS, batch_size=6))
+    expected = probe(teach(tiny.first_task_model(), TASKS, batch_size=6))
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=record, fullgraph=True))
-    model = teach(tiny.make_model(), TASKS[:2], batch_size=6, compile=True)
+    model = teach(tiny.first_task_model(), TASKS[:2], batch_size=6, compile=True)
     compiled = len(graphs)
     assert_close(probe(teach(model, TASKS[2:], batch_size=6, compile=True)), expected, atol=1e-3, rtol=0)
     assert len(graphs) == compiled > 0  # a further task needs none
@@ -306,14 +306,14 @@ def test_a_methods_recipe_sets_the_optimiser(method, settings, optimizer, rates,
         assert type(loop.optimizer) is optimizer
 
     monkeypatch.setattr(TrainingLoop, "_step", record)
-    teach(tiny.make_model(method), TASKS[:1], epochs=None, steps=5, **settings)
+    teach(tiny.first_task_model(method), TASKS[:1], epochs=None, steps=5, **settings)
     assert seen == [pytest.approx(one, rel=1e-3) for one in rates]
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_no_method_mirrors_images_unless_it_is_asked_to(method):
     """That would make b and d one class. Whatever is cropped out of this picture is brighter on its right."""
-    model = tiny.make_model(method)
+    model = tiny.first_task_model(method)
     ramp = Image.linear_gradient("L").rotate(90)
     for seed in range(10):
         (square,) = model.preprocessing.frames(ramp, model.method.recipe.augmentation, random.Random(seed)).to_array()
@@ -322,12 +322,14 @@ def test_no_method_mirrors_images_unless_it_is_asked_to(method):
 
 def test_transformers_training_arguments_are_refused_at_once(tmp_path):
     with pytest.raises(TypeError, match="TrainingConfig"):
-        ContinualTrainer(tiny.make_model(), transformers.TrainingArguments(tmp_path, report_to="none"))
+        ContinualTrainer(tiny.first_task_model(), transformers.TrainingArguments(tmp_path, report_to="none"))
 
 
 def test_an_accelerators_tracker_logs_without_being_started(tmp_path):
     accelerator = Accelerator(log_with="tensorboard", project_dir=tmp_path)
-    ContinualTrainer(tiny.make_model(), TrainingConfig(steps=2), accelerator).train_task(tiny.dataset(tiny.TASKS[0]))
+    ContinualTrainer(tiny.first_task_model(), TrainingConfig(steps=2), accelerator).train_task(
+        tiny.dataset(tiny.TASKS[0])
+    )
     accelerator.end_training()
     assert any(b"loss/total" in path.read_bytes() for path in tmp_path.rglob("events*"))
 
@@ -335,7 +337,7 @@ def test_an_accelerators_tracker_logs_without_being_started(tmp_path):
 def test_an_accelerators_kwargs_handlers_are_honoured():
     def logits(precision, *handlers):
         config = TrainingConfig(steps=3, precision=precision)
-        trainer = ContinualTrainer(tiny.make_model(), config, Accelerator(kwargs_handlers=list(handlers)))
+        trainer = ContinualTrainer(tiny.first_task_model(), config, Accelerator(kwargs_handlers=list(handlers)))
         trainer.train_task(tiny.dataset(tiny.TASKS[0]))
         return probe(trainer.model)
 
