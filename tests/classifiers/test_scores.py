@@ -93,7 +93,11 @@ def domain(first_id, classes, spread, count, seed):
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "ridge"])
-@pytest.mark.parametrize("domains", [[(0, 20, 0.3), (20, 5, 0.8)], [(0, 20, 0.8), (20, 10, 0.3)]], ids=["hard", "easy"])
+@pytest.mark.parametrize(
+    "domains",
+    [[(0, 20, 0.3), (20, 5, 0.8)], [(0, 20, 0.8), (20, 10, 0.3)], [(0, 20, 2), (20, 20, 0.35)]],
+    ids=["hard", "easy", "crowded"],
+)
 def test_easy_and_hard_classes_each_get_honest_scores_and_keep_their_answers(kind, domains):
     first = GaussianClassifier(True) if kind == "gaussian" else RidgeClassifier(random_signs(32, 64), True)
     classifier = ScaledClassifier((first,))
