@@ -19,7 +19,7 @@ from .data.images.inputs import ImageSource, is_one_image
 from .data.images.preprocessing import Preprocessing
 from .data.loading import images_for, images_to_learn, unlabelled_images
 from .data.names import RETIRED, clean_name
-from .data.passes import TaskImages, pixel_batches, pixel_values
+from .data.passes import TaskImages, normalised, pixel_values, square_batches
 from .data.sources.folders import folder_of, sources_in
 from .data.sources.splits import EVALUATION_SPLITS
 from .editing.classes_and_tasks import relabel, without_last_task, without_task
@@ -108,7 +108,7 @@ class ContinualModel(GuardedModule):
 
     @property
     def threshold(self) -> float | None:
-        """The least score that gets a label, from the last `ContinualTrainer.calibrate`. None if there was none."""
+        """The least score that gets a label, from the last `calibrate`. None if there was none."""
         acceptance = self.state.acceptance
         return acceptance.score if acceptance else None
 
@@ -756,7 +756,8 @@ class ContinualModel(GuardedModule):
 
     def _batches(self, images: Images, batch_size: int | None) -> Iterator[Tensor]:
         size = quickest_batch_size(self.device) if batch_size is None else checked("batch_size", batch_size, Count)
-        return pixel_batches(self.preprocessing, _listed(images), size, self.device)
+        for batch in square_batches(self.preprocessing, _listed(images), size):
+            yield normalised(self.preprocessing, list(batch.values()), self.device)
 
 
 class AutoContinualModel:

@@ -369,6 +369,19 @@ def test_a_method_of_ones_own(classifier, tmp_path, monkeypatch):
     assert model.predict(["bee.png"])[0][0]["label"] == "bee"
 
 
+def test_no_features_are_kept_of_a_method_that_may_change_them(monkeypatch):
+    monkeypatch.setattr(registry, "METHODS", dict(registry.METHODS))
+    library.register_method("first-prompt", FirstPromptConfig)(FirstPrompt)
+    monkeypatch.setattr(FirstPrompt, "classify", lambda self, pixels: {"logits": self.encode(pixels, None)[:, :3]})
+    model = library.get_continual_model(AutoModel.from_pretrained("vit"), FirstPromptConfig(classifier="paper"))
+    trainer = library.ContinualTrainer(model)
+    trainer.train_task("spring")
+    for class_id, name in enumerate(model.class_names):
+        features = F.one_hot(torch.tensor(class_id), 3).float()
+        monkeypatch.setattr(FirstPrompt, "encode", lambda self, pixels, tasks, row=features: row.repeat(len(pixels), 1))
+        assert trainer.evaluate("spring").per_class[name] == 1
+
+
 def test_the_learn_command(folder, run, tmp_path):
     flags = "--name autumn --epochs 1 --seed 1 --config settings.toml --validation zoo/test --skip-unreadable"
     report = run(f"learn {folder} autumn {flags} --format json")

@@ -34,7 +34,7 @@ def _row(task: TaskRecord, form: str) -> dict[str, Any]:
 
 def _facts(manifest: Manifest) -> dict[str, str]:
     predicting = manifest.shared.size + sum(task.file.size for task in manifest.tasks)
-    learning = sum(file.size for file in manifest.current.files) - manifest.shared.size
+    learning = sum(file.size for file in manifest.state_files) - manifest.shared.size
     facts = {
         "base": f"{manifest.base.name or 'unnamed'} ({manifest.base.architecture})",
         "input": f"{manifest.preprocessing.size} px",
@@ -47,7 +47,7 @@ def _facts(manifest: Manifest) -> dict[str, str]:
     if manifest.is_inference_only:
         facts["training"] = "left out: this copy only predicts"
     if undo := manifest.undo:
-        undoing = sum(file.size for file in undo.files if file not in manifest.current.files)
+        undoing = sum(file.size for file in undo.state_files if file not in manifest.state_files)
         facts["undo"] = f"{_size(undoing)}, needed only to undo the last task"
     if examples := [entry for entry in manifest.tasks if entry.kind == "examples"]:
         facts["examples"] = f"{sum(entry.images for entry in examples)} added, last on {examples[-1].date}"

@@ -56,7 +56,9 @@ def learn(options: Namespace) -> None:
     images = check_images(listing, options.skip_unreadable, so_far.preprocessing)
     # Contests number their training and test images alike, so the training images' folder must not serve here.
     reading = Namespace(**vars(options) | {"image_folder": options.validation_image_folder})
-    held_out = options.validation and read_data(reading, options.validation, EVALUATION_SPLITS, so_far.preprocessing)
+    held_out = None
+    if options.validation:
+        held_out = read_data(reading, options.validation, EVALUATION_SPLITS, so_far.preprocessing)
     check_validation(held_out, so_far.class_names, images.class_names, options.max_drop)
 
     # The lock spans loading to saving, so that a second command builds on this one's task.

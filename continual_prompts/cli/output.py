@@ -52,10 +52,6 @@ class RowStream:
         sys.stdout.flush()
 
 
-def show_json_lines(documents: Iterable[Any]) -> None:
-    print("\n".join(map(json.dumps, documents)), flush=True)
-
-
 def complain(error: object) -> None:
     print(f"error: {_printable(' '.join(str(error).split()))}", file=sys.stderr)
 

@@ -1,5 +1,6 @@
 """`continual-prompts predict`."""
 
+import json
 import math
 import os
 import sys
@@ -17,7 +18,7 @@ from ..model import ContinualModel
 from ..utils.devices import quickest_batch_size
 from ..utils.settings import Count, checked
 from .models import name_device, opened_model
-from .output import RowStream, complain, show, show_json_lines
+from .output import RowStream, complain, show
 
 Result = dict[str, Any]  # a file and its predictions
 
@@ -36,7 +37,7 @@ def predict(options: Namespace) -> int:
         if options.format == "json":
             document += results
         elif options.format == "jsonl":
-            show_json_lines(results)
+            print("\n".join(map(json.dumps, results)), flush=True)
         else:
             table.show([{"file": result["file"], **one} for result in results for one in result["predictions"]])
     if options.format == "json":

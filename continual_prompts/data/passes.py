@@ -34,10 +34,6 @@ class TaskImages:
     def __len__(self) -> int:
         return len(self.images)
 
-    def stream(self, encode: Encode, rows: Sequence[int] | None = None) -> Iterator[tuple[Sequence[int], Tensor]]:
-        """Rows and their `encode(pixel_values)` on the CPU, a batch at a time. All processes receive all of them."""
-        return self._stream(lambda pixel_values, _: encode(pixel_values), rows)
-
     def encode(self, encode: Encode, rows: Sequence[int] | None = None) -> Tensor:
         """Pass the unaugmented images through a function, a batch at a time and without gradients.
 
@@ -55,26 +51,27 @@ class TaskImages:
         # Filled in place: many small results kept between large buffers would fragment the heap.
         whole = torch.empty(0)
         filled = 0
-        for _, part in self._stream(encode, rows):
+        for part in self.stream(encode, rows):
             if not filled:
                 whole = part.new_empty(len(self) if rows is None else len(rows), *part.shape[1:])
             whole[filled : filled + len(part)] = part
             filled += len(part)
         return whole
 
-    def _stream(self, encode: HashedEncode, rows: Sequence[int] | None) -> Iterator[tuple[Sequence[int], Tensor]]:
+    def stream(self, encode: HashedEncode, rows: Sequence[int] | None) -> Iterator[Tensor]:
+        """`encode` of each batch, on the CPU. All processes receive all of them."""
         rows = range(len(self)) if rows is None else rows
         batches = _batched(rows, quickest_batch_size(self.device) * self.processes.size)
         own_rows = [[batch[index] for index in self.processes.shard(len(batch))] for batch in batches]
         own_squares = batches_in_threads(lambda row: self.images.squares(row, self.preprocessing), own_rows)
         shown = progress_bar(own_squares, "encoding", len(batches))
-        for batch, own, squares in zip(batches, own_rows, shown, strict=True):
+        for own, squares in zip(own_rows, shown, strict=True):
             encoded = None
             if own:
                 pixel_values = normalised(self.preprocessing, squares, self.device)
                 with torch.no_grad():
                     encoded = encode(pixel_values, [self.images.hashes[row] for row in own]).cpu()
-            yield batch, torch.cat([part for part in self.processes.gather(encoded) if part is not None])
+            yield torch.cat([part for part in self.processes.gather(encoded) if part is not None])
 
     def with_queries(self, queries: Tensor, is_new: Tensor) -> "TaskData":
         return TaskData(self.images, self.labels, self.preprocessing, self.device, self.processes, queries, is_new)
@@ -110,14 +107,6 @@ def pixel_values(preprocessing: Preprocessing, images: Sequence[ImageSource | Fr
     """Float32, on the CPU."""
     squares = [one for batch in square_batches(preprocessing, images, 1) for one in batch.values()]
     return normalised(preprocessing, squares, torch.device("cpu"))
-
-
-def pixel_batches(
-    preprocessing: Preprocessing, images: Sequence[ImageSource | Frames], batch_size: int, device: torch.device
-) -> Iterator[Tensor]:
-    """The images' pixel values on `device`, a batch at a time."""
-    for batch in square_batches(preprocessing, images, batch_size):
-        yield normalised(preprocessing, list(batch.values()), device)
 
 
 def square_batches(

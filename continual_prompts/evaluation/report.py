@@ -71,7 +71,7 @@ class Coverage:
 
 @dataclass(frozen=True)
 class EvaluationReport:
-    """What `ContinualTrainer.evaluate` found. Accuracies are from 0 to 1, and no threshold applies to them.
+    """What `ContinualModel.evaluate` found. Accuracies are from 0 to 1, and no threshold applies to them.
 
     Attributes:
         accuracy: Over all `images`.

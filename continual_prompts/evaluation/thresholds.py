@@ -29,7 +29,7 @@ RESTART = 4  # a sequence starts afresh whenever they have grown by this factor
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrationReport:
-    """What `ContinualTrainer.calibrate` chose.
+    """What `ContinualModel.calibrate` chose.
 
     Attributes:
         threshold: The least score that now gets a label.

@@ -13,7 +13,6 @@ from torch import Tensor
 from ..backbones.lora import ATTENTION_AND_MLP, scaled_lora
 from ..classifiers.gaussian import Gaussians
 from ..classifiers.moments import Drift, Moments
-from ..data.images.scenes import as_array, scene_numbers
 from ..data.passes import TaskData
 from ..methods.base import Batch, Method, encode_under, showing, written_state
 from ..state.model_state import ADAPTED, ModelState
@@ -32,9 +31,6 @@ EXPLANATIONS: dict[Outcome, str] = {
 
 DISTILLATION = 2.0  # the most weight of the loss that keeps each image's feature near to what it was
 BROAD_TASK = 8  # classes; left to itself, a narrower task flattens all that does not tell its own classes apart
-LEAST_IMAGES = 32  # new ones; with fewer, neither the drift nor the gain can be measured
-HELD_OUT_SHARE = 1 / 8
-HELD_OUT_RANGE = (8, 200)  # scenes
 
 
 class EveryTaskAdapts(ActiveTask):
@@ -77,7 +73,7 @@ class EveryTaskAdapts(ActiveTask):
         with torch.no_grad(), full_precision(pixel_values.device):
             earlier = self._earlier_features(pixel_values)
             nearest = (earlier.cpu() @ F.normalize(self.data.queries).T).argmax(dim=1)
-        is_held_out = self.is_held_out[nearest].to(pixel_values.device)
+        is_held_out = self.plan.is_held_out[nearest].to(pixel_values.device)
         logits = earlier.new_zeros(len(earlier), len(self.task.class_names))
         losses: Tensors = {}
         for rows, gradient in [(~is_held_out, 1), (is_held_out, 0)]:
@@ -90,8 +86,7 @@ class EveryTaskAdapts(ActiveTask):
         return logits, losses
 
     def _training_data(self) -> TaskData:
-        self.is_held_out = held_out_images(self.data)
-        return self.data.where(~self.is_held_out)
+        return self.data.where(~self.plan.is_held_out)
 
     def _changes_features(self) -> bool:
         return len(self.training_data) < len(self.data)
@@ -99,13 +94,11 @@ class EveryTaskAdapts(ActiveTask):
     def _finished(self, plan: TaskPlan) -> ModelState:
         self.method.backbone = self.method.backbone.with_frozen_loras(plan.before.loras)
         has_trained = self.trains and self._changes_features()
-        images = self.data.images
         self._take_final_data(plan, is_stale=False)
-        is_held_out = self.is_held_out if self.data.images is images else held_out_images(self.data)
         state = None
         self.outcome = "too small"
-        if has_trained and is_held_out.any():
-            state = self._with_change(is_held_out)
+        if has_trained and plan.is_held_out.any():
+            state = self._with_change(plan.is_held_out)
             self.outcome = "adapted" if state else "no gain"
         logger.info("Learned %s. %s", self.task.name, EXPLANATIONS[self.outcome])
         return state or self._without_change()
@@ -131,24 +124,6 @@ class EveryTaskAdapts(ActiveTask):
         state = self._with_task(self.method, self._kept_tensors(self.method))
         assert state.classifier is not None
         return replace(state, classifier=state.classifier.learn(self._new_features(self.data.queries)))
-
-
-def held_out_images(data: TaskData) -> Tensor:
-    """A mask of whole scenes, spread evenly over the classes. It is empty if the task is too small to adapt to."""
-    images = data.images
-    classes = len(images.class_names)
-    if classes == 1 or data.is_new.sum() < max(LEAST_IMAGES, 2 * classes):
-        return torch.zeros_like(data.is_new)
-    numbers = torch.from_numpy(scene_numbers(as_array(images.perceptual_hashes), images.checksums, images.labels))
-    sizes = numbers.bincount()
-    scene_labels = torch.zeros_like(sizes).scatter(0, numbers, data.labels)
-    by_size = sizes.argsort(descending=True, stable=True)
-    ordered, places = scene_labels[by_size].sort(stable=True)
-    spare = by_size[places][1:][ordered[1:] == ordered[:-1]]  # each class keeps its largest scene
-    least, most = HELD_OUT_RANGE
-    count = min(max(round(HELD_OUT_SHARE * len(sizes)), least), most, len(sizes) // 2, len(spare))
-    chosen = spare[((torch.arange(count) + 0.5) * len(spare) / max(1, count)).long()]
-    return torch.isin(numbers, chosen)
 
 
 def helps(before: Tensor, after: Tensor, labels: Tensor, held_out: Tensor) -> bool:

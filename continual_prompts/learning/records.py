@@ -21,8 +21,6 @@ from ..utils.devices import full_precision
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors
 
-_NO_IMAGES = LabelledImages()
-
 
 def name_for_task(taken: list[str], name: str | None) -> str:
     if name is None:
@@ -72,7 +70,7 @@ def with_named_classes(method: Method[Any], names: Iterable[str], task_name: str
         tensors = method.name_classes(task) | {BY_NAME: torch.tensor(True)}
     if (before.classifier and not before.classifier.main.takes_names) or method.config.lora_rank:
         raise ValueError('Names cannot join a ridge or a LoRA. Create a model with classifier="gaussian", lora_rank=0.')
-    state = before.after(before, finished_task(task, tensors, _NO_IMAGES, torch.empty(0, dtype=torch.bool)))
+    state = before.after(before, finished_task(task, tensors, LabelledImages(), torch.empty(0, dtype=torch.bool)))
     if state.classifier:
         no_features = torch.empty(0, method.backbone.image.feature_size)
         nothing = TaskFeatures(no_features, torch.empty(0, dtype=torch.long), task.class_ids)

@@ -112,7 +112,9 @@ def refuse_reused_names(predictor: Predictor, data: TaskImages, is_new: torch.Te
         rows = (is_new & (data.labels == label)).nonzero().flatten().tolist()
         if len(rows) >= least and state.class_names[label] not in state.named_classes:  # a name alone may mislead
             judged[state.class_names[label]] = rows[:: 1 + (len(rows) - 1) // most]
-    if not judged or (predictor.classifier is None and predictor.method.reads_text):  # which answers by names too
+    method = predictor.method
+    # These methods' own heads keep a class's old rows, and are too often wrong to judge by.
+    if not judged or (predictor.classifier is None and (method.reads_text or method.prompts_images)):
         return
     rows = [row for own in judged.values() for row in own]
     others = max(1, len(state.class_names) - 1)

@@ -148,6 +148,7 @@ class Method(nn.Module, ABC, Generic[Config]):
     reads_text: ClassVar[bool] = False
     reads_queries: ClassVar[bool] = True  # whether `begin_task` and `end_task` use `data.queries`
     prompts_images: ClassVar[bool] = False  # whether `encode` depends on the task
+    has_fixed_features: ClassVar[bool] = False  # whether later tasks leave `encode` as it was, so it can be cached
     exports_to_onnx: ClassVar[bool] = False  # whether `classify` and `encode` can be traced for any batch size
 
     def __init__(self, config: Config, backbone: Backbone) -> None:

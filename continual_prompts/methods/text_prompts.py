@@ -66,6 +66,7 @@ class TextPromptMethod(Method[Config]):
 
     default_base = DEFAULT_CLIP
     reads_text = True
+    has_fixed_features = True
 
     @property
     @abstractmethod

@@ -62,6 +62,7 @@ class VisualPromptMethod(Method[Config]):
 
     reads_queries = False
     prompts_images = True
+    has_fixed_features = True
     feature_rows: ClassVar[tuple[str, ...]] = ("head/weight", "key")
     learns_one_class: ClassVar[bool] = False  # whether its own classifier can
     final_norm: ClassVar[bool] = True  # whether queries are taken after the final LayerNorm

@@ -58,7 +58,7 @@ class Predictor(nn.Module):
 
     def with_cache(self, batch: CachedBatch | None) -> Self:
         """A predictor whose method looks up the features of this one `batch`."""
-        if batch is None:
+        if batch is None or not (self.classifier or self.method.has_fixed_features):
             return self
         cached = shallow_copy(self)
         cached.batch = batch

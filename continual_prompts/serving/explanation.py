@@ -54,6 +54,7 @@ def explain(model: ContinualModel, image: ImageSource, label: str | None = None)
     return picture
 
 
+@torch.inference_mode(False)
 def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dict[str, Tensor]:
     """For one image, a map [rows, columns] of the model's logit and of each of the method's further scores."""
     backbone = model.method.backbone
@@ -61,8 +62,7 @@ def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dic
     edge = model.preprocessing.size // backbone.image.patch_size
     pixel_values = pixel_values.to(model.device, copy=True).requires_grad_()
     with torch.enable_grad(), backbone.recording_patches() as passes:
-        logit = model(pixel_values).logits[:, class_id]
-        scores = {"model": logit}
+        scores = {"model": model.predictor.answer(pixel_values).logits[:, class_id]}
         if isinstance(model.method, HasFurtherScores):
             scores |= model.method.further_scores(pixel_values, class_id)
 

@@ -5,7 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,12 +57,12 @@ class StateFiles(Settings):
     """The files, and the calibration, that a later task may replace."""
 
     shared: FileRecord
-    training: FileRecord | None
+    training: FileRecord | None  # None if it was saved only to predict
     statistics: tuple[FileRecord | None, ...]  # one for each task; None for a task of format 1
     acceptance: Acceptance | None = None
 
     @property
-    def files(self) -> list[FileRecord]:
+    def state_files(self) -> list[FileRecord]:
         return [self.shared, *filter(None, [self.training, *self.statistics])]
 
 
@@ -78,22 +78,18 @@ class Measurement(Settings):
 
 
 @dataclass(kw_only=True)
-class Manifest(Settings):
+class Manifest(StateFiles):
     format_version: Count = FORMAT_VERSION  # in which it was saved
     method: str
     config: dict[str, Any]
     preprocessing: Preprocessing
     base: BaseIdentity
     tasks: tuple[TaskRecord, ...]
-    shared: FileRecord
-    training: FileRecord | None  # None if it was saved only to predict
-    statistics: tuple[FileRecord | None, ...]
     undo: StateFiles | None  # as they were before the last task
     history: tuple[str, ...]  # each change's kind and digest, by which a save knows what it may replace
     steps_taken: Index  # by all tasks, so that a tracker's curve goes on where it stopped
     measurement: Measurement | None
     setting_checksums: dict[str, str]  # of the settings that must not be edited
-    acceptance: Acceptance | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -134,13 +130,13 @@ class Manifest(Settings):
             raise ValueError("statistics must have an entry for each task.")
 
     def to_bytes(self) -> bytes:
-        values = self.to_dict() | {"format_version": FORMAT_VERSION}
+        values = {"format_version": FORMAT_VERSION} | replace(self, format_version=FORMAT_VERSION).to_dict()
         return (json.dumps(values | {"checksum": _checksum(values)}, indent=2, ensure_ascii=False) + "\n").encode()
 
     @property
     def files(self) -> list[FileRecord]:
-        undo_files = self.undo.files if self.undo else []
-        return [*(task.file for task in self.tasks), *self.current.files, *undo_files]
+        undo_files = self.undo.state_files if self.undo else []
+        return [*(task.file for task in self.tasks), *self.state_files, *undo_files]
 
     @property
     def is_inference_only(self) -> bool:
@@ -150,10 +146,6 @@ class Manifest(Settings):
     def learned_tasks(self) -> list[TaskRecord]:
         """Without the removed ones, and the examples between them."""
         return [task for task in self.tasks if task.kind == "task"]
-
-    @property
-    def current(self) -> StateFiles:
-        return StateFiles(**{name: getattr(self, name) for name in StateFiles.field_names()})
 
     @property
     def class_names(self) -> list[str]:

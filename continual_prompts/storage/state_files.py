@@ -108,7 +108,7 @@ def load_state(saved: SavedModel, empty: ModelState) -> ModelState:
         return _filled(state, shared, later[files.training.path] if files.training else Lazy(dict), statistics)
 
     return replace(
-        state_of(manifest.current),
+        state_of(manifest),
         previous=Lazy(partial(state_of, manifest.undo)) if manifest.undo else None,
         history=manifest.history,
         steps_taken=manifest.steps_taken,
@@ -147,13 +147,15 @@ def _filled(state: ModelState, shared: Tensors, training: Lazy[Tensors], statist
         if f"{CLASSIFIER}/scale" in shared:
             raise ValueError(_OTHER_CLASSIFIER)
         return replace(state, shared=shared, training=training)
+    # A copy that only predicts has no task's statistics.
+    taught = [index for index, task in enumerate(state.entries) if task.class_names and not state.is_inference_only]
     saved = ClassifierTensors(
         predicting=from_group(CLASSIFIER, shared),
         learning=training.map(partial(from_group, CLASSIFIER)),
-        by_task=[file for file, one in zip(statistics, state.finished, strict=True) if one.task.class_names],
+        by_task=[statistics[index] for index in taught],
     )
     try:
-        classifier = state.classifier.restored(saved, [task.class_ids for task in state.entries if task.class_names])
+        classifier = state.classifier.restored(saved, [state.entries[index].class_ids for index in taught])
     except KeyError:
         raise ValueError(_OTHER_CLASSIFIER) from None
     holder = Lazy.of(saved.predicting) if "evidence" in saved.predicting else saved.learning  # as in format 1

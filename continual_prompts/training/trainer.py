@@ -92,6 +92,9 @@ class DropError(ValueError):
         super().__init__(message)
         self.report = report
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DropError, (str(self), self.report)
+
 
 class ContinualTrainer:
     """Teaches a model task after task, measures it and calibrates it. With several processes, all make each call.
@@ -135,10 +138,11 @@ class ContinualTrainer:
             The plan, which `train_task` takes in place of the data. `TaskPlan` has an example.
         """
         model = self.model
-        if isinstance(data, TaskPlan) and data.before is model.state:
-            return data
-        images = images_to_learn(model.preprocessing, data.given if isinstance(data, TaskPlan) else data)
-        return TaskPlan.of(model.state, images, sees_known=model.mode.task.sees_known_images)
+        with model.changing("plan another") as before:
+            if isinstance(data, TaskPlan) and data.before is before:
+                return data
+            images = images_to_learn(model.preprocessing, data.given if isinstance(data, TaskPlan) else data)
+            return TaskPlan.of(before, images, sees_known=model.mode.task.sees_known_images)
 
     def train_task(
         self,
@@ -178,6 +182,9 @@ class ContinualTrainer:
             self.processes.check_agree((plan.given.digest, before.task_names, before.class_names))
             held_out = None if validation is None else images_for(model.preprocessing, validation, EVALUATION_SPLITS)
             check_validation(held_out, before.class_names, plan.given.class_names, max_drop)
+            if held_out and max_drop is not None and (unguarded := set(before.class_names) - set(held_out.class_names)):
+                warning = "--max-drop cannot guard %d class(es) with no images, such as %r."
+                logger.warning(warning, len(unguarded), min(unguarded))
             after, report = self._learn(plan, name, same_classes)
             report = replace(report, seconds=time.perf_counter() - started)
             if held_out is not None:
@@ -237,12 +244,8 @@ class ContinualTrainer:
         model = self.model
         examiner = Examiner(model.preprocessing, self.processes)  # ours must keep no features of a task that is dropped
         earlier = model.class_names
-        unguarded = set(earlier).difference(images.class_names)
-        if max_drop is not None and unguarded:
-            logger.warning(
-                "--max-drop cannot guard %d class(es) with no images, such as %r.", len(unguarded), min(unguarded)
-            )
-        old = evaluate(examiner.exam(model.predictor, images), earlier) if len(unguarded) < len(earlier) else None
+        is_comparable = not set(earlier).isdisjoint(images.class_names)
+        old = evaluate(examiner.exam(model.predictor, images), earlier) if is_comparable else None
         validation = Validation(old, evaluate(examiner.exam(model.predictor_for(after), images)))
         report = replace(report, validation=validation)
         if max_drop is not None and (dropped := [one for one in validation.changes.items() if -one[1] > max_drop]):
@@ -263,7 +266,7 @@ def check_validation(
     checked("max_drop", max_drop, Weight | None)
     if images is None:
         if max_drop is not None:
-            raise ValueError("--max-drop needs --validation, or max_drop validation=, on which to measure the drop.")
+            raise ValueError("--max-drop needs --validation images to measure the drop on (max_drop needs validation).")
         return
     refuse_lookalikes(images.class_names, known=[*earlier, *taught])
     if set(images.class_names).isdisjoint([*earlier, *taught]):

@@ -8,10 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from continual_prompts import load_images
 from continual_prompts.data.images import scenes
-from continual_prompts.data.passes import TaskImages
-from continual_prompts.learning.every_task import held_out_images
 
 from .. import tiny
 from ..editing.test_corrections import learned, reloaded
@@ -79,9 +76,7 @@ def test_a_burst_counts_once(model):
 
 
 def test_no_scene_both_trains_and_judges():
-    images = load_images(bursts(photographs(8), frames=4))
-    labels = torch.tensor([NAMES.index(label) for label in images.labels])
-    by_scene = held_out_images(TaskImages(images, labels, None, None, None).with_queries(None, labels >= 0)).view(24, 4)
+    by_scene = trainer_for(tiny.make_model()).plan_task(bursts(photographs(8), frames=4)).is_held_out.view(24, 4)
     assert by_scene.all(dim=1).sum() == by_scene.any(dim=1).sum() == 8
 
 

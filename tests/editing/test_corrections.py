@@ -1,6 +1,7 @@
 """Examples, forgetting and removed tasks, against a model that was taught the right images from the start."""
 
 import copy
+import pickle
 import random
 from functools import cache
 
@@ -396,6 +397,11 @@ def test_a_copy_for_predicting_answers_alike_and_holds_no_hash(kind, tmp_path):
     assert torch.equal(probe(small), probe(model))
     with pytest.raises(ValueError, match="saved only to predict"):
         trainer_for(small).train_task(pairs(["ibis"]))
+    with pytest.raises(ValueError, match="saved only to predict"):
+        trainer_for(small).plan_task(pairs(["ibis"]))
+    assert torch.equal(probe(pickle.loads(pickle.dumps(small))), probe(model))
+    twice = [(image, label) for image, _ in pairs(["ibis"], 1) for label in ("ibis", "jay")]
+    assert {suspect.reason for suspect in small.suspect_labels(twice + pairs(["kite"]))} == {"same picture"}
     model.save_pretrained(tmp_path / "whole")
     with pytest.raises(FileExistsError, match="holds the whole model"):
         model.save_pretrained(tmp_path / "whole", inference_only=True)

@@ -18,7 +18,8 @@ from continual_prompts.classifiers.gaussian import GaussianClassifier
 from continual_prompts.classifiers.moments import DRIFT_PENALTY, Drift, Moments, pooled_scatter
 from continual_prompts.cli import main
 from continual_prompts.learning import every_task
-from continual_prompts.learning.every_task import held_out_images, helps
+from continual_prompts.learning.every_task import helps
+from continual_prompts.learning.plan import TaskPlan
 from continual_prompts.methods.registry import METHODS
 
 from .. import tiny
@@ -103,7 +104,8 @@ def held_out_among(labels):
     images = SimpleNamespace(
         class_names=labels.unique(), labels=labels.tolist(), checksums=range(len(labels)), perceptual_hashes=hashes
     )
-    return held_out_images(SimpleNamespace(images=images, labels=labels, is_new=labels >= 0))
+    plan = SimpleNamespace(taught=images, images=len(labels), labels=labels, is_new=labels >= 0)
+    return TaskPlan.is_held_out.func(plan)
 
 
 @pytest.mark.parametrize("seed", range(0, 20, 3))
@@ -316,7 +318,7 @@ def test_ones_own_loop_does_not_train_on_the_images_that_judge():
     pixels = model.preprocess(data[:]["image"])
     pixels = (pixels + 0.02 * torch.randn_like(pixels)).requires_grad_()
     labels = torch.tensor([model.class_names.index(label) for label in data["label"]])
-    is_held_out = held_out_images(model.eval().active_task.data)
+    is_held_out = model.eval().active_task.plan.is_held_out
     for loss in (model(pixels, labels).loss, F.cross_entropy(model(pixels).logits, labels)):
         (gradient,) = torch.autograd.grad(loss, pixels)
         assert is_held_out.sum() == 8 and torch.equal(gradient.flatten(1).any(dim=1), ~is_held_out)

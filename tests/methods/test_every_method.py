@@ -54,6 +54,14 @@ def base_of(kind):
     return tiny.make_base(kind)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def adapting_always_helps():
+    """On a random base it seldom does, and these tests must meet models whose features have changed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("continual_prompts.learning.every_task.helps", lambda *_: True)
+        yield
+
+
 @pytest.fixture(scope="module", params=VARIANTS)
 def case(request, tmp_path_factory):
     return Case(request.param, tmp_path_factory.mktemp("saved") / "model")
@@ -219,6 +227,7 @@ def test_ones_own_loop_can_teach(case):
         model.begin_task(data)
         pixels = model.preprocess(data[:]["image"])
         labels = torch.tensor([model.class_names.index(label) for label in data["label"]])
+        labels = labels.flip(0)  # a head that starts from the class means has nothing to learn from the true ones
         if parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]:
             optimizer, start = torch.optim.Adam(parameters, 1e-3), model.eval()(pixels, labels).loss
             for _ in range(30):  # enough to outweigh the noise of gates and dropped patches

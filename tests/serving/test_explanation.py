@@ -35,6 +35,8 @@ def test_plain_clips_map_is_grad_cam_on_the_stock_model():
 def test_every_method_has_a_map_that_depends_on_the_class(method):
     model = tiny.teach(tiny.first_task_model(method), tiny.TASKS[:1])
     first, second = (grad_cams(model, model.preprocess(tiny.probe_images()[:1]), one)["model"] for one in (0, 1))
+    with torch.inference_mode():
+        assert_close(grad_cams(model, model.preprocess(tiny.probe_images()[:1]), 0)["model"], first)
     assert first.shape == (4, 4) and first.isfinite().all() and not torch.equal(first, second)
 
 

@@ -1,5 +1,7 @@
 """A task is planned once, and can be compared with the model before it."""
 
+import pickle
+
 import pytest
 
 from continual_prompts import DropError
@@ -40,7 +42,7 @@ def test_a_task_that_costs_too_much_leaves_the_model_as_it_was(model):
     assert model.bundle() == before
     validation = trainer_for(model).train_task(wasps, validation=held_out, max_drop=100).validation
     right = sum(best["label"] == "bee" for (best,) in model.predict([image for image, _ in wasps]))
-    assert validation == refusal.value.report.validation
+    assert validation == pickle.loads(pickle.dumps(refusal.value)).report.validation
     assert validation.changes == pytest.approx({"bee": 100 * (right / 12 - 1), "ant": 0, "cat": 0})
     with pytest.raises(ValueError, match="needs --validation"):
         trainer_for(model).train_task(pairs(["dog"]), max_drop=5)

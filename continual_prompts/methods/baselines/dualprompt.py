@@ -129,7 +129,7 @@ class DualPromptPGP(DualPrompt):
         rows = torch.linspace(0, len(data) - 1, min(len(data), self.config.recorded_images)).round().long().tolist()
         width = self.backbone.image.width
         moments = torch.zeros(len(self.layers), width, width, dtype=torch.float64)
-        for _, queries in data.stream(partial(self._attention_queries, learner.prefixes()), rows):
+        for queries in data.stream(lambda pixels, _: self._attention_queries(learner.prefixes(), pixels), rows):
             moments += torch.einsum("nlti,nltj->lij", queries, queries)
         for (layer, basis), moment in zip(self.bases().items(), moments, strict=True):
             self.memory[f"basis/layer_{layer}"] = extended(basis, moment, self.config.protected_share)

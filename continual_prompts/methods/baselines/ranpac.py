@@ -47,6 +47,7 @@ class RanPACConfig(MethodConfig):
 @register_method("ranpac", RanPACConfig)
 class RanPAC(Method[RanPACConfig]):
     exports_to_onnx = True
+    has_fixed_features = True
 
     @property
     def size(self) -> int:

@@ -29,6 +29,7 @@ class SimpleCILConfig(MethodConfig):
 @register_method("simplecil", SimpleCILConfig)
 class SimpleCIL(Method[SimpleCILConfig]):
     exports_to_onnx = True
+    has_fixed_features = True
     feature_rows = ("means",)
 
     def end_task(self, task: Task, data: TaskData, learner: Learner | None) -> Tensors:

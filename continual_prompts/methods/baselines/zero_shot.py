@@ -49,6 +49,7 @@ class ZeroShotCLIPConfig(TextMethodConfig):
 class ZeroShotCLIP(Method[ZeroShotCLIPConfig]):
     default_base = DEFAULT_CLIP
     reads_text = True
+    has_fixed_features = True
     reads_queries = False
 
     def check_task(self, task: Task) -> None:
