@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from unittest.mock import patch
 
 import numpy as np
 import safetensors.torch
@@ -67,7 +68,9 @@ def base_config(kind):
 
 
 def make_base(kind, seed=0):
-    with torch.random.fork_rng(devices=[]):
+    # Versions of torch draw a truncated normal differently, and the weights must be the same on all.
+    plain = {"trunc_normal_": lambda tensor, a, b, **options: tensor.data.normal_(**options)}
+    with torch.random.fork_rng(devices=[]), patch.dict("transformers.initialization.TORCH_INIT_FUNCTIONS", plain):
         torch.manual_seed(seed)
         return transformers.AutoModel.from_config(base_config(kind)).eval()
 

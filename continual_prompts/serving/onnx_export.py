@@ -4,7 +4,9 @@ import copy
 import json
 import logging
 import os
+import sys
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +149,7 @@ def _noise(size: int, *, as_images: bool) -> Tensor:
 def _exported(graph: _Graph, preprocessing: Preprocessing, example: Tensor) -> tuple[Any, list[str]]:
     """The `ModelProto`, and the names of the nodes that belong to the base's transformer layers."""
     takes_images = graph.input_name == "images"
-    with warnings.catch_warnings(action="ignore"):  # the exporter's, about its own internals
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):  # the exporter's, about its internals
         program: Any = torch.onnx.export(
             graph,
             (example,),

@@ -296,7 +296,8 @@ def test_the_commands_take_clips_beside_images(tmp_path, monkeypatch, capsys, ba
     learn = f"learn model data --base {base_folders['vit']} --epochs 1"
     assert "broken.mp4" in run(learn, status=1).err
     assert "from 18 images" in run(f"{learn} --skip-unreadable").out
-    assert run("evaluate model data --skip-unreadable").out.startswith("Accuracy 100.0% on 18 images")
+    report = json.loads(run("evaluate model data --skip-unreadable --format json").out)
+    assert (report["accuracy"], report["images"] + report["repeated_images"]) == (1, 18)  # a codec may blur some alike
     output = run("predict model data --format json", status=1)
     answers = {result["file"]: result["predictions"][0]["label"] for result in json.loads(output.out)}
     assert "broken.mp4" in output.err and len(answers) == 18

@@ -85,7 +85,7 @@ def test_merged_classes_are_as_if_they_had_always_been_one(variant, old, new):
     always = tiny.make_model(method, **settings)
     for names in TASKS[:2]:
         parts = [labelled(new if name == old else name, name) for name in names]
-        trainer_for(always).train_task(concatenate_datasets(parts))
+        trainer_for(always).train_task(concatenate_datasets(parts), same_classes=True)
     expected = probe(always)[:, [always.class_names.index(name) for name in merged.class_names]]
     assert_close(F.normalize(probe(merged)), F.normalize(expected))  # the scores' calibration is not fitted again
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 from pathlib import Path
 
@@ -58,7 +59,7 @@ def free_port():
 
 def output_of(processes):
     assert [process.wait() for process in processes] == [0] * len(processes)
-    return "".join(process.stdout for process in processes)
+    return re.sub(r"\[Gloo\].*\n", "", "".join(process.stdout for process in processes))  # torch 2.10 prints these
 
 
 @pytest.fixture(scope="module")
