@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -45,7 +45,7 @@ from .storage.files import Bundle
 from .storage.manifest import Measurement, setting_checksums
 from .storage.state_files import bundle_state, load_state, saved_tokenizer
 from .utils.devices import Precision, available_device, predicting_in, quickest_batch_size
-from .utils.modules import CopyableLock, GuardedModule
+from .utils.modules import CopyableLock
 from .utils.processes import Processes, is_main_process
 from .utils.settings import Count, Fraction, checked
 
@@ -54,7 +54,7 @@ logger = logging.getLogger(__name__)
 Images = Sequence[ImageSource] | str | os.PathLike[str]  # a list, or a folder
 
 
-class ContinualModel(GuardedModule):
+class ContinualModel(nn.Module):
     """A frozen base model, and all that it has been taught. It is a `torch.nn.Module`.
 
     Get a new one from `get_continual_model`, and a saved one from `AutoContinualModel.from_pretrained`.
@@ -66,8 +66,6 @@ class ContinualModel(GuardedModule):
         print(model.predict(["heron.jpg"]))
         ```
     """
-
-    trainable_prefix = "active_task.trainable."
 
     def __init__(self, method: Method[Any], preprocessing: Preprocessing) -> None:
         super().__init__()
@@ -724,14 +722,35 @@ class ContinualModel(GuardedModule):
         return f"{type(self).__name__}({', '.join(parts)})"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, `cuda`, `half` and their like."""
+        if fn(torch.empty(0, dtype=torch.float32)).dtype != torch.float32:
+            raise TypeError(
+                "A continual model stays in float32, since what it has learned would not survive a cast. "
+                "To predict in lower precision, wrap the call in torch.autocast."
+            )
         with self._change_lock:
             super()._apply(fn, recurse)
             self.predictor = self.mode.predictor(self.method)  # the classifier follows the backbone's device
         return self
 
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
+        """Only what is being trained may change. This runs before any child is loaded, so a refusal changes nothing."""
+        for name, own in self.state_dict(keep_vars=True).items():
+            given = state_dict.get(prefix + name)
+            is_fixed = not (own.requires_grad or name.startswith("active_task.trainable."))
+            if given is not None and is_fixed and not torch.equal(given.to(own.device), own):
+                raise RuntimeError(
+                    f"load_state_dict cannot change the base model or what has been learned ({name} differs). "
+                    "Use save_pretrained and from_pretrained."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
     def get_extra_state(self) -> Tensor:
         """Puts a digest of all that was learned into the state dict, since most of it is not there itself."""
         return torch.tensor(list(hashlib.sha256(repr(self.state.history).encode()).digest()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """There is nothing to set: it has been found equal to the model's own."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
