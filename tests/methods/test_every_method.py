@@ -227,7 +227,8 @@ def test_ones_own_loop_can_teach(case):
         model.begin_task(data)
         pixels = model.preprocess(data[:]["image"])
         labels = torch.tensor([model.class_names.index(label) for label in data["label"]])
-        labels = labels.flip(0)  # a head that starts from the class means has nothing to learn from the true ones
+        if case.method == "rainbow":  # its head starts from the class means, so the true labels leave nothing to learn
+            labels = labels.flip(0)
         if parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]:
             optimizer, start = torch.optim.Adam(parameters, 1e-3), model.eval()(pixels, labels).loss
             for _ in range(30):  # enough to outweigh the noise of gates and dropped patches

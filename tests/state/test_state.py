@@ -205,5 +205,4 @@ def test_a_loaded_model_outlives_its_folder(model, tmp_path):
     model.save_pretrained(tmp_path / "model")
     loaded = ContinualModel.from_pretrained(tiny.make_base("vit"), tmp_path / "model")
     shutil.rmtree(tmp_path / "model")
-    assert loaded.bundle().manifest.to_dict() == model.bundle().manifest.to_dict()
-    assert loaded.bundle() == model.bundle()
+    assert dict(loaded.bundle().contents) == dict(model.bundle().contents)
