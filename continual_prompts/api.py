@@ -10,6 +10,7 @@ from .data.passes import TaskData
 from .editing.corrections import MendingReport
 from .evaluation.report import Confusion, Coverage, EvaluationReport, Validation, WrongAnswer
 from .evaluation.thresholds import CalibrationReport
+from .learning.active_task import HeldOutAccuracy
 from .learning.plan import TaskPlan
 from .learning.suspects import SuspectLabel
 from .methods.base import Batch, Learner, Method
@@ -28,6 +29,7 @@ from .methods.baselines import (
     ZeroShotCLIPConfig,
 )
 from .methods.config import MethodConfig, Recipe
+from .methods.continual_lora import ContinualLoraConfig
 from .methods.protps import ProTPSConfig
 from .methods.rainbow import RainbowPromptConfig
 from .methods.registry import register_method
@@ -40,4 +42,5 @@ from .serving.onnx_export import export_onnx
 from .serving.pipeline import pipeline
 from .state.task import Task
 from .training.config import TrainingConfig
+from .training.forecast import Forecast
 from .training.trainer import ContinualTrainer, DropError, TaskReport

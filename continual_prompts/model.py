@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .backbones.backbone import Backbone
-from .backbones.loading import load_again, load_processor, load_tokenizer
+from .backbones.loading import load_again, load_base, load_processor, load_tokenizer
 from .data.images.inputs import ImageSource, is_one_image
 from .data.images.preprocessing import Preprocessing
 from .data.loading import images_for, images_to_learn, unlabelled_images
@@ -35,6 +35,7 @@ from .learning.records import name_for_task, with_named_classes
 from .learning.suspects import SuspectLabel, refuse_reused_names, suspect_labels
 from .methods.base import Method, showing
 from .methods.config import MethodConfig
+from .methods.presets import DEFAULT_PRESET, preset_settings
 from .methods.registry import build_method, method_for, method_named
 from .predicting.outputs import ContinualOutput, Prediction, predictions
 from .predicting.predictor import Predictor
@@ -57,7 +58,8 @@ Images = Sequence[ImageSource] | str | os.PathLike[str]  # a list, or a folder
 class ContinualModel(nn.Module):
     """A frozen base model, and all that it has been taught. It is a `torch.nn.Module`.
 
-    Get a new one from `get_continual_model`, and a saved one from `AutoContinualModel.from_pretrained`.
+    Get a new one from `AutoContinualModel.from_preset` or `get_continual_model`, and a saved one from
+    `AutoContinualModel.from_pretrained`.
 
     Example:
         ```python
@@ -70,6 +72,8 @@ class ContinualModel(nn.Module):
     def __init__(self, method: Method[Any], preprocessing: Preprocessing) -> None:
         super().__init__()
         self.preprocessing = preprocessing
+        if preprocessing.smooth_positions:
+            method.backbone.plain_image.resize_positions(preprocessing.size)
         self.mode = mode_for(method)
         # It holds the state, so that a change is one assignment.
         self.predictor = self.mode.predictor(showing(method, self.mode.empty_state))
@@ -164,7 +168,7 @@ class ContinualModel(nn.Module):
 
     @torch.no_grad()
     def embed(self, images: Images, batch_size: int | None = None, *, precision: Precision = "fp32") -> Tensor:
-        """The features by which the model tells images apart, for searching, clustering or a classifier of your own.
+        """The adapted base's features, for searching, clustering or a classifier of your own.
 
         They change whenever a task adapts the model, so compare only those from one state of it.
 
@@ -183,10 +187,11 @@ class ContinualModel(nn.Module):
             ```
         """
         predictor = self.predictor
-        features = [torch.empty(0, predictor.method.backbone.image.feature_size)]
+        size = predictor.method.backbone.image.feature_size
+        features = [torch.empty(0, size)]
         for batch in self._batches(images, batch_size):
             with predicting_in(precision, self.device):
-                features.append(F.normalize(predictor.queries(batch).float()).cpu())
+                features.append(F.normalize(predictor.queries(batch)[:, :size].float()).cpu())
         return torch.cat(features)
 
     def preprocess(self, images: Images) -> Tensor:
@@ -317,7 +322,7 @@ class ContinualModel(nn.Module):
         plan = TaskPlan.of(predictor.state, images_to_learn(self.preprocessing, data), sees_known=True)
         images = TaskImages(plan.taught, plan.labels, self.preprocessing, self.device, Processes())
         with_queries = images.with_queries(images.encode(predictor.queries), plan.is_new)
-        return suspect_labels(plan, with_queries, predictor.classifier)
+        return suspect_labels(plan, with_queries, predictor.method)
 
     # Editing
 
@@ -780,13 +785,34 @@ class ContinualModel(nn.Module):
 
 
 class AutoContinualModel:
-    """Loads a saved model together with its base.
+    """Gets a model together with its base: a new one from a preset, or a saved one.
 
     Example:
         ```python
+        new = AutoContinualModel.from_preset("balanced")
         model = AutoContinualModel.from_pretrained("me/wildlife", device="cuda")
         ```
     """
+
+    @staticmethod
+    def from_preset(name: str = DEFAULT_PRESET, **settings: Any) -> ContinualModel:
+        """Make a model that knows no classes yet, on a tested base with its config.
+
+        Args:
+            name: "fast", "balanced" or "best". Predicting costs about 1, 2 and 12 units of time with them.
+            **settings: Of `ContinualLoraConfig`, in place of the preset's own, such as `pixel_range`.
+
+        Returns:
+            The model, on the CPU.
+
+        Raises:
+            ValueError: If there is no such preset or setting.
+            OSError: If the base cannot be downloaded.
+        """
+        values = preset_settings(name)
+        base = values.pop("base")
+        config = method_named(values.pop("method")).config_class.from_dict(values | settings)
+        return get_continual_model(load_base(base), config)
 
     @staticmethod
     def from_pretrained(

@@ -174,7 +174,7 @@ def variants():
     cases = {name: (name, {}) for name in METHODS}
     cases["rainbow-two-passes"] = ("rainbow", {"adapt_every_task": False})
     for name, registration in METHODS.items():
-        if registration.config_class().classifier != "paper":
+        if registration.config_class().classifier != "paper" and name != "lora":
             cases[f"{name}-paper"] = (name, {"classifier": "paper"})
     cases |= {f"{name}-lora": (name, {"lora_rank": 2}) for name in ("protps", "ranpac")}
     cases["rainbow-without-lora"] = ("rainbow", {"lora_rank": 0})

@@ -13,7 +13,7 @@ from ..utils.lazy import Lazy
 from ..utils.modules import shallow_copy
 from .families import FAMILIES, Opaque, find_encoder, frozen_view
 from .loading import find_commit, fingerprint, load_again, name_of
-from .lora import with_merged_loras, with_trainable_lora
+from .lora import Placement, with_merged_loras, with_trainable_lora
 from .records import BaseIdentity, Token
 from .text import TEXT_ENCODERS, TextEncoder
 from .vision import ImageEncoder
@@ -148,9 +148,9 @@ class Backbone(nn.Module):
         with self.image.register_forward_hook(lambda module, inputs, features: passes.append(features)):
             yield passes
 
-    def with_new_lora(self, rank: int, roles: Sequence[str]) -> tuple[Self, dict[str, nn.Parameter]]:
+    def with_new_lora(self, rank: int, placement: Placement) -> tuple[Self, dict[str, nn.Parameter]]:
         """A backbone with an `image` of its own that has a further LoRA to train, and that LoRA's matrices, if any."""
-        image, matrices = with_trainable_lora(self.image, rank, roles) if rank else (self.image.twin(), {})
+        image, matrices = with_trainable_lora(self.image, rank, placement) if rank else (self.image.twin(), {})
         return self._with_image(image), matrices
 
     def with_frozen_loras(self, loras: Sequence[Mapping[str, Tensor]]) -> Self:

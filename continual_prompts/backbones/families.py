@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers import MODEL_MAPPING, PreTrainedModel
@@ -35,6 +37,15 @@ class Family(nn.Module):
     def embed(self, pixel_values: Tensor) -> Tensor:
         """[images, tokens, width]."""
         return self.stem(_at_any_size(self.embeddings, pixel_values))
+
+    def resize_positions(self, edge: int) -> None:
+        """Give the position embeddings `edge` × `edge` patches, so that no forward has to resize them."""
+        embeddings: Any = self.embeddings
+        if hasattr(embeddings, "position_embeddings"):
+            embeddings.position_embeddings = _resized(embeddings.position_embeddings, edge)
+        elif hasattr(embeddings, "position_embedding"):  # CLIP and SigLIP look theirs up
+            table = embeddings.position_embedding.weight = _resized(embeddings.position_embedding.weight, edge)
+            embeddings.position_ids = torch.arange(len(table), device=table.device).unsqueeze(0)
 
     def positions(self, pixel_values: Tensor) -> Positions:
         return ()
@@ -124,6 +135,17 @@ class Opaque(Family):
         hidden = output.last_hidden_state
         tokens = hidden if hidden.ndim == 3 else hidden.flatten(2).mT  # a convolution has its channels first
         return tokens.mean(dim=1, keepdim=True)
+
+
+def _resized(table: Tensor, edge: int) -> nn.Parameter:
+    """[..., tokens, width], whose last rows are a square grid. transformers would skip rows, where this averages."""
+    native_edge = math.isqrt(table.shape[-2])
+    if native_edge != edge:
+        leading, grid = table.tensor_split([-(native_edge**2)], dim=-2)
+        grid = grid.mT.reshape(1, -1, native_edge, native_edge).cpu()
+        grid = F.interpolate(grid, (edge, edge), mode="bicubic", antialias=True).to(table.device)
+        table = torch.cat([leading, grid.flatten(2).mT.reshape(*table.shape[:-2], edge**2, -1)], dim=-2)
+    return nn.Parameter(table, requires_grad=False)
 
 
 def _at_any_size(module: nn.Module, pixel_values: Tensor) -> Any:

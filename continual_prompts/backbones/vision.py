@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..utils.devices import send
 from .families import Family, Positions, native_size, role_paths
+from .patches import POOLINGS
 from .prompts import Prefix, Prompts, PromptTokens, accept_prefixes, prefixed, repeated
 
 COMPILED_VARIANTS = 64  # of a layer: by its place, prefix, gate, LoRA and batch size. torch's own limit is 8.
@@ -59,16 +61,19 @@ class ImageEncoder(nn.Module):
         *,
         read: slice | None = None,
         final_norm: bool = True,
+        patch_features: bool = False,
     ) -> Tensor:
         """Features [batch, feature size], pooled from the tokens in `read`, or else as the stock model pools them.
 
         `patch_dropout` is for training steps. Clips are [batch, frames, 3, size, size], and get their frames' mean.
+        With `patch_features`, the result has the `feature_parts` side by side, each of length 1.
         """
         prompts = prompts or {}
         if pixel_values.ndim == 5:
             prompts = {layer: repeated(prompt, pixel_values.shape[1]) for layer, prompt in prompts.items()}
+            frames = pixel_values.flatten(0, 1)
             features = self.forward(
-                pixel_values.flatten(0, 1), prompts, patch_dropout, read=read, final_norm=final_norm
+                frames, prompts, patch_dropout, read=read, final_norm=final_norm, patch_features=patch_features
             )
             return features.unflatten(0, pixel_values.shape[:2]).mean(dim=1)
         if prompts and not self.depth:
@@ -80,7 +85,12 @@ class ImageEncoder(nn.Module):
         if patch_dropout and self.depth:
             hidden, positions = _drop_patches(hidden, positions, family.leading_tokens, patch_dropout)
         run_layer = self._layer_runner()
+        pooled = {}
         for index, layer in enumerate(self.layers):
+            for pooling in POOLINGS:
+                if patch_features and pooling.layer(self.depth) == index:
+                    edge = pixel_values.shape[-1] // self.patch_size
+                    pooled[pooling] = pooling(hidden[:, -(edge**2) :].unflatten(1, (edge, edge)))
             prompt = prompts.get(index)
             if isinstance(prompt, PromptTokens):
                 place = self.prompt_slice(prompt).start
@@ -89,7 +99,12 @@ class ImageEncoder(nn.Module):
             prefix = prompt(hidden) if callable(prompt) else prompt
             needed = read.stop if family.has_shortcut and index == self.depth - 1 else None
             hidden = run_layer(layer, hidden, positions, needed, *([prefix] if isinstance(prefix, Prefix) else []))
-        return family.pool(hidden[:, read]) if final_norm else hidden[:, read].float().mean(dim=1)
+        features = family.pool(hidden[:, read]) if final_norm else hidden[:, read].float().mean(dim=1)
+        return torch.cat([F.normalize(features), *(pooled[one] for one in POOLINGS)], dim=1) if pooled else features
+
+    def feature_parts(self, image_size: int) -> tuple[int, ...]:
+        """The sizes of the base's own feature, and of each that `patch_features` adds to it."""
+        return self.feature_size, *(pooling.size(image_size // self.patch_size, self.width) for pooling in POOLINGS)
 
     def prompt_slice(self, prompt: PromptTokens) -> slice:
         """Where its rows stand among the tokens: after the class token, if there is one."""
@@ -106,6 +121,11 @@ class ImageEncoder(nn.Module):
             self._feature_size_at(size)
         elif size < self.patch_size:
             raise ValueError(f"image_size must be at least {self.patch_size}, the size of one patch.")
+
+    def resize_positions(self, size: int) -> None:
+        """For good, to images with an edge of `size` pixels."""
+        if self.depth:
+            self.family.resize_positions(size // self.patch_size)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)  # frozen, so its dropout stays off

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .gaussian import whitening_of
-from .moments import Moments
+from .moments import Moments, Parts
+from .whitening import whitening_of
 
 CHUNK_IMAGES = 1024
 
@@ -17,7 +17,7 @@ class Doubts(NamedTuple):
     rivals: Tensor  # [images]: that other class
 
 
-def doubts(features: Tensor, labels: Tensor, earlier: Moments | None, is_trusted: Tensor) -> Doubts:
+def doubts(features: Tensor, labels: Tensor, earlier: Moments | None, is_trusted: Tensor, parts: Parts = ()) -> Doubts:
     """Each image is judged without itself, by the `earlier` classes and the task's trusted images.
 
     An image whose class has no other such image, or no rival, gets a margin of minus infinity.
@@ -26,9 +26,9 @@ def doubts(features: Tensor, labels: Tensor, earlier: Moments | None, is_trusted
     classes = max(int(labels.max()) + 1, 0 if earlier is None else len(earlier.counts))
     terms = [Moments.of(features[is_trusted], labels[is_trusted], classes), *([earlier] if earlier else [])]
     moments = Moments.sum([(term, torch.arange(len(term.counts))) for term in terms])
-    whitening, _, weight = whitening_of([moments])
+    whitening, _, weight = whitening_of([moments], parts)
     means = moments.means @ whitening
-    parts = []
+    chunks = []
     for rows in torch.arange(len(labels)).split(CHUNK_IMAGES):
         own = F.one_hot(labels[rows], classes).bool()
         is_counted = own & is_trusted[rows, None]
@@ -48,5 +48,5 @@ def doubts(features: Tensor, labels: Tensor, earlier: Moments | None, is_trusted
         distances = distances.clamp(min=1e-9).where(counts > 0, torch.inf)
         nearest, rivals = distances.masked_fill(own, torch.inf).min(dim=1)
         margins = (distances[own] / nearest).log()
-        parts.append((margins.where(margins.isfinite(), -torch.inf), rivals))
-    return Doubts(*map(torch.cat, zip(*parts, strict=True)))
+        chunks.append((margins.where(margins.isfinite(), -torch.inf), rivals))
+    return Doubts(*map(torch.cat, zip(*chunks, strict=True)))

@@ -12,9 +12,9 @@ from torch import Tensor
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors, from_group, into_group
 from .base import Classifier, ClassifierTensors, TaskFeatures
-from .moments import Drift, Moments, pooled_scatter
+from .moments import Drift, Moments, Parts
+from .whitening import whitening_of
 
-LEAST_SHRINKAGE = 0.15  # of the pooled covariance towards its mean variance; fewer images get more
 DIRECTIONS = 8  # the main ones of each class's own scatter
 OWN_COVARIANCE = 0.1  # the weight of a class's own directions, beside the pooled covariance
 MEAN_SHRINKAGE = 0.15  # towards the centre of all classes, where unseen images lie more often than learned ones
@@ -23,12 +23,6 @@ SPACING_CLASSES = 256  # are sampled to measure the spacing, so that solving sta
 FOLDS = 5
 OWN_DISTANCE = 0.6  # about an image's squared distance to its own class, for each dimension, after the shrinkage
 UNREACHABLE = 1e20  # the squared distance to a class that has no images yet
-
-
-class Whitening(NamedTuple):
-    matrix: Tensor  # [size, size]: makes the shrunk, pooled covariance the identity
-    spread: float  # an image's mean squared residual after it
-    image_weight: float  # of one residual's outer product, in that covariance
 
 
 class Gaussians(NamedTuple):
@@ -49,8 +43,8 @@ class Gaussians(NamedTuple):
     counts: Tensor  # [classes]
 
     @classmethod
-    def solve(cls, moments: Moments) -> Self:
-        whitening, spread, _ = whitening_of([moments])
+    def solve(cls, moments: Moments, parts: Parts = ()) -> Self:
+        whitening, spread, _ = whitening_of([moments], parts)
         counts = moments.counts.clamp(min=1)
         has_images = moments.counts > 0
         centre = moments.means.sum(dim=0) / has_images.sum().clamp(min=1)
@@ -144,6 +138,7 @@ class GaussianClassifier(Classifier):
     takes_names = True
 
     uniform_priors: bool
+    parts: Parts = ()
     terms: tuple[Term, ...] = ()
     solution: Gaussians | None = None
 
@@ -183,15 +178,24 @@ class GaussianClassifier(Classifier):
         return super().without_rivals(scores / growth.unsqueeze(1), labels, rivals)
 
     def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
-        earlier = in_newest_features(self.terms, task.drift)
-        learned = self._with_task(earlier, task)
+        earlier = [Moments.sum(in_newest_features(self.terms, task.drift))] if self.terms else []
+        moments = _moments_of(task)
+        # The main directions are chosen in the whitening that all tasks so far give.
+        moments = moments.reduced(whitening_of([*earlier, moments], self.parts).matrix)
+        terms = (*self.terms, Term.of(moments, task.class_ids, task.drift))
+
+        def solved_with(moments: Moments) -> Gaussians:
+            known = [(one, torch.arange(len(one.counts))) for one in earlier]
+            return Gaussians.solve(Moments.sum([*known, (moments, task.class_ids)]), self.parts)
+
+        learned = replace(self, terms=terms, solution=solved_with(moments))
         scores = torch.empty(len(held_out), len(learned.counts()))
         by_class = task.labels[held_out].argsort(stable=True)  # so that no fold takes all of a class's images
         for fold in range(min(FOLDS, len(held_out))):
             places = by_class[fold::FOLDS]
             rows = held_out[places]
             others = torch.ones_like(task.labels, dtype=torch.bool).index_fill(0, rows, False)
-            scores[places], _ = self._with_task(earlier, task.where(others)).judge(task.features[rows])
+            scores[places], _ = solved_with(_moments_of(task.where(others))).judge(task.features[rows])
         return learned, scores
 
     def prefers_prompt(self, plain: Tensor, prompted: Tensor, labels: Tensor, *, is_trusted: bool) -> bool:
@@ -209,7 +213,8 @@ class GaussianClassifier(Classifier):
 
     def of_terms(self, terms: Sequence[Term]) -> Self:
         """The classifier that is solved from these `terms`, in place of its own."""
-        return replace(self, terms=tuple(terms), solution=Gaussians.solve(Moments.sum(in_newest_features(terms))))
+        solution = Gaussians.solve(Moments.sum(in_newest_features(terms)), self.parts)
+        return replace(self, terms=tuple(terms), solution=solution)
 
     def moments(self) -> Moments | None:
         return Moments.sum(in_newest_features(self.terms)) if self.terms else None
@@ -226,33 +231,11 @@ class GaussianClassifier(Classifier):
         solution = Gaussians(*(saved.predicting[f"{name}/{part}"] for part in Gaussians._fields))
         return replace(self, terms=terms, solution=solution)
 
-    def _with_task(self, earlier: Sequence[tuple[Moments, Tensor]], task: TaskFeatures) -> Self:
-        """`earlier` are this classifier's terms in the features of `task`."""
-        ids, places = task.class_ids.sort()
-        own_labels = places[torch.searchsorted(ids, task.labels)]
-        moments = Moments.of(F.normalize(task.features), own_labels, len(ids))
-        # The main directions are chosen in the whitening that all tasks so far give.
-        whitening = whitening_of([*(moments for moments, _ in earlier), moments]).matrix
-        moments = moments.reduced(whitening)
-        term = Term.of(moments, task.class_ids, task.drift)
-        solution = Gaussians.solve(Moments.sum([*earlier, (moments, task.class_ids)]))
-        return replace(self, terms=(*self.terms, term), solution=solution)
 
-
-def whitening_of(terms: Sequence[Moments]) -> Whitening:
-    scatter, freedom = pooled_scatter(terms)
-    size = len(scatter)
-    covariance = scatter / max(1, freedom)
-    # Classes of one image have no variance. So half the variance of the means counts as one more image.
-    means = torch.cat([term.means[term.counts > 0] for term in terms])
-    between = (means - means.mean(dim=0)).square().sum() / max(1, len(means))
-    variance = max(float(scatter.trace() + between / 2) / (freedom + 1) / size, 1e-8)
-    shrinkage = LEAST_SHRINKAGE + (1 - LEAST_SHRINKAGE) * size / (size + 2 * freedom)
-    identity = torch.eye(size, dtype=torch.float64)
-    factor = torch.linalg.cholesky((1 - shrinkage) * covariance + shrinkage * variance * identity)
-    matrix = torch.linalg.solve_triangular(factor, identity, upper=False).T
-    spread = (covariance @ matrix * matrix).sum()
-    return Whitening(matrix.float().contiguous(), float(spread), (1 - shrinkage) / max(1, freedom))
+def _moments_of(task: TaskFeatures) -> Moments:
+    """With a row for each of the task's classes."""
+    ids, places = task.class_ids.sort()
+    return Moments.of(F.normalize(task.features), places[torch.searchsorted(ids, task.labels)], len(ids))
 
 
 def _spacing(means: Tensor) -> Tensor:

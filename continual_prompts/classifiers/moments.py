@@ -1,5 +1,6 @@
 """What the Gaussian classifier keeps of a task's features, how it follows them, and its sum over tasks."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -13,32 +14,40 @@ DRIFT_PENALTY = 0.3  # on the distance from the identity, so that directions whi
 KEPT_DIRECTIONS = 16  # of each class: twice as many as are solved, so that the main ones are still known after `less`
 CHUNK_ROWS = 8192  # are decomposed at a time, which bounds the memory
 
+Parts = tuple[int, ...]  # the sizes of a feature's parts, which lie side by side; empty if it is all one
+
 
 class Drift(NamedTuple):
-    """How a task moved the features: an image whose unit feature was x now has about x @ matrix + shift."""
+    """How a task moved the features: an image whose unit feature was x now has about `turned(x) + shift`."""
 
-    matrix: Tensor  # [size, size]
+    matrix: Tensor  # square. It turns the feature's first part: the middle layers' parts move too little to need it.
     shift: Tensor  # [size]
 
     @classmethod
-    def fit(cls, before: Tensor, after: Tensor) -> Self:
+    def fit(cls, before: Tensor, after: Tensor, parts: Parts = ()) -> Self:
         """By ridge regression, from the same images' features [images, size] before and after."""
+        size, *others = parts or before.shape[1:]
         before = F.normalize(before).double()
         after = F.normalize(after).double()
-        centred = before - before.mean(dim=0)
-        identity = torch.eye(before.shape[1], dtype=torch.float64)
-        change = torch.linalg.solve(centred.T @ centred + DRIFT_PENALTY * identity, centred.T @ (after - before))
-        matrix = identity + change
-        shift = after.mean(dim=0) - before.mean(dim=0) @ matrix
-        return cls(matrix.float().contiguous(), shift.float())
+        centred = (before - before.mean(dim=0))[:, :size]
+        identity = torch.eye(size, dtype=torch.float64)
+        penalty = DRIFT_PENALTY / (1 + len(others))  # which is the first part's squared length
+        change = torch.linalg.solve(centred.T @ centred + penalty * identity, centred.T @ (after - before)[:, :size])
+        unshifted = cls(identity + change, torch.empty(0))
+        shift = after.mean(dim=0) - unshifted.turned(before.mean(dim=0))
+        return cls(unshifted.matrix.float().contiguous(), shift.float())
+
+    def turned(self, rows: Tensor) -> Tensor:
+        first, rest = rows.tensor_split([len(self.matrix)], dim=-1)
+        return torch.cat([first @ self.matrix, rest], dim=-1)
 
     def inverse(self) -> Self:
-        matrix = torch.linalg.inv(self.matrix.double()).float().contiguous()
-        return type(self)(matrix, -self.shift @ matrix)
+        back = self._replace(matrix=torch.linalg.inv(self.matrix.double()).float().contiguous())
+        return back._replace(shift=-back.turned(self.shift))
 
     def then(self, later: "Drift") -> Self:
         """This drift, followed by a `later` one."""
-        return type(self)(self.matrix @ later.matrix, self.shift @ later.matrix + later.shift)
+        return type(self)(self.matrix @ later.matrix, later.turned(self.shift) + later.shift)
 
 
 class Moments(NamedTuple):
@@ -53,12 +62,12 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, classes: int) -> Self:
-        """With every residual as a direction, until `reduced` picks the main ones."""
+        """With every residual as a direction and as a factor, until they are `reduced`."""
         counts = labels.bincount(minlength=classes)
         means = _weighted_means(features, torch.ones_like(labels), labels, classes)
         residuals = features - means[labels]
         freedom = len(labels) - counts.count_nonzero()
-        return cls(counts, means, residuals, labels, _packed(_outer_products(residuals), int(freedom)), freedom)
+        return cls(counts, means, residuals, labels, residuals, freedom)
 
     @classmethod
     def sum(cls, terms: Sequence[tuple["Moments", Tensor]]) -> Self:
@@ -72,26 +81,23 @@ class Moments(NamedTuple):
         total_means = _weighted_means(means, counts, class_ids, classes)
 
         # Where a class has several means, their spread belongs to its scatter.
-        parts = class_ids.bincount(minlength=classes)
-        is_part = parts[class_ids] > 1
-        offsets = counts[is_part].sqrt().unsqueeze(1) * (means[is_part] - total_means[class_ids[is_part]])
-        scatter, freedom = pooled_scatter([moments for moments, _ in terms])
+        shares = class_ids.bincount(minlength=classes)
+        is_share = shares[class_ids] > 1
+        offsets = counts[is_share].sqrt().unsqueeze(1) * (means[is_share] - total_means[class_ids[is_share]])
         return cls(
             counts=sum_by_class(counts, class_ids, classes),
             means=total_means,
             directions=torch.cat([offsets, *(moments.directions for moments, _ in terms)]),
-            owners=torch.cat([class_ids[is_part], *(ids[moments.owners] for moments, ids in terms)]),
-            scatter=to_triangle(scatter + _outer_products(offsets)),
-            freedom=freedom + (parts - 1).clamp(min=0).sum(),
+            owners=torch.cat([class_ids[is_share], *(ids[moments.owners] for moments, ids in terms)]),
+            scatter=_joined([offsets, *(moments.scatter for moments, _ in terms)]),
+            freedom=sum(moments.freedom for moments, _ in terms) + (shares - 1).clamp(min=0).sum(),
         )
 
     def plus(self, features: Tensor, labels: Tensor, whitening: Tensor) -> Self:
         """With further images, whose `labels` may go on to further classes."""
         classes = max(len(self.counts), int(labels.max()) + 1)
         own = (self, torch.arange(len(self.counts)))
-        total = self.sum([own, (self.of(features, labels, classes), torch.arange(classes))])
-        scatter, freedom = pooled_scatter([total])
-        return total._replace(scatter=_packed(scatter, freedom)).reduced(whitening)
+        return self.sum([own, (self.of(features, labels, classes), torch.arange(classes))]).reduced(whitening)
 
     def less(self, features: Tensor, labels: Tensor, whitening: Tensor) -> Self:
         """Without some of its images. All is exact but the directions, of which only the main ones were kept."""
@@ -115,7 +121,7 @@ class Moments(NamedTuple):
             rows = _difference(self.directions[self.owners == label], lost_rows[lost_owners == label], whitening)
             directions.append(rows[: counts[label] - 1])
             owners.append(label.repeat(len(directions[-1])))
-        scatter = _packed(scatter - _outer_products(lost_rows), freedom)
+        scatter = _packed(to_triangle(scatter - _outer_products(lost_rows)), freedom)
         return type(self)(counts, means, torch.cat(directions), torch.cat(owners), scatter, torch.tensor(freedom))
 
     def main_directions(self, whitening: Tensor, most: int) -> Tensor:
@@ -137,20 +143,21 @@ class Moments(NamedTuple):
         return main
 
     def reduced(self, whitening: Tensor) -> Self:
-        """With only the directions that weigh most after `whitening`."""
+        """As they are kept: with only the directions that weigh most after `whitening`, and no image's residual."""
         main = self.main_directions(whitening, KEPT_DIRECTIONS)
         is_spanned = torch.arange(main.shape[1]) < (self.counts - 1).unsqueeze(1)
-        return self._replace(directions=main[is_spanned], owners=is_spanned.nonzero()[:, 0].contiguous())
+        owners = is_spanned.nonzero()[:, 0].contiguous()
+        scatter = _packed(self.scatter, int(self.freedom))
+        return self._replace(directions=main[is_spanned], owners=owners, scatter=scatter)
 
     def moved(self, drift: Drift) -> Self:
         """The moments that the same images have after `drift`."""
-        matrix = drift.matrix
         if self.scatter.ndim == 1:
-            scatter = to_triangle(matrix.T @ from_triangle(self.scatter, len(matrix)) @ matrix)
+            scatter = to_triangle(drift.turned(drift.turned(from_triangle(self.scatter, len(drift.shift))).T))
         else:
-            scatter = self.scatter @ matrix
-        means = self.means @ matrix + drift.shift
-        return self._replace(means=means, directions=self.directions @ matrix, scatter=scatter)
+            scatter = drift.turned(self.scatter)
+        means = drift.turned(self.means) + drift.shift
+        return self._replace(means=means, directions=drift.turned(self.directions), scatter=scatter)
 
     def without(self, retired: Tensor) -> Self:
         """Less the classes in the mask `retired`. Their share of the scatter stays, unless no other class has one."""
@@ -170,15 +177,18 @@ class Moments(NamedTuple):
 def pooled_scatter(terms: Sequence[Moments]) -> tuple[Tensor, int]:
     """The sum of the terms' scatters, in float64 [size, size], and its degrees of freedom."""
     size = terms[0].means.shape[1]
-    triangle = torch.zeros(size * (size + 1) // 2, dtype=torch.float64)
-    factors = [torch.empty(0, size)]
-    for term in terms:
-        if term.scatter.ndim == 1:
-            triangle += term.scatter
-        else:
-            factors.append(term.scatter)
-    scatter = from_triangle(triangle, size) + _outer_products(torch.cat(factors))
-    return scatter, sum(int(term.freedom) for term in terms)
+    scatter = _joined([torch.empty(0, size), *(term.scatter for term in terms)])
+    square = from_triangle(scatter, size) if scatter.ndim == 1 else _outer_products(scatter)
+    return square, sum(int(term.freedom) for term in terms)
+
+
+def _joined(scatters: Sequence[Tensor]) -> Tensor:
+    """Their sum: factors while those are few, and otherwise a triangle in float64. The first must be factors."""
+    factors = torch.cat([one for one in scatters if one.ndim == 2])
+    triangles = [one.double() for one in scatters if one.ndim == 1]
+    if not triangles and 2 * len(factors) <= factors.shape[1]:
+        return factors
+    return sum(triangles, to_triangle(_outer_products(factors)))
 
 
 def _weighted_means(rows: Tensor, weights: Tensor, class_ids: Tensor, classes: int) -> Tensor:
@@ -206,10 +216,13 @@ def _difference(rows: Tensor, lost_rows: Tensor, whitening: Tensor) -> Tensor:
 
 def _packed(scatter: Tensor, rank: int) -> Tensor:
     """In float32, as the smaller of a triangle and factors. The factors are eigenvectors, and no image's residual."""
-    if 2 * rank > len(scatter):
-        return to_triangle(scatter).float()
-    if rank == 0:
-        return torch.empty(0, len(scatter))
-    values, vectors = torch.linalg.eigh(scatter)
-    factors = (vectors * values.clamp(min=0).sqrt()).T
-    return factors[len(factors) - rank :].float().contiguous()
+    size = scatter.shape[1] if scatter.ndim == 2 else math.isqrt(2 * len(scatter))
+    if 2 * rank > size:
+        return (scatter if scatter.ndim == 1 else to_triangle(_outer_products(scatter))).float()
+    if scatter.ndim == 2:  # its rows are far fewer than its columns, so this is the quicker decomposition
+        rows = scatter.double()
+        factors = torch.linalg.eigh(rows @ rows.T).eigenvectors.T @ rows
+    else:
+        values, vectors = torch.linalg.eigh(from_triangle(scatter, size))
+        factors = (vectors * values.clamp(min=0).sqrt()).T
+    return factors[max(0, len(factors) - rank) :].float().contiguous()

@@ -36,8 +36,9 @@ def build_parser() -> ArgumentParser:
 
     learn = command("learn", ".learn:learn", "Create a model, or add a task to one.", _FOLDER)
     _add_data(learn, "train")
-    learn.add_argument("--base", help="a new model's base, by Hub name or folder (default: the method's)")
-    learn.add_argument("--method", help="a new model's method (default: rainbow; an unknown name lists them all)")
+    learn.add_argument("--preset", metavar="NAME", help="a new model: fast, balanced (the default) or best")
+    learn.add_argument("--base", help="in place of a preset: a new model's base, by Hub name or folder")
+    learn.add_argument("--method", help="likewise, its method (default: rainbow; an unknown name lists all)")
     learn.add_argument("--epochs", type=int, metavar="N", help="passes over the task (default: the method's)")
     learn.add_argument("--seed", type=int, metavar="N", help="default: 0")
     learn.add_argument("--config", metavar="FILE.toml", help="any other method and training settings")
@@ -45,7 +46,7 @@ def build_parser() -> ArgumentParser:
     learn.add_argument("--validation-image-folder", metavar="DIR", help="as --image-folder, for the validation list")
     learn.add_argument("--max-drop", type=float, metavar="POINTS", help=_MAX_DROP)
     learn.add_argument("--same-classes", action="store_true", help=_SAME_CLASSES)
-    learn.add_argument("--dry-run", action="store_true", help="show how the data was understood, and stop")
+    learn.add_argument("--dry-run", action="store_true", help="show the data, the base, the steps and the time")
     learn.add_argument("--tracker", metavar="NAME", help="log the losses to an Accelerate tracker, e.g. tensorboard")
     learn.add_argument("--log-dir", metavar="DIR", default="runs", help="the tracker's folder (default: runs)")
 
@@ -56,7 +57,7 @@ def build_parser() -> ArgumentParser:
     add.add_argument("--config", metavar="FILE.toml", help="any other settings of the method, such as class_texts")
     for creating in (learn, add):
         creating.add_argument("--name", help="the task's name (default: task-1, task-2, ...)")
-        creating.add_argument("--image-size", type=int, metavar="N", help="a new model's input (default: the base's)")
+        creating.add_argument("--image-size", type=int, metavar="N", help="a new model's input, in pixels")
 
     predict = command("predict", ".predict:predict", "Name the class of each image or clip.", _MODEL, "jsonl")
     predict.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")

@@ -10,7 +10,7 @@ from ..data.loading import check_images
 from ..data.sources.listing import Listing, list_images
 from ..data.toml import read_toml
 
-_FLAGS = ("base", "method", "image_size", "epochs", "seed")
+_FLAGS = ("preset", "base", "method", "image_size", "epochs", "seed")
 
 
 def list_data(options: Namespace, data: str, split: str | Sequence[str]) -> Listing:

@@ -1,6 +1,7 @@
 """`continual-prompts learn`."""
 
 import logging
+import math
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -10,7 +11,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 
 from ..data.loading import check_images
@@ -21,6 +21,7 @@ from ..learning.every_task import EXPLANATIONS
 from ..learning.plan import TaskPlan
 from ..learning.records import name_for_task
 from ..methods import DEFAULT_METHOD
+from ..methods.presets import DEFAULT_PRESET, preset_settings
 from ..methods.registry import method_named
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
 from ..training.checkpoint import remove_checkpoints
@@ -43,9 +44,11 @@ def learn(options: Namespace) -> None:
     settings = read_settings(options)
     refuse_occupied(folder)
     saved = open_folder(folder).manifest if holds_model(folder) else None
+    settings = _with_preset(settings, is_new=saved is None)
     method = saved.method if saved else settings.get("method", DEFAULT_METHOD)
     config_class = method_named(checked("method", settings.get("method", method), str)).config_class
-    refuse_unknown("setting", settings, ["base", "method", *config_class.field_names(), *TrainingConfig.field_names()])
+    known = ["preset", "base", "method", *config_class.field_names(), *TrainingConfig.field_names()]
+    refuse_unknown("setting", settings, known)
     training = {name: settings.pop(name) for name in TrainingConfig.field_names() if name in settings}
     config = TrainingConfig(**{"checkpoint_dir": folder / CHECKPOINTS, **training})
     accelerator = _accelerator(options)
@@ -69,7 +72,7 @@ def learn(options: Namespace) -> None:
         plan = trainer.plan_task(images)
         name = name_for_task(model.task_names, options.name if plan.images else None)
         if accelerator.is_main_process:
-            _show_plan(options, listing, plan, accelerator.device)
+            _show_plan(options, listing, plan, trainer)
         if options.dry_run:
             return
         refusal = None
@@ -90,6 +93,15 @@ def learn(options: Namespace) -> None:
         raise refusal
 
 
+def _with_preset(settings: dict[str, Any], *, is_new: bool) -> dict[str, Any]:
+    """A new model gets the default preset, unless it is given a base or a method."""
+    chosen = settings.keys() & {"base", "method"}
+    if "preset" in settings and chosen:
+        raise ValueError(f"A preset has its own {min(chosen)}. Give one or the other.")
+    name = settings.pop("preset", DEFAULT_PRESET if is_new and not chosen else None)
+    return settings if name is None else preset_settings(name) | settings
+
+
 def _accelerator(options: Namespace) -> Accelerator:
     if not options.tracker or options.dry_run:
         return accelerator_for(options)
@@ -100,7 +112,7 @@ def _accelerator(options: Namespace) -> Accelerator:
     return accelerator
 
 
-def _show_plan(options: Namespace, listing: Listing, plan: TaskPlan, device: torch.device) -> None:
+def _show_plan(options: Namespace, listing: Listing, plan: TaskPlan, trainer: ContinualTrainer) -> None:
     """How the data was understood. It is the result of a dry run, and otherwise goes to standard error."""
     images = plan.given
     counts = Counter(images.labels)
@@ -111,20 +123,30 @@ def _show_plan(options: Namespace, listing: Listing, plan: TaskPlan, device: tor
     ]
     unreadable = len(listing.labels) - len(images)
     left_out = [*listing.left_out, *([f"{unreadable} unreadable image(s)"] if unreadable else [])]
+    model = trainer.model
+    identity = model.method.backbone.identity
+    setup = {"base": identity.name, "image_size": model.preprocessing.size, "device": described(model.device)}
     lines = [
         f"data:     {options.data}, read as {listing.layout}",
         f"found:    {len(images)} image(s) in {len(rows)} class(es)",
         *(f"left out: {one}" for one in left_out[:SHOWN_ROWS] or ["nothing"]),
         *([f"left out: {len(left_out) - SHOWN_ROWS} more"] if len(left_out) > SHOWN_ROWS else []),
-        f"device:   {described(device)}",
+        f"base:     {setup['base']}, at {setup['image_size']} px",
+        f"device:   {setup['device']}",
     ]
     if options.dry_run:
         document = {"layout": listing.layout, "images": len(images), "classes": rows, "left_out": left_out}
-        show(options.format, document | {"device": described(device)}, rows, "\n".join(lines))
+        expected = trainer.forecast(plan)
+        lines.append(f"training: {expected.steps} step(s), and about {_duration(expected.seconds)} in all")
+        show(options.format, document | setup | asdict(expected), rows, "\n".join(lines))
         return
     with redirect_stdout(sys.stderr):
         show("table", None, rows[:SHOWN_ROWS], "\n".join(lines))
         print(f"and {len(rows) - SHOWN_ROWS} more; --dry-run lists all\n" if len(rows) > SHOWN_ROWS else "")
+
+
+def _duration(seconds: float) -> str:
+    return f"{math.ceil(seconds)} s" if seconds < 90 else f"{seconds / 60:.0f} min"
 
 
 def _show_report(options: Namespace, plan: TaskPlan, report: TaskReport, *, is_saved: bool) -> None:
@@ -134,6 +156,9 @@ def _show_report(options: Namespace, plan: TaskPlan, report: TaskReport, *, is_s
     classes = [*plan.before.class_names, *report.new_classes]
     counts = f"{options.model} has {len(classes)} class(es) from {len(plan.before.task_names) + is_saved} task(s)."
     lines = [_outcome(report, counts, is_saved=is_saved)]
+    if held_out := report.held_out:
+        unadapted = f", and {held_out.without_adapting:.0%} without adapting" if report.adaptation == "adapted" else ""
+        lines.append(f"Accuracy on {held_out.images} held-out images of this task: {held_out.accuracy:.0%}{unadapted}.")
     if validation := report.validation:
         rows = _validation_rows(options.format, classes, status, validation)
         document["validation"] = {

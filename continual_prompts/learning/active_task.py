@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..backbones.lora import ATTENTION
+from ..backbones.lora import ALL_ATTENTION, Placement
 from ..classifiers.base import TaskFeatures
 from ..classifiers.moments import Drift
 from ..classifiers.scaled import TwoPassClassifier
@@ -24,6 +24,29 @@ from .plan import TaskPlan
 from .records import finished_task, recorded
 
 Outcome = Literal["adapted", "too small", "no gain"]
+
+
+@dataclass(frozen=True)
+class HeldOutAccuracy:
+    """How well a task's classes are told apart from all the model's, on images that were held out from its training.
+
+    Those come from the task's own data, so expect less on another camera or day. It says nothing of earlier classes.
+
+    Attributes:
+        accuracy: With the features as the task left them.
+        without_adapting: With the features as they were before it.
+        images: Those that were held out. With a few dozen, the accuracy is off by 10 points or so.
+
+    Example:
+        ```python
+        if held_out := trainer.train_task("photos/autumn").held_out:
+            print(f"{held_out.accuracy:.0%} of {held_out.images} images")
+        ```
+    """
+
+    accuracy: float
+    without_adapting: float
+    images: int
 
 
 class Trainable(nn.Module):
@@ -53,10 +76,11 @@ class ActiveTask(nn.Module):
         method: A working copy of the model's method, for which `task` is open.
         training_data: `data`, less any images that are held out to judge the result.
         outcome: What became of the features, once the task has finished in a model that adapts to every task.
+        held_out: How well it then tells the images that were held out, if any were.
     """
 
     sees_known_images: ClassVar[bool] = True  # a method's own head needs all the classes that it was given to compete
-    lora_roles: ClassVar[tuple[str, ...]] = ATTENTION
+    lora_placement: ClassVar[Placement] = ALL_ATTENTION
 
     def __init__(self, method: Method[Any], plan: TaskPlan, images: TaskImages, name: str) -> None:
         """Encode the queries, and make the learner and the LoRA."""
@@ -64,6 +88,7 @@ class ActiveTask(nn.Module):
         self.plan = plan
         self.task = task = Task.following(plan.before.entries, name, plan.taught.class_names, plan.images)
         self.outcome: Outcome | None = None
+        self.held_out: HeldOutAccuracy | None = None
         method.check_task(task)
         state, queries = self._first_queries(method, images)
         self.data = images.with_queries(queries, plan.is_new)
@@ -74,10 +99,18 @@ class ActiveTask(nn.Module):
         rank = method.config.lora_rank or 0
         lora: dict[str, nn.Parameter] = {}
         if learner is None and rank and self._changes_features() and queries.numel():
-            learner = LoraLearner(task, self.training_data)
+            learner = LoraLearner(task, self.training_data, method.backbone.image.feature_size)
         if learner is not None and self._changes_features():
-            self.method.backbone, lora = self.method.backbone.with_new_lora(rank, self.lora_roles)
+            self.method.backbone, lora = self.method.backbone.with_new_lora(rank, self.lora_placement)
         self.trainable = Trainable(learner, lora).to(images.device)
+
+    @classmethod
+    def images_to_train_on(cls, method: Method[Any], plan: TaskPlan) -> int:
+        """Foreseen without encoding anything. A method that has a learner is taken to train it."""
+        has_learner = type(method).begin_task is not Method.begin_task and not plan.before.mixes_names
+        has_lora = method.config.lora_rank and not plan.before.tasks
+        has_rivals = len(plan.taught.class_names) > 1 or method.reads_text
+        return len(plan.taught) if (has_learner or has_lora) and has_rivals else 0
 
     @property
     def learner(self) -> Learner:

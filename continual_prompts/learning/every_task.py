@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones.lora import ATTENTION_AND_MLP, scaled_lora
+from ..backbones.lora import UPPER_HALF, scaled_lora
 from ..classifiers.gaussian import Gaussians
 from ..classifiers.moments import Drift, Moments
 from ..data.passes import TaskData
@@ -18,13 +18,13 @@ from ..methods.base import Batch, Method, encode_under, showing, written_state
 from ..state.model_state import ADAPTED, ModelState
 from ..utils.devices import full_precision
 from ..utils.tensors import Tensors
-from .active_task import ActiveTask, Outcome, encoded
+from .active_task import ActiveTask, HeldOutAccuracy, Outcome, encoded
 from .plan import TaskPlan
 
 logger = logging.getLogger(__name__)
 
 EXPLANATIONS: dict[Outcome, str] = {
-    "adapted": "It adapted the features, which helped on its own held-out images.",
+    "adapted": "It adapted the features.",
     "too small": "It is too small to adapt the features safely, so they stay as they were.",
     "no gain": "Adapting the features did not help on its held-out images, so they stay as they were.",
 }
@@ -37,7 +37,7 @@ class EveryTaskAdapts(ActiveTask):
     """A task that is large enough holds some images out. Its change is kept, in part, if it helps on those."""
 
     sees_known_images = False
-    lora_roles = ATTENTION_AND_MLP
+    lora_placement = UPPER_HALF
 
     def __init__(self, method: Method[Any], *arguments: Any) -> None:
         super().__init__(method, *arguments)
@@ -50,6 +50,10 @@ class EveryTaskAdapts(ActiveTask):
             self.task.images / max(1, self.task.images + earlier_images), len(self.task.class_names) / BROAD_TASK
         )
 
+    @classmethod
+    def images_to_train_on(cls, method: Method[Any], plan: TaskPlan) -> int:
+        return int((~plan.is_held_out).sum()) if plan.is_held_out.any() else 0
+
     @property
     def is_worth_training(self) -> bool:
         """An image prompt goes unused if its task is too small to adapt to."""
@@ -60,7 +64,7 @@ class EveryTaskAdapts(ActiveTask):
             return super().forward(batch, earlier_features)
         with self.method.backbone.recording_features() as passes:
             logits, losses = super().forward(batch, earlier_features)
-        change = (1 - F.cosine_similarity(passes[0], earlier_features)).mean()
+        change = (1 - F.cosine_similarity(passes[0], earlier_features[:, : passes[0].shape[1]])).mean()
         return logits, losses | {"distillation": DISTILLATION * (1 - self.kept) * change}
 
     def own_loop_step(self, pixel_values: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensors]:
@@ -98,6 +102,8 @@ class EveryTaskAdapts(ActiveTask):
         state = None
         self.outcome = "too small"
         if has_trained and plan.is_held_out.any():
+            before = self._accuracy_of(plan.is_held_out, self.data.queries)
+            self.held_out = HeldOutAccuracy(before, before, int(plan.is_held_out.sum()))
             state = self._with_change(plan.is_held_out)
             self.outcome = "adapted" if state else "no gain"
         logger.info("Learned %s. %s", self.task.name, EXPLANATIONS[self.outcome])
@@ -110,12 +116,23 @@ class EveryTaskAdapts(ActiveTask):
         tensors |= scaled_lora(self._trained_lora(), self.kept) | {ADAPTED: torch.tensor(True)}
         state = self._with_task(trial, tensors)
         moved = encoded(showing(trial, state), self.data, self.task.index)
-        if not helps(self.data.queries, moved, self.data.labels, is_held_out):
+        size = trial.backbone.image.feature_size
+        if not helps(self.data.queries[:, :size], moved[:, :size], self.data.labels, is_held_out):
             return None
-        assert state.classifier is not None
-        drift = Drift.fit(self.data.queries, moved) if self.plan.before.tasks else None
+        assert state.classifier is not None and self.held_out is not None
+        drift = Drift.fit(self.data.queries, moved, trial.feature_parts) if self.plan.before.tasks else None
+        self.held_out = replace(self.held_out, accuracy=self._accuracy_of(is_held_out, moved, drift))
         classifier = replace(state.classifier, query_task=self.task.index)
         return replace(state, classifier=classifier.learn(self._new_features(moved, drift)))
+
+    def _accuracy_of(self, is_held_out: Tensor, features: Tensor, drift: Drift | None = None) -> float:
+        """Among all classes, by a classifier that has learned only the task's other images."""
+        classifier = self.plan.before.classifier
+        assert classifier is not None
+        others = self._new_features(features, drift).where(~is_held_out[self.data.is_new])
+        learned, _ = classifier.main.learn(others, held_out=torch.empty(0, dtype=torch.long))
+        scores, _ = learned.judge(features[is_held_out])
+        return float((scores.argmax(dim=1) == self.data.labels[is_held_out]).double().mean())
 
     def _without_change(self) -> ModelState:
         """The state with the task's classes, in the features as they were."""

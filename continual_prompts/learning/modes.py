@@ -27,7 +27,7 @@ def mode_for(method: Method[Any]) -> Mode:
     if config.uses_own_classifier:
         return Mode(ActiveTask, Predictor, ModelState())
     uniform_priors = config.priors == "uniform"
-    classifier: Classifier = GaussianClassifier(uniform_priors)
+    classifier: Classifier = GaussianClassifier(uniform_priors, method.feature_parts)
     if config.classifier == "statistics":
         projection = random_signs(method.backbone.image.feature_size, config.projection_size or 0)
         classifier = RidgeClassifier(projection, uniform_priors)

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from ..classifiers.doubts import doubts
-from ..classifiers.scaled import ScaledClassifier
 from ..data.labelled import LabelledImages, file_of
 from ..data.passes import TaskData, TaskImages
+from ..methods.base import Method
 from ..predicting.predictor import Predictor
 from ..state.known_images import matches
 from ..state.model_state import ModelState
@@ -52,12 +52,12 @@ class SuspectLabel:
     reason: Literal["same picture", "looks alike"]
 
 
-def suspect_labels(plan: TaskPlan, data: TaskData | None, classifier: ScaledClassifier | None) -> list[SuspectLabel]:
-    """Likeliest first. `data` is of the plan's taught images, if any, with the queries that `classifier` reads."""
+def suspect_labels(plan: TaskPlan, data: TaskData | None, method: Method[Any]) -> list[SuspectLabel]:
+    """Likeliest first. `data` is of the plan's taught images, if any, with the queries that `method` makes."""
     certain = _contradictions(plan.given, plan.before)
     named = {suspect.row for suspect in certain}
     names = list(dict.fromkeys([*plan.before.class_names, *plan.taught.class_names]))
-    misfits = _misfits(data, classifier, names) if data and data.queries.numel() else []
+    misfits = _misfits(data, method, names) if data and data.queries.numel() else []
     return certain + [suspect for suspect in misfits if suspect.row not in named]
 
 
@@ -75,13 +75,15 @@ def _contradictions(images: LabelledImages, state: ModelState) -> list[SuspectLa
     ]
 
 
-def _misfits(data: TaskData, classifier: ScaledClassifier | None, names: list[str]) -> list[SuspectLabel]:
+def _misfits(data: TaskData, method: Method[Any], names: list[str]) -> list[SuspectLabel]:
     """The images that lie nearer to another class."""
+    classifier = method.state.classifier
     with full_precision(data.device):
         earlier = classifier.main.moments() if classifier else None
         is_suspect = torch.zeros_like(data.is_new)
         for _ in range(2):  # wrong labels of one kind vouch for each other, so the second round leaves them out
-            margins, rivals = doubts(data.queries, data.labels, earlier, data.is_new & ~is_suspect)
+            is_trusted = data.is_new & ~is_suspect
+            margins, rivals = doubts(data.queries, data.labels, earlier, is_trusted, method.feature_parts)
             is_suspect = _stand_out(margins)
     images = data.images
     return [

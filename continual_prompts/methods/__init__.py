@@ -1,5 +1,5 @@
 """The continual learning methods. Importing a method's module registers it."""
 
-from . import baselines, protps, rainbow
+from . import baselines, continual_lora, protps, rainbow
 
 DEFAULT_METHOD = "rainbow"

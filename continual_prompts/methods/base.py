@@ -148,6 +148,7 @@ class Method(nn.Module, ABC, Generic[Config]):
     reads_text: ClassVar[bool] = False
     reads_queries: ClassVar[bool] = True  # whether `begin_task` and `end_task` use `data.queries`
     prompts_images: ClassVar[bool] = False  # whether `encode` depends on the task
+    takes_patch_features: ClassVar[bool] = False  # whether `encode` and the learner allow for that setting
     has_fixed_features: ClassVar[bool] = False  # whether later tasks leave `encode` as it was, so it can be cached
     exports_to_onnx: ClassVar[bool] = False  # whether `classify` and `encode` can be traced for any batch size
 
@@ -176,6 +177,12 @@ class Method(nn.Module, ABC, Generic[Config]):
     def index(self) -> ClassIndex:
         """To which class and task each row of a `stacked` tensor belongs."""
         return ClassIndex(self.tasks, self.class_names, self.backbone.device)
+
+    @property
+    def feature_parts(self) -> tuple[int, ...]:
+        """The sizes of the parts that `encode` returns side by side. The first is the base's own feature."""
+        image = self.backbone.image
+        return image.feature_parts(self.config.image_size or 0) if self.config.patch_features else (image.feature_size,)
 
     @property
     def recipe(self) -> Recipe:
@@ -235,7 +242,7 @@ class Method(nn.Module, ABC, Generic[Config]):
         Returns:
             [images, feature size].
         """
-        return self.backbone.image(pixel_values)
+        return self.backbone.image(pixel_values, patch_features=self.config.patch_features)
 
     def damped(self, tensors: Tensors, share: float) -> Tensors:
         """With `adapt_every_task`, keep only a part of what a task changed. By default all of it is kept.

@@ -23,6 +23,8 @@ class MethodConfig(Settings):
         lora_rank: Above 0, a LoRA of this rank adapts the backbone to your images.
         adapt_every_task: Whether every task adapts the features, while earlier classes' statistics follow them.
             Otherwise only the first task trains a LoRA. It needs classifier="gaussian", and is RainbowPrompt's default.
+        patch_features: Whether the classifier also reads what lies in the image's centre, and what lies where, from
+            the patches of the middle layers. It needs classifier="gaussian", and is RainbowPrompt's default.
         classifier: "paper" is the method's own. "gaussian" and "statistics", a ridge regression, choose among all
             classes from class statistics, and take the next three settings.
         priors: "uniform" treats all classes as equally likely, and "empirical" favours those with more images.
@@ -46,6 +48,7 @@ class MethodConfig(Settings):
     pixel_range: tuple[float, ...] | None = None
     lora_rank: Index | None = 0
     adapt_every_task: bool | None = None
+    patch_features: bool | None = None
     classifier: ClassifierName = "paper"
     priors: Literal["uniform", "empirical"] = "uniform"
     projection_size: Index | None = None
@@ -54,13 +57,14 @@ class MethodConfig(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_pixel_range(self.pixel_range)
-        if self.adapt_every_task and self.classifier != "gaussian":
-            raise ValueError('adapt_every_task needs classifier="gaussian". With another classifier, leave it out.')
+        for name in ("adapt_every_task", "patch_features"):
+            if getattr(self, name) and self.classifier != "gaussian":
+                raise ValueError(f'{name} needs classifier="gaussian". With another classifier, leave it out.')
 
     def resolved(self, backbone: Backbone) -> Self:
         """A copy with a value for each setting that was left to the library. A model's config is made once, here."""
         projection_size = min(8 * backbone.image.feature_size, 4096) if self.classifier == "statistics" else None
-        defaults: dict[str, Any] = {"adapt_every_task": False, "projection_size": projection_size}
+        defaults = {"adapt_every_task": False, "patch_features": False, "projection_size": projection_size}
         defaults |= self.defaults(backbone)
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
@@ -123,3 +127,8 @@ class Recipe:
     weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
     augmentation: Augmentation = "none"  # a flip would make classes alike that mirror each other, such as b and d
+
+
+def adapting_recipe(*, is_first: bool) -> Recipe:
+    """For a model that adapts to every task. The first change counts most, so it is worth more steps."""
+    return Recipe(min_steps=30 if is_first else 15, max_steps=2000, wanted_steps=128 if is_first else 0)

@@ -29,9 +29,11 @@ class CosineHead(nn.Module):
     SCALE = 16.0
     LENGTH = 5.0  # of the weights; longer ones turn more slowly under Adam
 
-    def __init__(self, task: Task, data: TaskData) -> None:
+    def __init__(self, task: Task, data: TaskData, size: int) -> None:
+        """It reads the base's own feature, which is the first `size` numbers of a query."""
         super().__init__()
-        self.weight = nn.Parameter(self.LENGTH * F.normalize(class_means(data.queries, data.labels, task.class_ids)))
+        means = class_means(data.queries[:, :size], data.labels, task.class_ids)
+        self.weight = nn.Parameter(self.LENGTH * F.normalize(means))
 
     def forward(self, features: Tensor) -> Tensor:
         return self.SCALE * cosines(features, self.weight)
@@ -40,9 +42,9 @@ class CosineHead(nn.Module):
 class LoraLearner(Learner):
     """A throwaway head, through which methods that train nothing else train the LoRA."""
 
-    def __init__(self, task: Task, data: TaskData) -> None:
+    def __init__(self, task: Task, data: TaskData, size: int) -> None:
         super().__init__()
-        self.head = CosineHead(task, data)
+        self.head = CosineHead(task, data, size)
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         logits = self.head(backbone.image(batch.pixel_values, patch_dropout=0.5 if self.training else 0.0))

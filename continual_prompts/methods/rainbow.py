@@ -17,7 +17,7 @@ from ..utils.devices import send
 from ..utils.settings import Count, Fraction, Index, Positive, Weight
 from ..utils.tensors import Tensors, from_group
 from .base import Batch, Learner
-from .config import ClassifierName, MethodConfig, Recipe
+from .config import ClassifierName, MethodConfig, Recipe, adapting_recipe
 from .probes import CosineHead, LinearHead
 from .registry import register_method
 from .visual_prompts import SelectingMethod
@@ -36,6 +36,7 @@ class RainbowPromptConfig(MethodConfig):
         classifier: By default "gaussian".
         lora_rank: By default 8, but 0 with classifier="paper" or a base model that has an adapter of its own.
         adapt_every_task: By default true with classifier="gaussian". One prompt then serves every image.
+        patch_features: By default true with classifier="gaussian".
         prompt_length: L_p, the rows of a prompt. Half are keys and half are values.
         projection_dim: D_p, the width in which prompts attend to each other.
         alignment_dim: D_n, the width of the alignment network.
@@ -93,6 +94,7 @@ class RainbowPromptConfig(MethodConfig):
         return {
             "lora_rank": 0 if self.uses_own_classifier or has_adapter(backbone.image) else 8,
             "adapt_every_task": self.classifier == "gaussian",
+            "patch_features": self.classifier == "gaussian",
             "patch_dropout": 0.0 if self.uses_own_classifier else 0.5,
         }
 
@@ -223,16 +225,18 @@ class RainbowLearner(Learner):
         config = self.config = method.config
         depth, rows, width = method.prompt_shape
         self.evolver = Evolver(depth, width, config)
-        self.head = LinearHead(len(task.class_names), width) if config.uses_own_classifier else CosineHead(task, data)
+        classes = len(task.class_names)
+        self.head = LinearHead(classes, width) if config.uses_own_classifier else CosineHead(task, data, width)
         earlier = method.memory.get("base_prompts", torch.empty(depth, 0, rows, width))
         is_first = earlier.shape[1] == 0
         if not is_first:
             self.evolver.load_state_dict(from_group("evolver", method.memory))
         self.register_buffer("earlier_prompts", earlier, persistent=False)
-        self.register_buffer("mean_direction", F.normalize(data.queries).mean(dim=0), persistent=False)
+        queries = data.queries[:, :width]  # without any patch features
+        self.register_buffer("mean_direction", F.normalize(queries).mean(dim=0), persistent=False)
         start = earlier[:, -1] if config.warm_start and not is_first else 2 * torch.rand(depth, rows, width) - 1
         self.base_prompt = nn.Parameter(start.clone())
-        self.embedding = nn.Parameter(data.queries.mean(dim=0))  # a random start does not converge on small tasks
+        self.embedding = nn.Parameter(queries.mean(dim=0))  # a random start does not converge on small tasks
         self.fixed_layers = method.layers
         self.gate = None if self.fixed_layers else Gate(depth, config.gate_rate, config.gate_temperature)
 
@@ -279,6 +283,7 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
     """
 
     reads_queries = True
+    takes_patch_features = True
     exports_to_onnx = True
 
     @property
@@ -298,8 +303,7 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         if self.config.uses_own_classifier:
             return Recipe(epochs=20, learning_rate=0.00375)  # as long and as fast as the authors'
         if self.config.adapt_every_task:
-            is_first = self._query_task is None  # its change counts most, so it is worth more steps
-            return Recipe(min_steps=30 if is_first else 15, max_steps=2000, wanted_steps=128 if is_first else 0)
+            return adapting_recipe(is_first=self._query_task is None)
         # The first task's prompt makes every query. The later ones only give second opinions, so they train less.
         if self.task_tensors:
             return Recipe(epochs=2, min_steps=15, max_steps=1000)
@@ -337,7 +341,7 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         prompts = self.stacked("prompt")[tasks]
         log_gates = self.stacked("gates")[tasks].float().log()
         prefixes = {layer: Prefix.halves(prompts[:, layer], gates) for layer, gates in enumerate(log_gates.unbind(1))}
-        return self.backbone.image(pixel_values, prefixes)
+        return self.backbone.image(pixel_values, prefixes, patch_features=self.config.patch_features)
 
     def vote(self, affinity: Tensor) -> Tensor:
         return affinity.mean(dim=0)

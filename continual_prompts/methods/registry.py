@@ -73,6 +73,10 @@ def build_method(config: MethodConfig, backbone: Backbone) -> Method[Any]:
         backbone.require_layers("This method", 'Use the method simplecil with classifier="gaussian", or ranpac.')
     config = config.resolved(backbone)
     config.check_base(backbone)
+    if config.patch_features:
+        backbone.require_layers("patch_features", "Leave it out.")
+    if config.patch_features and not method_class.takes_patch_features:
+        raise ValueError(f"The method {method_for(config).name} cannot read patch_features. Leave it out.")
     if config.lora_rank:
         backbone.require_layers("A LoRA", "Set lora_rank=0.")
     if config.lora_rank and has_adapter(backbone.image):

@@ -78,8 +78,9 @@ class VisualPromptMethod(Method[Config]):
         return self.backbone.image(pixel_values, prefixes_at(self.layers, self.stacked("prompt")[tasks]))
 
     def encode(self, pixel_values: Tensor, tasks: Tensor | None = None) -> Tensor:
-        if tasks is None:
-            return self.backbone.plain_image(pixel_values, final_norm=self.final_norm)  # a LoRA goes with the prompts
+        if tasks is None:  # a LoRA goes with the prompts
+            with_patches = self.config.patch_features
+            return self.backbone.plain_image(pixel_values, final_norm=self.final_norm, patch_features=with_patches)
         return self.encode_under(pixel_values, tasks)
 
     def check_task(self, task: Task) -> None:

@@ -18,7 +18,7 @@ from ..evaluation.accuracy import evaluate, for_card
 from ..evaluation.exam import Examiner
 from ..evaluation.report import EvaluationReport, Validation
 from ..evaluation.thresholds import CalibrationReport
-from ..learning.active_task import Outcome
+from ..learning.active_task import HeldOutAccuracy, Outcome
 from ..learning.plan import TaskPlan
 from ..learning.records import name_for_task, with_empty_task
 from ..learning.suspects import SuspectLabel, suspect_labels
@@ -27,6 +27,7 @@ from ..state.model_state import ModelState
 from ..utils.processes import Processes
 from ..utils.settings import Weight, checked
 from .config import TrainingConfig
+from .forecast import Forecast, forecast
 from .loop import TrainingLoop
 from .steps import seeded
 
@@ -50,6 +51,7 @@ class TaskReport:
         suspect_labels: The images whose labels look wrong, likeliest first.
         validation: How the accuracy changed, if validation images were given.
         epochs: The passes over its training images that the steps amount to.
+        held_out: The accuracy on the images that a model which adapts to every task held out, if it did.
 
     Example:
         ```python
@@ -70,6 +72,7 @@ class TaskReport:
     suspect_labels: list[SuspectLabel] = field(default_factory=list, repr=False)
     validation: Validation | None = field(default=None, repr=False)
     epochs: float = 0.0
+    held_out: HeldOutAccuracy | None = None
 
 
 class DropError(ValueError):
@@ -143,6 +146,17 @@ class ContinualTrainer:
                 return data
             images = images_to_learn(model.preprocessing, data.given if isinstance(data, TaskPlan) else data)
             return TaskPlan.of(before, images, sees_known=model.mode.task.sees_known_images)
+
+    def forecast(self, data: Any) -> Forecast:
+        """Tell how long learning a task would take, by timing a few of its images. Nothing is learned.
+
+        Args:
+            data: As for `train_task`.
+
+        Returns:
+            The steps and the time. `Forecast` has an example.
+        """
+        return forecast(self.model, self.plan_task(data), self.config, self.accelerator)
 
     def train_task(
         self,
@@ -222,20 +236,20 @@ class ContinualTrainer:
     def _learn(self, plan: TaskPlan, name: str, same_classes: bool) -> tuple[ModelState, TaskReport]:
         report = TaskReport(name, plan.new_classes, plan.returning_classes, plan.images, 0, 0.0, {}, plan.known_images)
         if not plan.images:
-            suspects = suspect_labels(plan, None, None)
+            suspects = suspect_labels(plan, None, self.model.method)
             return with_empty_task(plan.before, name, plan.given), replace(report, suspect_labels=suspects)
         config = replace(self.config)  # checked again, since it may have been edited
         key = (config.seed, len(plan.before.tasks))
         with seeded(*key, "begin"):
             active = self.model.opened(plan, name, self.processes, same_classes)
-        suspects = suspect_labels(plan, active.data, active.method.state.classifier)
+        suspects = suspect_labels(plan, active.data, active.method)
         if active.is_worth_training:
             loop = TrainingLoop(active, config, self.accelerator)
             epochs = loop.step_count / loop.steps.per_epoch
             report = replace(report, losses=loop.run(), steps=loop.step_count, epochs=epochs)
         with seeded(*key, "end"):
             after = active.finish(plan, report.steps)
-        return after, replace(report, adaptation=active.outcome, suspect_labels=suspects)
+        return after, replace(report, adaptation=active.outcome, held_out=active.held_out, suspect_labels=suspects)
 
     def _validated(
         self, report: TaskReport, after: ModelState, images: LabelledImages, max_drop: float | None

@@ -34,6 +34,7 @@ def parse_arguments():
     parser.add_argument("--base", default="facebook/dinov2-small")
     parser.add_argument("--image-size", type=int, default=112)
     parser.add_argument("--classes-per-task", type=int, default=10)
+    parser.add_argument("--tasks", type=int, help="in place of that: so many, as equal as can be")
     parser.add_argument("--classes", type=int, default=100, help="use the first so many")
     parser.add_argument("--images-per-class", type=int, default=10**9, help="train on the first so many")
     parser.add_argument("--domain", help="keep the rows with this value in the column 'domain'")
@@ -88,6 +89,12 @@ def labels_of(dataset):
     return np.array(dataset["label"][:])
 
 
+def tasks_of(options, dataset):
+    """Each image's task."""
+    labels = torch.from_numpy(labels_of(dataset))
+    return labels * options.tasks // (labels.max() + 1) if options.tasks else labels // options.classes_per_task
+
+
 def where(dataset, mask):
     return dataset.select(np.flatnonzero(mask))
 
@@ -130,14 +137,14 @@ def run_method(options, base, train, test, seed):
         trainer.train_task(earlier_train)
         result["earlier_at_first"] = trainer.evaluate(earlier_test).accuracy
     labels = torch.from_numpy(labels_of(test))
-    tasks = labels // options.classes_per_task
+    tasks = tasks_of(options, test)
     labels = labels + len(model.class_names)
     matrix = []
     outcomes = Counter()
     seconds = 0.0
     count = int(tasks.max()) + 1
     for task in range(count):
-        report = trainer.train_task(where(train, labels_of(train) // options.classes_per_task == task))
+        report = trainer.train_task(where(train, tasks_of(options, train) == task))
         outcomes[report.adaptation] += 1
         seconds += report.seconds
         if options.final_only and task < count - 1:
@@ -153,6 +160,7 @@ def run_method(options, base, train, test, seed):
     if options.save:
         model.save_pretrained(Path(options.save, f"seed-{seed}"))
     result |= {"accuracy": right.double().mean().item(), "calibration_error": calibration_error(scores, right)}
+    result["log_loss"] = torch.nn.functional.cross_entropy(logits["logits"], labels[seen]).item()
     if not options.final_only:
         result["forgetting"] = forgetting(matrix)
     result["learning_seconds"] = round(seconds)

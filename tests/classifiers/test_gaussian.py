@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from continual_prompts.classifiers import gaussian
+from continual_prompts.classifiers import gaussian, whitening
 from continual_prompts.classifiers.base import TaskFeatures
 from continual_prompts.classifiers.gaussian import DIRECTIONS, GaussianClassifier
 from continual_prompts.classifiers.moments import KEPT_DIRECTIONS
@@ -18,8 +18,8 @@ from .test_statistics import blobs
 NONE = torch.empty(0, dtype=torch.long)
 
 
-def taught(*tasks, uniform_priors=True):
-    classifier = GaussianClassifier(uniform_priors)
+def taught(*tasks, uniform_priors=True, parts=()):
+    classifier = GaussianClassifier(uniform_priors, parts)
     for features, labels in tasks:
         classifier, _ = classifier.learn(TaskFeatures(features, labels, labels.unique()), NONE)
     return classifier
@@ -34,7 +34,7 @@ def textbook_scores(features, labels, asked):
     size, freedom = features.shape[1], len(features) - len(groups)
     within = sum(scatters) / freedom
     variance = (np.trace(sum(scatters)) + means.var(axis=0).sum() / 2) / (freedom + 1) / size
-    shrinkage = gaussian.LEAST_SHRINKAGE + (1 - gaussian.LEAST_SHRINKAGE) * size / (size + 2 * freedom)
+    shrinkage = whitening.LEAST_SHRINKAGE + (1 - whitening.LEAST_SHRINKAGE) * size / (size + 2 * freedom)
     pooled = (1 - shrinkage) * within + shrinkage * variance * np.eye(size)
     kept = 1 - gaussian.MEAN_SHRINKAGE
     means = kept * means + (1 - kept) * means.mean(axis=0)
@@ -68,6 +68,29 @@ def test_scores_are_mahalanobis_distances(counts, size):
     assert_close(
         lags(taught((features, labels)), asked), textbook_scores(features, labels, asked), atol=1e-3, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("telling", range(3))
+def test_the_part_of_a_feature_that_tells_the_classes_apart_counts_most(telling):
+    """The other two are noise, with more dimensions than the images can measure."""
+    torch.manual_seed(telling)
+
+    def drawn(count, seed):
+        signal, labels = blobs([count] * 12, 100, 1.8, seed=seed)
+        parts = [signal if place == telling else torch.randn_like(signal) for place in range(3)]
+        return F.normalize(torch.stack(parts, dim=1), dim=2).flatten(1), labels
+
+    task, (asked, labels) = drawn(10, 0), drawn(100, 1)
+    own = slice(100 * telling, 100 * telling + 100)
+    weighted, level, alone = (
+        (classifier.judge(features)[0].argmax(dim=1) == labels).double().mean()
+        for classifier, features in [
+            (taught(task, parts=(100, 100, 100)), asked),
+            (taught(task), asked),
+            (taught((task[0][:, own], task[1])), asked[:, own]),
+        ]
+    )
+    assert weighted > (level + alone) / 2 and alone > level + 0.03
 
 
 @pytest.mark.parametrize("seed", range(5))

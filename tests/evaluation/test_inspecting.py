@@ -19,8 +19,8 @@ from torch.testing import assert_close
 
 from continual_prompts import AutoContinualModel
 from continual_prompts.classifiers.doubts import doubts
-from continual_prompts.classifiers.gaussian import whitening_of
 from continual_prompts.classifiers.moments import Moments
+from continual_prompts.classifiers.whitening import whitening_of
 from continual_prompts.cli import main
 from continual_prompts.evaluation.thresholds import widest_limits
 from continual_prompts.utils.metrics import wilson_interval

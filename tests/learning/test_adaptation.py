@@ -70,6 +70,16 @@ def test_the_drift_is_scikit_learns_ridge_regression_of_the_change(count):
     assert_close(others @ fitted.matrix + fitted.shift, expected.float(), atol=1e-4, rtol=0)
 
 
+def test_the_later_parts_of_a_feature_only_shift():
+    before, after, others = (torch.cat([clusters(seed)[0], clusters(seed + 5)[0]], dim=1) / 2**0.5 for seed in range(3))
+    alone = Drift.fit(before[:, :12], after[:, :12])
+    expected = [others[:, :12] @ alone.matrix + alone.shift / 2**0.5, (others + (after - before).mean(dim=0))[:, 12:]]
+    fitted = Drift.fit(before, after, (12, 12))
+    moved = fitted.turned(others) + fitted.shift
+    assert_close(moved, torch.cat(expected, dim=1))
+    assert_close(fitted.inverse().turned(moved) + fitted.inverse().shift, others, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("count", [2, 30])  # a scatter of factors, and a triangle
 @pytest.mark.parametrize("seed", range(3))
 def test_moved_moments_are_those_of_the_moved_features(count, seed):
@@ -77,9 +87,10 @@ def test_moved_moments_are_those_of_the_moved_features(count, seed):
     rows, labels = clusters(seed, count=count)
     first = random_drift()
     second = random_drift()
-    moved = Moments.of(rows, labels, 4).moved(first.then(second))
+    moved = Moments.of(rows, labels, 4).reduced(torch.eye(12)).moved(first.then(second))
     expected = Moments.of((rows @ first.matrix + first.shift) @ second.matrix + second.shift, labels, 4)
-    assert_close((moved.means, moved.directions), (expected.means, expected.directions))
+    assert_close(moved.means, expected.means)
+    assert_close(*(one.directions.T @ one.directions for one in (moved, expected)), atol=1e-4, rtol=0)
     assert_close(pooled_scatter([moved]), pooled_scatter([expected]), atol=1e-4, rtol=0)
 
 
@@ -149,7 +160,7 @@ def test_the_weights_are_the_bases_plus_every_tasks_lora(always_helps):
     teach(model, TASKS)
     stock = copy.deepcopy(base)
     for tensors in model.state.task_tensors:
-        for index, layer in enumerate(stock.layers):
+        for index, layer in enumerate(stock.layers[1:], 1):  # the upper half, rounded up
             linears = [layer.attention.q_proj, layer.attention.v_proj, layer.mlp.fc1, layer.mlp.fc2]
             for role, linear in zip(["query", "value", "mlp_up", "mlp_down"], linears, strict=True):
                 linear.weight.data += tensors[f"lora/layer_{index}/{role}/b"] @ tensors[f"lora/layer_{index}/{role}/a"]
@@ -224,6 +235,22 @@ def test_a_task_that_harms_its_held_out_images_leaves_the_features():
     assert trainer_for(model).evaluate(tiny.dataset(TASKS[0], seed=1)).accuracy == 1
 
 
+def test_the_held_out_accuracy_is_that_of_a_model_which_learned_only_the_other_images(always_helps):
+    model = tiny.make_model("lora")
+    frozen = tiny.make_model("lora", lora_rank=0)
+    data = [(image, random.Random(row).choice(TASKS[1])) for row, image in enumerate(tiny.pictures("dog", 120))]
+    for one in (model, frozen):
+        assert trainer_for(one).train_task(tiny.dataset(["dog"])).held_out is None
+    plan = trainer_for(model).plan_task(data[6:])
+    held_out = trainer_for(model).train_task(plan, same_classes=True).held_out
+    trainer_for(frozen).train_task(plan.taught.where(~plan.is_held_out), same_classes=True)
+    asked = plan.taught.where(plan.is_held_out)
+    answers = frozen.predict([asked.image(row) for row in range(len(asked))])
+    right = sum(best["label"] == label for (best,), label in zip(answers, asked.labels, strict=True))
+    assert (held_out.images, held_out.without_adapting) == (len(asked), right / len(asked))
+    assert max(held_out.accuracy, held_out.without_adapting) < 0.9  # the labels are random
+
+
 def test_the_command_says_what_became_of_the_features(tmp_path, base_folders, capsys):
     model = str(tmp_path / "model")
     small = str(tiny.write_folder(tmp_path / "small", TASKS[0], 2))
@@ -231,7 +258,9 @@ def test_the_command_says_what_became_of_the_features(tmp_path, base_folders, ca
     assert "too small to adapt the features" in capsys.readouterr().out
     large = str(tiny.write_folder(tmp_path / "large", TASKS[1], IMAGES))
     assert main(["learn", model, large, "--format", "json"]) == 0
-    assert json.loads(capsys.readouterr().out)["adaptation"] == "adapted"
+    report = json.loads(capsys.readouterr().out)
+    assert report["adaptation"] == "adapted"
+    assert report["held_out"] == {"accuracy": 1, "without_adapting": 1, "images": 8}
 
 
 def test_saving_undoing_and_exporting(always_helps, tmp_path):

@@ -242,3 +242,10 @@ def test_ones_own_loop_can_teach(case):
             parameter.data.zero_()
         assert model.bundle().manifest == finished
     assert probe(model).shape[1] == 5 and probe(model).isfinite().all()
+
+
+@pytest.mark.parametrize("tasks_before", [0, 1])
+def test_the_forecast_has_the_steps_that_are_then_taken(case, tasks_before):
+    before, after = [*case.earlier, case.taught][tasks_before : tasks_before + 2]
+    expected = trainer_for(before).forecast(tiny.task_for(before, TASKS[tasks_before]))
+    assert expected.steps == after.state.steps_taken - before.state.steps_taken
