@@ -6,7 +6,7 @@ PYTEST := pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Setup compiles nothing, since most installed modules are never imported. Python must then keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo docs lint pytest test test-gpu test-oldest test-newest
+.PHONY: setup demo docs lint pytest test test-browser test-gpu test-oldest test-newest
 
 setup: .venv/.installed
 
@@ -34,6 +34,10 @@ pytest: setup
 
 test: setup
 	$(MAKE) --no-print-directory --jobs 2 --keep-going pytest lint docs
+
+test-browser: setup
+	$(BIN)/pip install --quiet playwright
+	$(BIN)/pytest -q -m browser
 
 test-gpu: setup
 	$(BIN)/pytest -q -m gpu

@@ -37,10 +37,12 @@ from .model import AutoContinualModel, ContinualModel, get_continual_model
 from .predicting.outputs import ContinualOutput, Prediction
 from .reports.pages import write_evaluation_page
 from .reports.results import BenchmarkResults
+from .reports.survey_page import write_survey_page
 from .serving.explanation import explain
 from .serving.onnx_export import export_onnx
 from .serving.pipeline import pipeline
 from .state.task import Task
+from .survey.findings import Survey
 from .training.config import TrainingConfig
 from .training.forecast import Forecast
 from .training.trainer import ContinualTrainer, DropError, TaskReport

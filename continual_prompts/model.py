@@ -17,10 +17,12 @@ from .backbones.backbone import Backbone
 from .backbones.loading import load_again, load_base, load_processor, load_tokenizer
 from .data.images.inputs import ImageSource, is_one_image
 from .data.images.preprocessing import Preprocessing
+from .data.labelled import LabelledImages
 from .data.loading import images_for, images_to_learn, unlabelled_images
 from .data.names import RETIRED, clean_name
 from .data.passes import TaskImages, normalised, pixel_values, square_batches
 from .data.sources.folders import folder_of, sources_in
+from .data.sources.listing import list_unlabelled
 from .data.sources.splits import EVALUATION_SPLITS
 from .editing.classes_and_tasks import relabel, without_last_task, without_task
 from .editing.corrections import MendingReport, with_examples, without_images
@@ -45,10 +47,11 @@ from .storage import folder, hub
 from .storage.files import Bundle
 from .storage.manifest import Measurement, setting_checksums
 from .storage.state_files import bundle_state, load_state, saved_tokenizer
+from .survey.findings import Survey, survey
 from .utils.devices import Precision, available_device, predicting_in, quickest_batch_size
 from .utils.modules import CopyableLock
 from .utils.processes import Processes, is_main_process
-from .utils.settings import Count, Fraction, checked
+from .utils.settings import Count, Fraction, Index, checked
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +75,7 @@ class ContinualModel(nn.Module):
     def __init__(self, method: Method[Any], preprocessing: Preprocessing) -> None:
         super().__init__()
         self.preprocessing = preprocessing
-        if preprocessing.smooth_positions:
+        if preprocessing.resizes_positions:
             method.backbone.plain_image.resize_positions(preprocessing.size)
         self.mode = mode_for(method)
         # It holds the state, so that a change is one assignment.
@@ -323,6 +326,27 @@ class ContinualModel(nn.Module):
         images = TaskImages(plan.taught, plan.labels, self.preprocessing, self.device, Processes())
         with_queries = images.with_queries(images.encode(predictor.queries), plan.is_new)
         return suspect_labels(plan, with_queries, predictor.method)
+
+    @torch.no_grad()
+    def survey(self, images: Any, budget: int = 20) -> Survey:
+        """Sort unlabelled images: which are known, which form new classes, and which to label. Nothing is learned.
+
+        It also works on a model with no class yet. An unreadable image is named in a warning, and skipped.
+
+        Args:
+            images: Whatever `predict` takes, or a folder, a list file or a data set. Their labels are ignored.
+            budget: How many images to pick for labelling, up to 6,000.
+
+        Returns:
+            The findings. `Survey` has an example, and `write_survey_page` draws them.
+
+        Raises:
+            ValueError: If there are no images or over 200,000, or the classifier is not "gaussian".
+        """
+        budget = checked("budget", budget, Index)
+        if isinstance(images, LabelledImages):
+            images = [images.image(index) for index in range(len(images))]
+        return survey(self.predictor, self.preprocessing, list_unlabelled(images), budget)
 
     # Editing
 

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +21,10 @@ class Family(nn.Module):
         leading_tokens: Those before the patches, such as the class token and registers.
         read: The tokens that are pooled into the feature.
         has_shortcut: Whether the last layer may compute only the tokens that are read.
+        shrinking: How `F.interpolate` best makes its position embeddings fewer.
     """
 
+    shrinking: ClassVar[dict[str, Any]] = {"mode": "bicubic"}
     leading_tokens = 1
     read = slice(0, 1)
     has_shortcut = True
@@ -42,9 +44,9 @@ class Family(nn.Module):
         """Give the position embeddings `edge` × `edge` patches, so that no forward has to resize them."""
         embeddings: Any = self.embeddings
         if hasattr(embeddings, "position_embeddings"):
-            embeddings.position_embeddings = _resized(embeddings.position_embeddings, edge)
+            embeddings.position_embeddings = self._resized(embeddings.position_embeddings, edge)
         elif hasattr(embeddings, "position_embedding"):  # CLIP and SigLIP look theirs up
-            table = embeddings.position_embedding.weight = _resized(embeddings.position_embedding.weight, edge)
+            table = embeddings.position_embedding.weight = self._resized(embeddings.position_embedding.weight, edge)
             embeddings.position_ids = torch.arange(len(table), device=table.device).unsqueeze(0)
 
     def positions(self, pixel_values: Tensor) -> Positions:
@@ -61,6 +63,16 @@ class Family(nn.Module):
         """All the weights in use. Saved fingerprints depend on their order."""
         return [self.embeddings, self.stem, *self.layers, self.readout]
 
+    def _resized(self, table: Tensor, edge: int) -> nn.Parameter:
+        """`table` is [..., tokens, width], and its last rows are a square grid."""
+        native_edge = math.isqrt(table.shape[-2])
+        if native_edge != edge:
+            leading, grid = table.tensor_split([-(native_edge**2)], dim=-2)
+            grid = grid.mT.reshape(1, -1, native_edge, native_edge).cpu()
+            grid = F.interpolate(grid, (edge, edge), **self.shrinking if edge < native_edge else Family.shrinking)
+            table = torch.cat([leading, grid.flatten(2).mT.reshape(*table.shape[:-2], edge**2, -1).to(table)], dim=-2)
+        return nn.Parameter(table, requires_grad=False)
+
 
 class ViT(Family):
     def __init__(self, model: Any) -> None:
@@ -73,6 +85,8 @@ class DeiT(ViT):
 
 class Dinov2(Family):
     """With or without registers."""
+
+    shrinking: ClassVar = {"mode": "bicubic", "antialias": True}  # its grid is so fine that sampling it picks up noise
 
     def __init__(self, model: Any) -> None:
         super().__init__(model.embeddings, model.encoder.layer, model.layernorm)
@@ -107,6 +121,7 @@ class Clip(Family):
 class Siglip(Family):
     """It has no class token: a head attends to all tokens."""
 
+    shrinking: ClassVar = {"mode": "nearest-exact"}  # it knows each position by heart, and no blend of two
     leading_tokens = 0
     read = slice(0, None)
     has_shortcut = False
@@ -135,17 +150,6 @@ class Opaque(Family):
         hidden = output.last_hidden_state
         tokens = hidden if hidden.ndim == 3 else hidden.flatten(2).mT  # a convolution has its channels first
         return tokens.mean(dim=1, keepdim=True)
-
-
-def _resized(table: Tensor, edge: int) -> nn.Parameter:
-    """[..., tokens, width], whose last rows are a square grid. transformers would skip rows, where this averages."""
-    native_edge = math.isqrt(table.shape[-2])
-    if native_edge != edge:
-        leading, grid = table.tensor_split([-(native_edge**2)], dim=-2)
-        grid = grid.mT.reshape(1, -1, native_edge, native_edge).cpu()
-        grid = F.interpolate(grid, (edge, edge), mode="bicubic", antialias=True).to(table.device)
-        table = torch.cat([leading, grid.flatten(2).mT.reshape(*table.shape[:-2], edge**2, -1)], dim=-2)
-    return nn.Parameter(table, requires_grad=False)
 
 
 def _at_any_size(module: nn.Module, pixel_values: Tensor) -> Any:

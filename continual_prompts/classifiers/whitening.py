@@ -9,9 +9,10 @@ from torch import Tensor
 from .moments import Moments, Parts, pooled_scatter
 
 LEAST_SHRINKAGE = 0.15  # of the pooled covariance towards a diagonal one; fewer images get more
-USUAL_SEPARATIONS = (1.0, 0.7, 0.2)  # of a feature's parts, against the first's
+USUAL_SEPARATIONS = (1.0, 0.5, 0.15)  # of a feature's parts, against the first's
 USUAL_IMAGES = 20  # the usual separations count for as much as those that so many images show
 LEAST_SEPARATION = 0.01
+PATCH_DISCOUNT = 0.7  # the first part gains most from whitening, which the separations do not show
 
 
 class Whitening(NamedTuple):
@@ -23,8 +24,12 @@ class Whitening(NamedTuple):
 def whitening_of(terms: Sequence[Moments], parts: Parts = ()) -> Whitening:
     covariance, freedom = pooled_scatter(terms)
     size = len(covariance)
-    target = _shrinkage_target(terms, covariance.diagonal(), freedom, parts or (size,))
-    shrinkage = LEAST_SHRINKAGE + (1 - LEAST_SHRINKAGE) * size / (size + 2 * freedom)
+    sizes = torch.tensor(parts or (size,))
+    within, weights = _spreads_and_weights(terms, covariance.diagonal(), freedom, sizes)
+    # A part counts for less the larger its variances are. With one part, they are all the mean variance.
+    target = (within / weights * weights.sum() / size).repeat_interleave(sizes)
+    counted_size = float((sizes * weights / weights.max()).sum())
+    shrinkage = LEAST_SHRINKAGE + (1 - LEAST_SHRINKAGE) * counted_size / (counted_size + 2 * freedom)
     image_weight = (1 - shrinkage) / max(1, freedom)
     covariance.mul_(image_weight).diagonal().add_(shrinkage * target)
     factor = torch.linalg.cholesky(covariance).float()
@@ -35,14 +40,14 @@ def whitening_of(terms: Sequence[Moments], parts: Parts = ()) -> Whitening:
     return Whitening(matrix, max(0.0, spread), image_weight)
 
 
-def _shrinkage_target(terms: Sequence[Moments], scatter: Tensor, freedom: int, parts: Parts) -> Tensor:
-    """A variance for each dimension, given the diagonal of the `scatter`. With one part, all get the mean variance.
+def _spreads_and_weights(terms: Sequence[Moments], scatter: Tensor, freedom: int, sizes: Tensor) -> tuple[Tensor, ...]:
+    """For each part, its images' squared distance from their class, and its classes' separation in units of that.
 
-    A part counts for less the larger they are. So they are large where its classes lie close for their spread.
+    `scatter` is the pooled one's diagonal.
     """
 
     def by_part(values: Tensor) -> Tensor:
-        return torch.stack([part.sum() for part in values.double().split(list(parts))])
+        return torch.stack([part.sum() for part in values.double().split(sizes.tolist())])
 
     counts = torch.cat([term.counts for term in terms])
     means = torch.cat([term.means for term in terms])[counts > 0]
@@ -51,6 +56,6 @@ def _shrinkage_target(terms: Sequence[Moments], scatter: Tensor, freedom: int, p
     within = ((by_part(scatter) + squares / max(1, len(means)) / 2) / (freedom + 1)).clamp(min=1e-8 * len(scatter))
     between = squares / max(1, len(means) - 1) - within * (1 / counts[counts > 0]).sum() / max(1, len(means))
     measured = (between / within).clamp(min=LEAST_SEPARATION)
-    trust = freedom / (freedom + USUAL_IMAGES)
-    separations = measured**trust * torch.tensor(USUAL_SEPARATIONS[: len(parts)]) ** (1 - trust)
-    return (within / separations * separations.sum() / len(scatter)).repeat_interleave(torch.tensor(parts))
+    measured[1:] *= PATCH_DISCOUNT
+    trust = freedom / (freedom + USUAL_IMAGES) if len(means) > 1 else 0
+    return within, measured**trust * torch.tensor(USUAL_SEPARATIONS[: len(sizes)]) ** (1 - trust)

@@ -77,6 +77,14 @@ def build_parser() -> ArgumentParser:
     _add_data(calibrate, "test or validation")
     calibrate.add_argument("--max-error", type=float, metavar="SHARE", default=0.02, help="of labels (default: 0.02)")
 
+    survey = command("survey", ".survey:survey", "Sort unlabelled images into known classes and new groups.")
+    survey.add_argument("data", metavar="DATA", help="a folder, a list of files, a Parquet file, or a Hub data set")
+    survey.add_argument("--budget", type=int, metavar="N", default=20, help="images to pick to label (default: 20)")
+    survey.add_argument("--report", metavar="FILE.html", help="write a page on which to name the groups")
+    survey.add_argument("--preset", metavar="NAME", help="if MODEL_DIR is yet to be created: fast, balanced or best")
+    _add_columns(survey, "all of a list, and train of a data set")
+    _add_hardware(survey)
+
     command("info", ".info:info", "Show a model's tasks, classes and files.")
 
     push = command("push", ".export:push", "Upload a model to the Hugging Face Hub.")
@@ -113,7 +121,7 @@ def build_parser() -> ArgumentParser:
     export.add_argument("--int8", action="store_true", help="the ONNX file computes in 8 bits, which is faster")
     export.add_argument("--inference-only", action="store_true", help="write a folder with just what predicting needs")
 
-    for loading in (predict, evaluate, calibrate, rename, retire, undo, correct, forget, explain, export):
+    for loading in (predict, evaluate, calibrate, survey, rename, retire, undo, correct, forget, explain, export):
         loading.add_argument("--base", help="the base's folder, if it has moved")
 
     benchmark = command("benchmark", ".benchmark:benchmark", "Compare methods, and write a report.", None)
@@ -132,11 +140,15 @@ def build_parser() -> ArgumentParser:
 
 def _add_data(parser: ArgumentParser, split: str) -> None:
     parser.add_argument("data", metavar="DATA", help=_DATA)
+    _add_columns(parser, split)
+    parser.add_argument("--label-column", metavar="NAME", help="if unusual; of a folder, folder1 or folder2")
+    _add_reading(parser)
+
+
+def _add_columns(parser: ArgumentParser, split: str) -> None:
     parser.add_argument("--split", help=f"which split to read (default: {split})")
     parser.add_argument("--image-column", metavar="NAME", help="where its name is unusual")
-    parser.add_argument("--label-column", metavar="NAME", help="likewise; of a folder, folder1 or folder2")
     parser.add_argument("--image-folder", metavar="DIR", help="where a list's paths start (default: beside the list)")
-    _add_reading(parser)
 
 
 def _add_reading(parser: ArgumentParser) -> None:

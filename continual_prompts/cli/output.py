@@ -65,7 +65,7 @@ def _for_spreadsheet(cell: Any) -> Any:
         return round(cell, 6) if isinstance(cell, float) else cell
     # A spreadsheet runs a cell that starts like a formula, and in many countries it starts cells at semicolons too.
     parts = _printable(cell).split(";")
-    return ";".join(f"'{part}" if part.lstrip(' "').startswith(("=", "+", "-", "@")) else part for part in parts)
+    return ";".join(f"'{part}" if part.lstrip(" \"'").startswith(("=", "+", "-", "@")) else part for part in parts)
 
 
 def _printable(text: str) -> str:

@@ -6,7 +6,7 @@ from ..utils.settings import checked, refuse_unknown
 
 PRESETS = {
     "fast": {"base": "facebook/dinov2-with-registers-small", "method": "lora", "image_size": 112},
-    "balanced": {"base": "facebook/dinov2-with-registers-small", "method": "lora", "image_size": 168},
+    "balanced": {"base": "google/siglip-base-patch16-224", "method": "lora", "image_size": 112},
     "best": {"base": "google/siglip-base-patch16-224", "method": "lora", "image_size": 224},
 }
 DEFAULT_PRESET = "balanced"

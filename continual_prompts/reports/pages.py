@@ -1,4 +1,4 @@
-"""HTML pages that need no other file and run no script. Their words are in templates/.
+"""HTML pages that need no other file. Their words are in templates/.
 
 matplotlib is slow to import, so `plots` is imported only when a page is drawn.
 """
@@ -12,6 +12,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ..data.images.pictures import Frames
 from ..data.labelled import LabelledImages, file_of
 from ..data.loading import load_images
 from ..data.sources.splits import EVALUATION_SPLITS
@@ -39,7 +40,7 @@ def write_benchmark_page(results: BenchmarkResults, folder: Path) -> None:
     for name, picture in pictures.items():
         write_atomically(folder / "pictures" / f"{name}.svg", picture.svg.encode())
     parts = {"data": data_label(methods), "bases": by_base(methods), "tables": tables_of(methods), "pictures": pictures}
-    _write(folder / "report.html", "benchmark.html", title=results.recipe["title"], results=results, **parts)
+    write_page(folder / "report.html", "benchmark.html", title=results.recipe["title"], results=results, **parts)
 
 
 def write_evaluation_page(
@@ -71,11 +72,11 @@ def write_evaluation_page(
     page = page_path(path)
     images = load_images(data, split=EVALUATION_SPLITS)
     indices = {row: index for index, row in enumerate(images.rows)}
-    gallery = [(error, _thumbnail(error, images, indices.get(error.row))) for error in report.errors[:THUMBNAILS]]
+    gallery = [(error, _thumbnail_of(error, images, indices.get(error.row))) for error in report.errors[:THUMBNAILS]]
     curve = report.coverage_curve
     nearest = [min(curve, key=lambda point: abs(point.coverage - share)) for share in (1, 0.95, 0.9, 0.8, 0.7, 0.5)]
     parts = {"summary": summary_of(report), "gallery": gallery, "plot": coverage_svg(curve, report.calibrated)}
-    _write(page, "evaluation.html", title=title, report=report, by=by, points=nearest, task_rows=TASK_ROWS, **parts)
+    write_page(page, "evaluation.html", title=title, report=report, by=by, points=nearest, task_rows=TASK_ROWS, **parts)
 
 
 def page_path(path: str | os.PathLike[str]) -> Path:
@@ -109,17 +110,21 @@ def summary_of(report: EvaluationReport) -> list[str]:
     return lines
 
 
-def _thumbnail(error: WrongAnswer, images: LabelledImages, index: int | None) -> bytes:
-    if index is None or file_of(images, index) != error.file:
-        raise ValueError(f"Row {error.row} of the data is not {error.file}. Pass the data that was evaluated.")
-    frames = images.frames(index)
+def thumbnail(frames: Frames, size: tuple[int, int]) -> str:
+    """As a data URI. Of a clip, the middle frame."""
     picture = frames[len(frames) // 2].copy()
-    picture.thumbnail(THUMBNAIL_SIZE)
+    picture.thumbnail(size)
     content = io.BytesIO()
     picture.save(content, "jpeg", quality=80)
-    return content.getvalue()
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def _write(path: Path, template: str, **values: Any) -> None:
+def _thumbnail_of(error: WrongAnswer, images: LabelledImages, index: int | None) -> str:
+    if index is None or file_of(images, index) != error.file:
+        raise ValueError(f"Row {error.row} of the data is not {error.file}. Pass the data that was evaluated.")
+    return thumbnail(images.frames(index), THUMBNAIL_SIZE)
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
     text = _TEMPLATES.get_template(template).render(values)
     write_atomically(path, text.encode(errors="backslashreplace"))  # a file's name need not be UTF-8

@@ -37,7 +37,7 @@ def test_a_feature_is_the_bases_own_with_a_centre_and_a_layout(kind, size):
 @pytest.mark.parametrize("size", [8, 12, 16, 24])
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
-def test_positions_are_resized_once_as_transformers_would_with_antialiasing(kind, size, monkeypatch):
+def test_positions_are_resized_once_in_their_familys_way(kind, size, monkeypatch):
     base = tiny.make_base(kind)
     model = tiny.make_model("lora", base, image_size=size)
     pixels = model.preprocess(tiny.probe_images()[:3])
@@ -45,7 +45,9 @@ def test_positions_are_resized_once_as_transformers_would_with_antialiasing(kind
     monkeypatch.delattr(F, "interpolate")
     ours = model.method.backbone.image(pixels)
 
-    monkeypatch.setattr(F, "interpolate", lambda *given, **named: resize(*given, **named | {"antialias": True}), False)
+    way = {"antialias": size < tiny.SIZE and kind in ("dinov2", "registers")}
+    way |= {"mode": "nearest-exact", "align_corners": None} if size < tiny.SIZE and kind == "siglip" else {}
+    monkeypatch.setattr(F, "interpolate", lambda *given, **named: resize(*given, **named | way), raising=False)
     options = {} if kind in ("dinov2", "registers", "dinov3") else {"interpolate_pos_encoding": True}
     output = getattr(base, "vision_model", base)(pixels, **options)
     expected = output.pooler_output if kind in ("clip", "siglip") else output.last_hidden_state[:, 0]

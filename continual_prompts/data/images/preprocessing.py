@@ -43,7 +43,7 @@ class Preprocessing(Settings):
     pixel_range: tuple[float, ...] | None = None
     judges_alpha: bool = False
     bgr: bool = False  # whether the base reads blue first. `mean` and `std` are in its order.
-    smooth_positions: bool = False  # whether the base's position embeddings are resized to `size` with antialiasing
+    resizes_positions: bool = False  # whether we fit the base's position embeddings to `size`, or transformers does
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,7 +80,7 @@ class Preprocessing(Settings):
             pixel_range=None if pixel_range is None else tuple(pixel_range),
             judges_alpha=True,
             bgr=steps.bgr,
-            smooth_positions=True,
+            resizes_positions=True,
         )
 
     @property

@@ -5,7 +5,7 @@ lie, so the share of bits in which two hashes differ is the angle between the pi
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
@@ -22,6 +22,7 @@ SCENE = 38
 
 _STRAYS = 5  # with so many friends for each rival around an image, the rivals are taken for slips
 _NEIGHBOURS = 8  # that are compared with each hash, in each order
+_TRIES = 16  # an image whose hash has misled so often gets no more, which bounds the time for a fixed camera
 
 _EDGE = 32  # of the thumbnail
 _COSINES = np.cos(np.pi / _EDGE * np.outer(np.arange(16), np.arange(_EDGE) + 0.5))  # [frequencies, pixels]
@@ -75,6 +76,24 @@ def scene_numbers(hashes: np.ndarray, checksums: Sequence[int], labels: Sequence
         links = coo_array((is_link[is_link], (numbers[one[is_link]], numbers[other[is_link]])), shape=(count, count))
         numbers = connected_components(links, directed=False)[1][numbers]
     return np.unique(numbers, return_inverse=True)[1]
+
+
+def unlabelled_scene_numbers(
+    hashes: np.ndarray, are_near: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """`scene_numbers` without labels, in the order of the scenes' first images. `are_near` must confirm each pair."""
+    count = len(hashes)
+    numbers = np.arange(count)
+    refuted = np.zeros(count, int)
+    for one, other, distances in _near_pairs(hashes):
+        is_open = (one < other) & (distances <= SCENE) & (numbers[one] != numbers[other]) & (refuted[one] < _TRIES)
+        pairs = np.stack([one, other])[:, is_open]
+        is_link = np.concatenate([are_near(*part) for part in np.array_split(pairs, 1 + is_open.sum() // 4096, axis=1)])
+        refuted += np.bincount(pairs[0, ~is_link], minlength=count)
+        links = coo_array((is_link[is_link], tuple(numbers[pairs[:, is_link]])), shape=(count, count))
+        numbers = connected_components(links, directed=False)[1][numbers]
+    _, firsts, numbers = np.unique(numbers, return_index=True, return_inverse=True)
+    return firsts.argsort().argsort()[numbers]
 
 
 def originals(hashes: np.ndarray, candidates: np.ndarray, within: int) -> np.ndarray:

@@ -24,6 +24,7 @@ _LABEL_STUDIO_MARKS = {"annotationid", "annotator"}
 _LABEL_STUDIO_COLUMNS = {*_LABEL_STUDIO_MARKS, "createdat", "updatedat", "leadtime", "agreement"}
 _WRITTEN_LIST = re.compile(r"""\[?\{\s*".*|[\[(]\s*["'].*["']\s*,\s*["'].*""", re.DOTALL)  # by JSON or Python
 _LIKE_A_LIST = re.compile(r"""\w\s*[|;]\s*\w|^\[(.*[,"'].*|\d+)\]$|^\d+([\s,]+\d+)+$""")  # a|b, ['a'], 16 0
+SURVEY_COLUMN = "surveyed as"  # marks a survey page's list, in which each label is one name that a person typed
 _WORD = re.compile(r"[^\W\d][\w'-]*")
 _FRACTION = re.compile(r"[-+]?\d*\.0*[1-9]\d*")
 
@@ -44,10 +45,11 @@ def read_labels(selection: Selection, columns: Columns) -> tuple[list[str], Sequ
     column = others[0] if not is_named and _is_image_and_name(selection, others) else columns.pick("label", table)
     cells = table.cells(column)
     declared = [name.strip() for name in table.class_names(column)]
+    is_surveys = SURVEY_COLUMN in table.header and all(cells[row] for row in rows)
     names = label_texts(
         {row: cells[row] for row in rows},
         table.place,
-        are_names=bool(declared),
+        are_names=bool(declared) or is_surveys,
         if_a_class="make sure that the column is called 'label', and name it with label_column (--label-column)",
         chosen_column=column if is_chosen else None,
         split=selection.split,
@@ -56,7 +58,7 @@ def read_labels(selection: Selection, columns: Columns) -> tuple[list[str], Sequ
     numbers = {name: name.removesuffix(".0") for name in set(names.values())}
     if not is_chosen and len(numbers) == 1 and plain(column) in ("class", "category"):
         _refuse_better_columns(selection, column, others)
-    are_numbers = not is_chosen and table.is_list and all(map(str.isdecimal, numbers.values()))
+    are_numbers = not (is_chosen or is_surveys) and table.is_list and all(map(str.isdecimal, numbers.values()))
     if are_numbers and (found := class_list(Path(table.name), set(numbers.values()))):
         file, by_number = found
         names = {row: by_number[int(numbers[name])] for row, name in names.items()}

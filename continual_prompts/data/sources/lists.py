@@ -31,6 +31,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_ROWS = 20  # a title or Excel's "sep=" line may stand above the header
 _FILE = rf".+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 _FILE_AND_REST = re.compile(rf'"?({_FILE})"?\s+(.+)', re.IGNORECASE)
+_FORMULA_GUARD = re.compile(r"""(^|;)'(?=[ "']*[-=+@])""")  # as our own CSV files have it, for spreadsheets
 _FIFTYONE_COLUMNS = ("image in data/", "label")
 _EXAMPLE = '{"file": "a.jpg", "label": "heron"}'
 
@@ -86,6 +87,19 @@ def open_list(path: Path, columns: Columns) -> Table:
         f"{path} is not a folder per class, nor a .csv, .tsv, .txt, .json, .jsonl or .parquet file. "
         "Unpack an archive, or save a spreadsheet as CSV with the encoding UTF-8."
     )
+
+
+def open_file_list(path: Path) -> Table | None:
+    """A list that has one file a line, under a header or none, and nothing else."""
+    if path.suffix.lower() not in _CSV_SUFFIXES:
+        return None
+    text = read_text(path)
+    lines = list(_cells(path, text, "," if path.suffix.lower() == ".csv" else "\t"))
+    if lines and not re.fullmatch(_FILE, lines[0][1][0], re.IGNORECASE) and re.fullmatch(r"[\w ]+", lines[0][1][0]):
+        lines = lines[1:]
+    if not lines or not all(not any(row[1:]) and re.fullmatch(_FILE, row[0], re.IGNORECASE) for _, row in lines):
+        return None
+    return _table(path, Columns(), ["file"], iter(lines))
 
 
 def read_text(path: Path) -> str:
@@ -205,7 +219,7 @@ def _cells(path: Path, text: str, separator: str) -> Lines:
     try:
         for row in reader:
             start, next_start = next_start, reader.line_num + 1
-            cells = [cell.strip() for cell in row]
+            cells = [_FORMULA_GUARD.sub(r"\1", cell.strip()) for cell in row]
             if any(cells):
                 yield f"{path}, line {min(reader.line_num, last_line)}", cells
     except csv.Error as error:

@@ -1,0 +1,88 @@
+"""One pass over unlabelled images."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..classifiers.gaussian import GaussianClassifier, Gaussians
+from ..classifiers.whitening import USUAL_SEPARATIONS
+from ..data.batches import progress_bar
+from ..data.images.inputs import ImageSource
+from ..data.images.pictures import Frames
+from ..data.images.preprocessing import Preprocessing
+from ..data.images.scenes import as_array, perceptual_hash
+from ..data.passes import normalised, square_batches
+from ..predicting.predictor import Predictor
+from ..utils.devices import full_precision, quickest_batch_size
+
+logger = logging.getLogger(__name__)
+
+SURE_SCORE = 0.8
+SURE_DISTANCE = 2.0  # a class's own images lie about 1 away
+
+
+class Heap(NamedTuple):
+    """What a model sees in the images that can be read. Each tensor has a row for each of them."""
+
+    positions: Tensor  # among all that were given
+    features: Tensor  # whitened as the classifier does it, and in float16 to save memory
+    answers: Tensor  # the class of an image that the model is sure of, and -1 for the others
+    hashes: np.ndarray  # perceptual
+
+    @classmethod
+    def read(cls, predictor: Predictor, preprocessing: Preprocessing, images: Sequence[ImageSource]) -> Self:
+        device = predictor.method.backbone.device
+        batch_size = quickest_batch_size(device)
+        batches = square_batches(preprocessing, images, batch_size, lambda error: logger.warning("%s Skipped.", error))
+        features = torch.empty(len(images), sum(predictor.method.feature_parts), dtype=torch.float16)
+        answers = torch.empty(len(images), dtype=torch.long)
+        positions: list[int] = []
+        hashes: list[bytes] = []
+        for batch in filter(None, progress_bar(batches, "surveying", math.ceil(len(images) / batch_size))):
+            rows = slice(len(positions), len(positions) + len(batch))
+            with full_precision(device):
+                queries = predictor.queries(normalised(preprocessing, list(batch.values()), device))
+                features[rows] = _whitened(predictor, F.normalize(queries)).cpu()
+                answers[rows] = _sure_answers(predictor, queries).cpu()
+            positions += batch
+            hashes += (perceptual_hash(Frames.from_array(squares)) for squares in batch.values())
+        if not positions:
+            raise ValueError("None of the images can be read.")
+        return cls(torch.tensor(positions), features[: len(positions)], answers[: len(positions)], as_array(hashes))
+
+
+def gaussians_of(predictor: Predictor) -> Gaussians | None:
+    """None if no class has images yet."""
+    if not predictor.state.class_names:
+        return None
+    if predictor.classifier is None or not isinstance(predictor.classifier.main, GaussianClassifier):
+        raise ValueError(
+            f'This model\'s classifier, "{predictor.method.config.classifier}", cannot survey images. '
+            'Only a model that was created with classifier="gaussian" can.'
+        )
+    gaussians = predictor.classifier.main.gaussians
+    return gaussians if gaussians.counts.any() else None
+
+
+def _whitened(predictor: Predictor, features: Tensor) -> Tensor:
+    if gaussians := gaussians_of(predictor):
+        return ((features - gaussians.centre) @ gaussians.whitening).clamp(-6e4, 6e4)
+    parts = features.split(predictor.method.feature_parts, dim=1)
+    return torch.cat([weight**0.5 * part for weight, part in zip(USUAL_SEPARATIONS, parts, strict=False)], dim=1)
+
+
+def _sure_answers(predictor: Predictor, queries: Tensor) -> Tensor:
+    if not (predictor.classifier and gaussians_of(predictor)):
+        return torch.full(queries.shape[:1], -1)
+    logits, distances = predictor.classifier.judge(queries)
+    scores, answers = logits.softmax(dim=1).max(dim=1)
+    is_sure = (scores >= SURE_SCORE) & (distances <= SURE_DISTANCE)
+    if acceptance := predictor.state.acceptance:
+        is_sure &= acceptance.accepts(scores, distances)
+    return answers.where(is_sure, -1)
