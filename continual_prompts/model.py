@@ -66,7 +66,7 @@ class ContinualModel(nn.Module):
 
     Example:
         ```python
-        model = get_continual_model(AutoModel.from_pretrained("facebook/dinov2-small"), RainbowPromptConfig())
+        model = AutoContinualModel.from_preset("balanced")
         ContinualTrainer(model).train_task("photos/spring")
         print(model.predict(["heron.jpg"]))
         ```
@@ -823,7 +823,7 @@ class AutoContinualModel:
         """Make a model that knows no classes yet, on a tested base with its config.
 
         Args:
-            name: "fast", "balanced" or "best". Predicting costs about 1, 2 and 12 units of time with them.
+            name: "fast", "balanced" or "best". Predicting costs about 1, 3 and 13 units of time with them.
             **settings: Of `ContinualLoraConfig`, in place of the preset's own, such as `pixel_range`.
 
         Returns:

@@ -11,6 +11,7 @@ import pytest
 
 from continual_prompts.cli import main
 from continual_prompts.methods import registry
+from continual_prompts.methods.presets import PRESETS
 
 from . import tiny
 from .loopback_hub import TOKEN
@@ -21,7 +22,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.fixture
-def photos(tmp_path, monkeypatch):
+def photos(tmp_path, monkeypatch, base_folders):
+    for name, settings in PRESETS.items():
+        monkeypatch.setitem(PRESETS, name, settings | {"base": base_folders["vit"], "image_size": tiny.SIZE})
     monkeypatch.chdir(tmp_path)
     tiny.write_folder(tmp_path / "photos/spring", tiny.TASKS[0])
     tiny.write_folder(tmp_path / "photos/autumn", tiny.TASKS[1])
@@ -69,7 +72,7 @@ def test_the_docs_python(page, photos, base_folders, monkeypatch):
     monkeypatch.setattr(registry, "METHODS", dict(registry.METHODS))  # a page registers one
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     code = code.replace("facebook/dinov2-small", base_folders["vit"]).replace("me/wildlife", f"me/{page.stem}")
-    code = code.replace(SIGLIP, base_folders["siglip"]).replace("image_size=112", "image_size=16")
+    code = code.replace(SIGLIP, base_folders["siglip"])
     if "GroceryStoreDataset" in code:
         write_groceries(re.findall(r'"([A-Z][\w-]+)"', code))
     exec(code.replace("openai/clip-vit-base-patch32", base_folders["clip"]), names := {})
@@ -78,8 +81,7 @@ def test_the_docs_python(page, photos, base_folders, monkeypatch):
 
 def test_the_docs_commands(photos, base_folders, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    text = (ROOT / "docs/command-line.md").read_text().replace("facebook/dinov2-small", base_folders["vit"])
-    text = text.replace(SIGLIP, base_folders["siglip"])
+    text = (ROOT / "docs/command-line.md").read_text().replace(SIGLIP, base_folders["siglip"])
     Path("settings.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
-    commands = re.findall(r"^continual-prompts (.*)", text.replace("--image-size 112", ""), re.MULTILINE)
+    commands = re.findall(r"^continual-prompts (.*)", text, re.MULTILINE)
     assert commands and [main(shlex.split(line, comments=True)) for line in commands] == [0] * len(commands)

@@ -11,11 +11,13 @@ import torch
 from PIL import Image
 from transformers import AutoModel
 
-from ..api import AutoContinualModel, ContinualModel, ContinualTrainer, RainbowPromptConfig, get_continual_model
+from ..api import AutoContinualModel, ContinualModel, ContinualTrainer
+from ..methods.presets import PRESETS
 from ..utils.extras import require_extra
 from .output import show
 
-BASE = "facebook/dinov2-small"
+PRESET = "fast"
+BASE = PRESETS[PRESET]["base"]
 IMAGE_SIZE = 84
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 TRAINING_IMAGES = slice(0, 80)  # of each digit
@@ -27,7 +29,7 @@ def demo(options: Namespace) -> None:
     from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
     base = AutoModel.from_pretrained(BASE)
-    model = get_continual_model(base, RainbowPromptConfig(image_size=IMAGE_SIZE))
+    model = AutoContinualModel.from_preset(PRESET, image_size=IMAGE_SIZE)
     trainer = ContinualTrainer(model)
     stock_training, training_labels = stock_features(base, model, digits(NAMES, TRAINING_IMAGES))
     stock_test, test_labels = stock_features(base, model, digits(NAMES, TEST_IMAGES))
@@ -40,7 +42,7 @@ def demo(options: Namespace) -> None:
         asked = np.isin(test_labels, model.class_names)
         usual = LinearDiscriminantAnalysis("lsqr", shrinkage="auto").fit(stock_training[kept], training_labels[kept])
         accuracies = {
-            "RainbowPrompt": trainer.evaluate(digits(model.class_names, TEST_IMAGES)).accuracy,
+            "continual-prompts": trainer.evaluate(digits(model.class_names, TEST_IMAGES)).accuracy,
             "stock features and scikit-learn": float(usual.score(stock_test[asked], test_labels[asked])),
         }
         print(", ".join(f"{method}: {accuracy:.1%}" for method, accuracy in accuracies.items()), file=sys.stderr)

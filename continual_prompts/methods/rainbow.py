@@ -30,7 +30,7 @@ INITIAL_LOGIT = 3.0  # open, so that a task too short to move the gates loses fe
 class RainbowPromptConfig(MethodConfig):
     """RainbowPrompt evolves the base prompts of all tasks so far into one prompt for the new task.
 
-    This is the default method. It also takes the settings of `MethodConfig`. Symbols and equations are the paper's.
+    It also takes the settings of `MethodConfig`. Symbols and equations are the paper's.
 
     Attributes:
         classifier: By default "gaussian".

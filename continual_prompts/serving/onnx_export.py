@@ -79,7 +79,7 @@ def export_onnx(
     `class_names`, and `accepted`: whether `predict` would give each image a label.
 
     Args:
-        model: A RainbowPrompt, SimpleCIL or RanPAC model, on any device.
+        model: A preset's model, or one of RainbowPrompt, SimpleCIL or RanPAC, on any device.
         path: The file to write.
         preprocess: Whether the input is `images`, uint8 [images, height, width, 3] of any size. Otherwise it is
             `pixel_values`, as `model.preprocess` makes them.

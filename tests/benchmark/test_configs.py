@@ -216,11 +216,11 @@ def test_overrides_replace_the_settings_of_every_row():
         config.with_data(["one", "two"], skip_unreadable=False)
 
 
-def test_runs_keep_the_folders_that_the_release_gave_them(root):
-    """Or its runs would all be learned again. The names depend on each setting's name, place and default."""
+def test_no_run_takes_up_the_figures_of_the_previous_release(root):
+    """That learned with flips, and with other position embeddings."""
     entries = read(GOOD + "[[methods]]\nmethod = 'protps'\nclassifier = 'paper'").entries()
     folders = [Run(entry, 0, scenario(tasks=2), None, root).folder.name for entry in entries]
-    assert folders == ["5b84a449c3e5cdd4", "a79ffc67f9190e0a", "f78522896eb7551c"]
+    assert len({*folders, "5b84a449c3e5cdd4", "a79ffc67f9190e0a", "f78522896eb7551c"}) == 6
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,9 @@ def new_model(variant):
     return tiny.make_model(method, **settings)
 
 
-def hard_images(names, count, seed, mix=0.36):
+def hard_images(names, count, seed, variant=None, mix=None):
     """Each is mixed with another pattern, so that by default about a quarter are misclassified."""
+    mix = mix or (0.48 if variant == "rainbow" else 0.36)  # patch features see through more
     images = [
         Image.blend(image, tiny.pictures(f"{seed} {name} {place}", 1)[0], mix)
         for name in names
@@ -43,20 +44,21 @@ def hard_images(names, count, seed, mix=0.36):
 
 
 @cache
-def held_out():
-    return hard_images(NAMES, 60, seed=1)[:]
+def held_out(variant):
+    return hard_images(NAMES, 60, 1, variant)[:]
 
 
 @cache
 def first_model(variant):
     trainer = trainer_for(new_model(variant), epochs=1)
-    trainer.train_task(hard_images(NAMES, 20, seed=0))
+    trainer.train_task(hard_images(NAMES, 20, 0, variant))
     return trainer.model
 
 
-def assert_honest(model):
-    answers = [best for (best,) in model.predict(held_out()["image"], batch_size=200)]
-    accuracy = np.mean([best["label"] == label for best, label in zip(answers, held_out()["label"], strict=True)])
+def assert_honest(model, variant):
+    data = held_out(variant)
+    answers = [best for (best,) in model.predict(data["image"], batch_size=200)]
+    accuracy = np.mean([best["label"] == label for best, label in zip(answers, data["label"], strict=True)])
     assert 0.5 < accuracy < 0.9
     assert np.mean([best["score"] for best in answers]) == pytest.approx(accuracy, abs=0.07)  # 200 images set the scale
 
@@ -64,23 +66,23 @@ def assert_honest(model):
 @pytest.mark.parametrize("variant", CALIBRATED)
 @pytest.mark.parametrize("at_once", [1, 12])
 def test_corrections_are_no_sample_of_the_accuracy(variant, at_once):
-    model, seen = copy.deepcopy(first_model(variant)), hard_images(NAMES, 12, seed=2).shuffle(seed=0)
+    model, seen = copy.deepcopy(first_model(variant)), hard_images(NAMES, 12, 2, variant).shuffle(seed=0)
     answers = [best["label"] for (best,) in model.predict(seen[:]["image"])]
     wrong = np.flatnonzero(np.array(answers) != seen[:]["label"])[:12]
     for rows in wrong.reshape(12 // at_once, at_once):
         trainer_for(model, epochs=1).train_task(seen.select(rows))
-    assert_honest(model)
+    assert_honest(model, variant)
 
 
 @pytest.mark.parametrize("variant", CALIBRATED)
 @pytest.mark.parametrize("came", ["later", "with the others"])
 def test_a_retired_look_alike_takes_its_errors_with_it(variant, came):
-    data = hard_images(NAMES, 40, seed=3).remove_columns("label").add_column("label", ["other"] * 400)
+    data = hard_images(NAMES, 40, 3, variant).remove_columns("label").add_column("label", ["other"] * 400)
     model = copy.deepcopy(first_model(variant)) if came == "later" else new_model(variant)
-    data = data if came == "later" else concatenate_datasets([hard_images(NAMES, 20, seed=0), data])
+    data = data if came == "later" else concatenate_datasets([hard_images(NAMES, 20, 0, variant), data])
     trainer_for(model, epochs=1).train_task(data)
     model.retire_class("other")
-    assert_honest(model)
+    assert_honest(model, variant)
 
 
 def domain(first_id, classes, spread, count, seed):

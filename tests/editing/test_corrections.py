@@ -61,7 +61,7 @@ def assert_same_answers(model, expected):
     assert sorted(model.class_names) == sorted(expected.class_names)
     order = [model.class_names.index(name) for name in expected.class_names]
     one, other = (each.state.classifier.main.gaussians for each in (model, expected))
-    features = expected.embed(tiny.probe_images())
+    features = expected.predictor.queries(expected.preprocess(tiny.probe_images()))
     assert_close(one.judge(features)[0][:, order], other.judge(features)[0], atol=2e-3, rtol=2e-3)
 
 
@@ -178,8 +178,15 @@ def rows_like(features, model):
     return int((F.normalize(rows) @ F.normalize(features).T).abs().amax(dim=1).gt(0.995).sum())
 
 
-@pytest.mark.parametrize("classifier", ["gaussian", "statistics", "paper"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("method", "classifier"),
+    [
+        (method, classifier)
+        for method in METHODS
+        for classifier in ("gaussian", "statistics", "paper")
+        if method != "lora" or classifier == "gaussian"
+    ],
+)
 def test_no_file_keeps_the_feature_of_a_lone_image_that_was_taken_out(method, classifier):
     ((image, _),) = lone = pairs(["owl"], 1)
     whole = learned([pairs(["ant", "bee"], 2) + lone, pairs(["dog", "eel"], 2)], method=method, classifier=classifier)
@@ -270,7 +277,7 @@ def test_a_correction_costs_no_undo_and_follows_the_features_back(tmp_path):
     expected.undo_task()
     assert model.class_names == expected.class_names
     assert_close(model.state.training.get(), expected.state.training.get())
-    truth = expected.embed([example[0][0]])[0]
+    truth = F.normalize(expected.predictor.queries(expected.preprocess([example[0][0]])))[0]
     assert torch.dist(term_means(model, -1)[0][0], truth) < 0.5 * torch.dist(in_later_features, truth)
 
 

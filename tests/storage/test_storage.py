@@ -14,13 +14,13 @@ from transformers import AutoModel
 
 from continual_prompts import AutoContinualModel, ContinualModel, load_images
 from continual_prompts.cli import main
-from continual_prompts.methods.registry import METHODS
 from continual_prompts.storage.state_files import load_state
 
 from .. import tiny
 from ..tiny import TASKS, edit_manifest, files_in, probe, teach
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
+FORMAT_1_METHODS = list(json.loads((FORMAT_1 / "logits.json").read_text()))
 
 
 @pytest.fixture
@@ -255,7 +255,7 @@ def test_the_card_keeps_names_as_text_and_its_example_runs(model, tmp_path, monk
     assert "'label':" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", FORMAT_1_METHODS)
 def test_format_1_opens_predicts_and_learns(method):
     base = AutoModel.from_pretrained(FORMAT_1 / "base")
     model = ContinualModel.from_pretrained(base, FORMAT_1 / method)
@@ -265,7 +265,7 @@ def test_format_1_opens_predicts_and_learns(method):
     assert teach(model, TASKS[2:]).class_names == [name for names in TASKS for name in names]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", FORMAT_1_METHODS)
 def test_format_1_becomes_format_2_in_place_and_keeps_its_undo(method, tmp_path):
     base, folder = AutoModel.from_pretrained(FORMAT_1 / "base"), shutil.copytree(FORMAT_1 / method, tmp_path / "model")
     ContinualModel.from_pretrained(base, folder).save_pretrained(folder)
