@@ -22,8 +22,8 @@ from .data.loading import images_for, images_to_learn, unlabelled_images
 from .data.names import RETIRED, clean_name
 from .data.passes import TaskImages, normalised, pixel_values, square_batches
 from .data.sources.folders import folder_of, sources_in
-from .data.sources.listing import list_unlabelled
 from .data.sources.splits import EVALUATION_SPLITS
+from .data.sources.unlabelled import LazyImages, list_unlabelled
 from .editing.classes_and_tasks import relabel, without_last_task, without_task
 from .editing.corrections import MendingReport, with_examples, without_images
 from .evaluation.accuracy import column_of, evaluate, for_card
@@ -345,7 +345,7 @@ class ContinualModel(nn.Module):
         """
         budget = checked("budget", budget, Index)
         if isinstance(images, LabelledImages):
-            images = [images.image(index) for index in range(len(images))]
+            images = LazyImages(len(images), images.image)
         return survey(self.predictor, self.preprocessing, list_unlabelled(images), budget)
 
     # Editing

@@ -183,7 +183,7 @@ def pooled_scatter(terms: Sequence[Moments]) -> tuple[Tensor, int]:
 
 
 def _joined(scatters: Sequence[Tensor]) -> Tensor:
-    """Their sum: factors while those are few, and otherwise a triangle in float64. The first must be factors."""
+    """Their sum: factors while those are few, and otherwise a triangle in float64. At least one must be factors."""
     factors = torch.cat([one for one in scatters if one.ndim == 2])
     triangles = [one.double() for one in scatters if one.ndim == 1]
     if not triangles and 2 * len(factors) <= factors.shape[1]:

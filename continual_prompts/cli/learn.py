@@ -1,6 +1,5 @@
 """`continual-prompts learn`."""
 
-import logging
 import math
 import sys
 from argparse import Namespace
@@ -22,8 +21,9 @@ from ..learning.plan import TaskPlan
 from ..learning.records import name_for_task
 from ..methods import DEFAULT_METHOD
 from ..methods.presets import DEFAULT_PRESET, preset_settings
-from ..methods.registry import method_named
+from ..methods.registry import method_for, method_named
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
+from ..storage.manifest import Manifest
 from ..training.checkpoint import remove_checkpoints
 from ..training.config import TrainingConfig
 from ..training.trainer import ContinualTrainer, DropError, TaskReport, check_validation
@@ -32,8 +32,6 @@ from ..utils.settings import checked, refuse_unknown
 from .inputs import list_data, read_data, read_settings
 from .models import accelerator_for, new_model, saved_model
 from .output import Row, show
-
-logger = logging.getLogger(__name__)
 
 CHECKPOINTS = ".checkpoints"
 SHOWN_ROWS = 20  # of a list that is not what the command was run for
@@ -44,7 +42,7 @@ def learn(options: Namespace) -> None:
     settings = read_settings(options)
     refuse_occupied(folder)
     saved = open_folder(folder).manifest if holds_model(folder) else None
-    settings = _with_preset(settings, is_new=saved is None)
+    settings = _with_preset(settings, options, saved)
     method = saved.method if saved else settings.get("method", DEFAULT_METHOD)
     config_class = method_named(checked("method", settings.get("method", method), str)).config_class
     known = ["preset", "base", "method", *config_class.field_names(), *TrainingConfig.field_names()]
@@ -93,13 +91,23 @@ def learn(options: Namespace) -> None:
         raise refusal
 
 
-def _with_preset(settings: dict[str, Any], *, is_new: bool) -> dict[str, Any]:
-    """A new model gets the default preset, unless it is given a base or a method."""
-    chosen = settings.keys() & {"base", "method"}
+def _with_preset(settings: dict[str, Any], options: Namespace, saved: Manifest | None) -> dict[str, Any]:
+    """A new model gets the default preset, unless it is given a base or a method. Flags win over the file."""
+    is_flagged = {name: getattr(options, name) is not None for name in ("preset", "base", "method")}
+    chosen = [name for name in ("base", "method") if name in settings]
     if "preset" in settings and chosen:
-        raise ValueError(f"A preset has its own {min(chosen)}. Give one or the other.")
-    name = settings.pop("preset", DEFAULT_PRESET if is_new and not chosen else None)
-    return settings if name is None else preset_settings(name) | settings
+        if is_flagged["preset"] == any(is_flagged[name] for name in chosen):
+            raise ValueError(f"A preset has its own {chosen[0]}. Give one or the other.")
+        losers = chosen if is_flagged["preset"] else ["preset"]
+        settings = {name: value for name, value in settings.items() if name not in losers}
+    name = settings.pop("preset", None if saved or chosen else DEFAULT_PRESET)
+    if name is None:
+        return settings
+    settings = preset_settings(name) | settings
+    wanted = (settings["base"], settings["method"], settings["image_size"])
+    if saved and (saved.base.name, saved.method, saved.preprocessing.size) != wanted:
+        raise ValueError(f"{options.model} was not created with the preset {name}, and keeps its base. Leave it out.")
+    return settings
 
 
 def _accelerator(options: Namespace) -> Accelerator:
@@ -124,25 +132,32 @@ def _show_plan(options: Namespace, listing: Listing, plan: TaskPlan, trainer: Co
     unreadable = len(listing.labels) - len(images)
     left_out = [*listing.left_out, *([f"{unreadable} unreadable image(s)"] if unreadable else [])]
     model = trainer.model
-    identity = model.method.backbone.identity
-    setup = {"base": identity.name, "image_size": model.preprocessing.size, "device": described(model.device)}
+    setup: dict[str, Any] = {"base": model.method.backbone.name, "method": method_for(model.config).name}
+    setup |= {"image_size": model.preprocessing.size, "device": described(model.device)}
     lines = [
         f"data:     {options.data}, read as {listing.layout}",
         f"found:    {len(images)} image(s) in {len(rows)} class(es)",
         *(f"left out: {one}" for one in left_out[:SHOWN_ROWS] or ["nothing"]),
         *([f"left out: {len(left_out) - SHOWN_ROWS} more"] if len(left_out) > SHOWN_ROWS else []),
-        f"base:     {setup['base']}, at {setup['image_size']} px",
+        f"base:     {setup['base']}, at {setup['image_size']} px, with the method {setup['method']}",
         f"device:   {setup['device']}",
     ]
     if options.dry_run:
         document = {"layout": listing.layout, "images": len(images), "classes": rows, "left_out": left_out}
         expected = trainer.forecast(plan)
         lines.append(f"training: {expected.steps} step(s), and about {_duration(expected.seconds)} in all")
-        show(options.format, document | setup | asdict(expected), rows, "\n".join(lines))
+        _show_with_summary(options, document | setup | asdict(expected), rows, lines)
         return
     with redirect_stdout(sys.stderr):
         show("table", None, rows[:SHOWN_ROWS], "\n".join(lines))
         print(f"and {len(rows) - SHOWN_ROWS} more; --dry-run lists all\n" if len(rows) > SHOWN_ROWS else "")
+
+
+def _show_with_summary(options: Namespace, document: Any, rows: Sequence[Row], lines: Sequence[str]) -> None:
+    if options.format == "csv":  # which has no place for a sentence
+        with redirect_stdout(sys.stderr):
+            show("table", None, [], "\n".join(lines))
+    show(options.format, document, rows, "\n".join(lines))
 
 
 def _duration(seconds: float) -> str:
@@ -169,9 +184,7 @@ def _show_report(options: Namespace, plan: TaskPlan, report: TaskReport, *, is_s
             "changes": validation.changes,
         }
         lines += _validation_lines(validation)
-    if options.format == "csv" and not report.images:  # which has no place for a sentence
-        logger.warning("%s", lines[0])
-    show(options.format, document, rows, "\n".join(lines))
+    _show_with_summary(options, document, rows, lines)
     if (suspects := report.suspect_labels) and options.format != "json":
         rows = [
             {"label": one.label, "may be": one.suggestion, "reason": one.reason, "file": one.file} for one in suspects

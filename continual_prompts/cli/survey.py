@@ -2,10 +2,10 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
-from ..data.images.inputs import name_of
-from ..data.sources.listing import list_unlabelled
+from ..data.sources.unlabelled import files_of, list_unlabelled
 from ..model import AutoContinualModel, ContinualModel
 from ..reports.pages import page_path
 from ..reports.survey_page import summary_of, write_survey_page
@@ -37,7 +37,7 @@ def _model(options: Namespace) -> ContinualModel:
 
 
 def _show(options: Namespace, found: Survey) -> None:
-    files = [name_of(image) or f"image {position}" for position, image in enumerate(found.images)]
+    files = files_of(found.images)
     if options.format != "table":
         document = {name: value for name, value in vars(found).items() if name != "images"} | {"files": files}
         show(options.format, document, _rows(found, files))
@@ -60,13 +60,18 @@ def _rows(found: Survey, files: list[str]) -> list[Row]:
     """One for each image. Groups and picks count from 1."""
     columns: dict[str, dict[int, object]] = {
         "known": dict(found.known),
-        "group": {one: number + 1 for number, group in enumerate(found.groups) for one in group},
+        "group": _by_position(range(1, len(found.groups) + 1), found.groups),
+        "nearest_class": _by_position(found.nearest_classes, found.groups),
         "to_label": {one: number + 1 for number, one in enumerate(found.to_label)},
         "copy_of": {one: files[first] for first, *others in found.copies for one in others},
-        "drifted": {one: name for name, own in zip(found.drifted, found.drifted_images, strict=True) for one in own},
+        "drifted": _by_position(found.drifted, found.drifted_images),
         "unreadable": dict.fromkeys(found.unreadable, True),
     }
     return [
         {"file": file} | {name: cells.get(position) for name, cells in columns.items()}
         for position, file in enumerate(files)
     ]
+
+
+def _by_position(values: Iterable[object], groups: list[list[int]]) -> dict[int, object]:
+    return {position: value for value, group in zip(values, groups, strict=True) for position in group}

@@ -189,6 +189,11 @@ class Method(nn.Module, ABC, Generic[Config]):
         """How the method trains, where the user does not say."""
         return Recipe(max_steps=2000)
 
+    @property
+    def step_cost(self) -> float:
+        """Of an image in a training step, in forward passes. Forecasts use it."""
+        return 2.0
+
     def check_task(self, task: Task) -> None:
         """Raise a `ValueError` if a task cannot be learned.
 

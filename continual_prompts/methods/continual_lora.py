@@ -62,5 +62,9 @@ class ContinualLora(Method[ContinualLoraConfig]):
     def recipe(self) -> Recipe:
         return adapting_recipe(is_first=not self.state.loras)
 
+    @property
+    def step_cost(self) -> float:
+        return 0.75  # half of the patches go through all layers, and back through half
+
     def classify(self, pixel_values: Tensor) -> Tensors:
         raise NotImplementedError("its config allows only the Gaussian classifier")

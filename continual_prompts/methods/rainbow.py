@@ -310,6 +310,10 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         is_trusted = self.state.classifier and self.state.classifier.main.trusts_first_prompt
         return Recipe(max_steps=2000, wanted_steps=128 if is_trusted else 0)
 
+    @property
+    def step_cost(self) -> float:
+        return super().step_cost * (1 - (self.config.patch_dropout or 0))
+
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         return RainbowLearner(self, task, data) if len(task.class_names) > 1 else None
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 MAX_SHOWN = 10_000  # scenes
 THUMBNAIL_SIZE = (128, 128)
+_UNLISTABLE = re.compile(r"[\x00-\x1f\ud800-\udfff\\]|\s$")
 
 
 def write_survey_page(survey: Survey, path: str | os.PathLike[str], *, title: str = "Survey") -> None:
@@ -51,15 +53,13 @@ def write_survey_page(survey: Survey, path: str | os.PathLike[str], *, title: st
     for first, *others in survey.copies:
         if first in images:
             images[first]["copies"] = len(others)
-    content = {
-        "groups": [group | {"images": [one for one in group["images"] if one in images]} for group in groups],
-        "picks": [one for one in survey.to_label if one in images],
-        "images": images,
-        "column": SURVEY_COLUMN,
-    }
-    key = hashlib.sha256(repr(content).encode()).hexdigest()  # under which the browser keeps the edits
+    groups = [group | {"images": own} for group in groups if (own := [one for one in group["images"] if one in images])]
+    for group in groups:  # the browser keeps its name under this key, also for a later page that has the same group
+        group["key"] = hashlib.sha256(repr([images[one]["file"] for one in group["images"]]).encode()).hexdigest()
+    picks = [one for one in survey.to_label if one in images]
+    content = {"groups": groups, "picks": picks, "images": images, "column": SURVEY_COLUMN}
     left_out = sum(map(len, _scenes_of(survey))) - sum(len(group["images"]) for group in groups)
-    values = {"survey": survey, "summary": summary_of(survey), "left_out": left_out, "content": content | {"key": key}}
+    values = {"survey": survey, "summary": summary_of(survey), "left_out": left_out, "content": content}
     write_page(page, "survey.html", title=title, **values)
 
 
@@ -93,7 +93,7 @@ def _shown_groups(survey: Survey) -> list[dict[str, Any]]:
     while sum(min(most, len(one)) for one in scenes) > MAX_SHOWN:
         most = most * 9 // 10
     titles = [f"Group {number + 1}" for number in range(len(survey.groups))]
-    titles += [f"Changed class {number + 1}" for number in range(len(survey.drifted))]
+    titles += [f"Known, but changed: {name}" for name in survey.drifted]
     nearest = [*survey.nearest_classes, *survey.drifted]
     return [
         {"title": title, "nearest": name, "images": own[:most]}
@@ -109,7 +109,7 @@ def _entry(image: ImageSource, folder: Path) -> dict[str, Any] | None:
     except UnreadableImageError as error:  # it has changed since
         logger.warning("%s Skipped.", error)
         return None
-    if not file.isprintable() or file != file.strip():
+    if _UNLISTABLE.search(Path(file).as_posix()):
         logger.warning("A list cannot name the file %r, so the page leaves it out. Rename it.", file)
         return None
     return {"file": file, "picture": picture}

@@ -23,6 +23,7 @@ from .picks import covering
 MAX_IMAGES = 200_000
 SAMPLE = 6000  # scenes, at most, are compared with each other, and the picks are among them
 SAME_SCENE = 0.25  # of the mean squared distance between two of the heap's features
+LEAST_SPREAD = 0.3  # for each whitened dimension: about half of that within a class
 SAME_CLASS = 0.35  # of the spacing
 USUAL_SPACING = 0.7  # these two are in units of an image's spread about its class
 WIDEST_SPACING = 3.0
@@ -37,7 +38,7 @@ class Survey:
         groups: For each group that looks like one new class, its positions, with the most typical first.
             The clearest groups come first.
         to_label: The images that are most worth labelling, best first. No two show one scene.
-        copies: For each scene that has several images, such as copies or a burst, their positions.
+        copies: For each scene that has several images, such as copies or a burst, their positions, sharpest first.
         drifted: The known classes that now look different from what was learned.
         drifted_images: For each of those, the positions that show it.
         nearest_classes: For each group, the known class that is most like it, if the model has any.
@@ -81,8 +82,9 @@ def findings(
     heap: Heap, gaussians: Gaussians | None, class_names: list[str], images: Sequence[ImageSource], budget: int
 ) -> Survey:
     known = _KnownClasses(gaussians, heap.features.shape[1])
-    scenes = _scenes(heap)
-    firsts = torch.from_numpy(np.unique(scenes, return_index=True)[1])  # each stands for its scene
+    scenes = _scenes(heap, is_whitened=gaussians is not None)
+    sharpest_first = np.argsort(-heap.sharpness, kind="stable")
+    firsts = torch.from_numpy(sharpest_first[np.unique(scenes[sharpest_first], return_index=True)[1]])  # stand for them
     features = heap.features if len(firsts) == len(scenes) else heap.features[firsts]
     sample = _sample(heap.answers[firsts] >= 0)
     points = embedded(features, sample, known.means)
@@ -100,11 +102,12 @@ def findings(
     answers = heap.answers.where(_agrees(heap.answers, clusters.ids[scenes], clusters, judged, known.ids), -1)
     picks = covering(points[sample], (answers[firsts][sample] >= 0).float(), budget)
     positions = heap.positions.tolist()
+    by_scene = _by_owner(heap.positions[sharpest_first].tolist(), scenes[sharpest_first].tolist())
     return Survey(
         known={at: class_names[answer] for at, answer in zip(positions, answers.tolist(), strict=True) if answer >= 0},
         groups=[members[one] for one in new],
         to_label=heap.positions[firsts[sample[picks]]].tolist(),
-        copies=[one for one in _by_owner(positions, scenes.tolist()).values() if len(one) > 1],
+        copies=sorted(one for one in by_scene.values() if len(one) > 1),
         drifted=list(drifted),
         drifted_images=list(drifted.values()),
         nearest_classes=[nearest[one] for one in new],
@@ -125,16 +128,17 @@ class _KnownClasses:
         self.spacing = float(gaussians.spacing) if gaussians and len(self.ids) > 1 else None
 
 
-def _scenes(heap: Heap) -> Tensor:
+def _scenes(heap: Heap, *, is_whitened: bool) -> Tensor:
     """A number for each image, in the order of the scenes' first images.
 
     Its features must be near too, or all the pictures of a fixed camera would be one scene.
     """
     sample = heap.features[:: 1 + len(heap.features) // SAMPLE].float()
-    reach = SAME_SCENE * 2 * float(sample.var(dim=0, correction=0).sum())
+    least_spread = LEAST_SPREAD * sample.shape[1] if is_whitened else 1e-4  # for a heap that is all one scene
+    reach = SAME_SCENE * 2 * max(least_spread, float(sample.var(dim=0, correction=0).sum()))
 
     def are_near(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
-        return ((heap.features[ones].float() - heap.features[others]).square().sum(dim=1) <= reach + 1e-4).numpy()
+        return ((heap.features[ones].float() - heap.features[others]).square().sum(dim=1) <= reach).numpy()
 
     return torch.from_numpy(unlabelled_scene_numbers(heap.hashes, are_near))
 

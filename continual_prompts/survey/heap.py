@@ -34,6 +34,7 @@ class Heap(NamedTuple):
     features: Tensor  # whitened as the classifier does it, and in float16 to save memory
     answers: Tensor  # the class of an image that the model is sure of, and -1 for the others
     hashes: np.ndarray  # perceptual
+    sharpness: np.ndarray  # how much neighbouring pixels differ
 
     @classmethod
     def read(cls, predictor: Predictor, preprocessing: Preprocessing, images: Sequence[ImageSource]) -> Self:
@@ -44,6 +45,7 @@ class Heap(NamedTuple):
         answers = torch.empty(len(images), dtype=torch.long)
         positions: list[int] = []
         hashes: list[bytes] = []
+        sharpness: list[float] = []
         for batch in filter(None, progress_bar(batches, "surveying", math.ceil(len(images) / batch_size))):
             rows = slice(len(positions), len(positions) + len(batch))
             with full_precision(device):
@@ -52,9 +54,11 @@ class Heap(NamedTuple):
                 answers[rows] = _sure_answers(predictor, queries).cpu()
             positions += batch
             hashes += (perceptual_hash(Frames.from_array(squares)) for squares in batch.values())
+            sharpness += (np.diff(squares[..., 1].astype(np.int16)).std() for squares in batch.values())
         if not positions:
             raise ValueError("None of the images can be read.")
-        return cls(torch.tensor(positions), features[: len(positions)], answers[: len(positions)], as_array(hashes))
+        read = slice(len(positions))
+        return cls(torch.tensor(positions), features[read], answers[read], as_array(hashes), np.array(sharpness))
 
 
 def gaussians_of(predictor: Predictor) -> Gaussians | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .clusters import Clusters
 
 LEAST_GROUP = 3  # scenes
-LEAST_DRIFTED = 5
+LEAST_DRIFTED = 5  # scenes now, and images that were learned
 
 # A novelty is the squared distance from a cluster to the nearest class, in units of the classes' spacing.
 SUSPECT = 0.2
@@ -57,7 +57,8 @@ def verdicts(clusters: Clusters, class_means: Tensor, counts: Tensor, spacing: f
     unshifted = _fit(clusters.means - shift, lengths, class_means, noise)
     is_recognised = unshifted.is_match & (unshifted.cosines >= RECOGNISABLE)
     if is_recognised.sum() >= max(LEAST_GROUP, unshifted.is_match.sum() / 2):
-        has_drifted = is_recognised & (fit.distances >= DRIFTED * spacing) & (sizes >= LEAST_DRIFTED)
+        is_measured = torch.minimum(sizes, counts[unshifted.class_ids]) >= LEAST_DRIFTED
+        has_drifted = is_recognised & is_measured & (fit.distances >= DRIFTED * spacing + 2 * noise[fit.class_ids])
         fit = unshifted if has_drifted.sum() >= is_recognised.sum() / 4 else fit
 
     novelty = fit.distances / spacing

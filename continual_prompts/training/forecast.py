@@ -12,7 +12,7 @@ from ..utils.devices import quickest_batch_size
 from ..utils.processes import Processes
 from .config import TrainingConfig
 
-STEP_COST = 2.0  # of a whole image in a training step, in forward passes
+SOLVING = 1e-9  # seconds that a task's classifier takes on a usual core, for each cube of the feature's size
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ def forecast(model: ContinualModel, plan: TaskPlan, config: TrainingConfig, acce
     images_per_step = recipe.batch_size * accumulation * accelerator.num_processes
     images = model.mode.task.images_to_train_on(model.method, plan)
     steps = config.step_count(recipe, images, images_per_step) if images else 0
-    step_cost = STEP_COST * (1 - getattr(model.config, "patch_dropout", 0))
-    passes = (2 if steps else 1) * len(plan.taught) + steps * min(images, images_per_step) * step_cost
-    return Forecast(steps, passes * _seconds_per_pass(model, plan) / accelerator.num_processes)
+    passes = (2 if steps else 1) * len(plan.taught) + steps * min(images, images_per_step) * model.method.step_cost
+    solving = SOLVING * sum(model.method.feature_parts) ** 3
+    return Forecast(steps, solving + passes * _seconds_per_pass(model, plan) / accelerator.num_processes)
 
 
 def _seconds_per_pass(model: ContinualModel, plan: TaskPlan) -> float:

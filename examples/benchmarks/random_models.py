@@ -82,7 +82,7 @@ def pretend_tasks(model, count):
     if classifier and count > len(state.finished):
         class_ids = torch.arange(len(state.class_names), count * CLASSES_PER_TASK)
         labels = class_ids.repeat(IMAGES_PER_CLASS)
-        features = TaskFeatures(torch.randn(len(labels), model.method.backbone.image.feature_size), labels, class_ids)
+        features = TaskFeatures(torch.randn(len(labels), sum(model.method.feature_parts)), labels, class_ids)
         classifier = classifier.learn(features)
         if isinstance(classifier, TwoPassClassifier):
             classifier = classifier.learn_prompted(features)

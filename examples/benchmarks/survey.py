@@ -143,9 +143,8 @@ def measure_scale(images):
         queries = drawn(rows % 400)
         features[rows] = ((queries - gaussians.centre) @ gaussians.whitening).half()
         answers[rows] = gaussians.judge(queries)[0].argmax(dim=1).where(rows % 400 < 200, -1)
-    heap = Heap(
-        torch.arange(images), features, answers, np.random.default_rng(0).integers(256, size=(images, 32), dtype="u1")
-    )
+    hashes = np.random.default_rng(0).integers(256, size=(images, 32), dtype="u1")
+    heap = Heap(torch.arange(images), features, answers, hashes, np.zeros(images))
     survey = findings(heap, gaussians, [*map(str, range(200))], range(images), budget=600)
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return {"seconds": time.process_time() - started, "megabytes": megabytes, "groups": len(survey.groups)}

@@ -227,10 +227,7 @@ def test_ones_own_loop_can_teach(case):
         model.begin_task(data)
         pixels = model.preprocess(data[:]["image"])
         labels = torch.tensor([model.class_names.index(label) for label in data["label"]])
-        if case.method in (
-            "rainbow",
-            "lora",
-        ):  # its head starts from the class means, so the true labels leave nothing to learn
+        if case.method in ("rainbow", "lora"):  # their heads start from the class means, which leaves nothing to learn
             labels = labels.flip(0)
         if parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]:
             optimizer, start = torch.optim.Adam(parameters, 1e-3), model.eval()(pixels, labels).loss

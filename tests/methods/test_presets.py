@@ -52,8 +52,7 @@ def test_learn_creates_a_preset_unless_it_has_a_base(flags, method, size, tmp_pa
     [
         (["--preset", "fastest"], "Did you mean 'fast'?"),
         (["--preset", "fast", "--method", "l2p"], "A preset has its own method"),
-        (["--preset", "fast"], "image_size is 12 in this model"),
-        (["--preset", "best"], "has other weights"),
+        (["--preset", "fast"], "not created with the preset fast"),
     ],
 )
 def test_a_preset_that_does_not_fit_is_refused(flags, message, tmp_path, capsys):
@@ -61,6 +60,17 @@ def test_a_preset_that_does_not_fit_is_refused(flags, message, tmp_path, capsys)
     assert main(command) == 0
     assert main([*command, *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "size"), [("preset = 'fast'", ["--base", None], 16), ("method = 'l2p'", ["--preset", "fast"], 8)]
+)
+def test_flags_win_over_the_file(line, flags, size, tmp_path, base_folders, capsys):
+    (tmp_path / "settings.toml").write_text(line)
+    paths = [str(tmp_path / "model"), str(tiny.write_folder(tmp_path / "data", tiny.TASKS[0]))]
+    flags = [*(flag or base_folders["vit"] for flag in flags), "--config", str(tmp_path / "settings.toml")]
+    assert main(["learn", *paths, *flags, "--dry-run", "--format", "csv"]) == 0
+    assert f"at {size} px" in capsys.readouterr().err
 
 
 def test_a_dry_run_foresees_the_steps(tmp_path, capsys):

@@ -55,7 +55,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_context().new_page()
         troubles = []
         for event in ("pageerror", "dialog"):
             tab.on(event, lambda trouble: troubles.append(trouble))
@@ -70,13 +70,15 @@ def test_from_a_heap_to_a_learned_model_by_keyboard(browser, tmp_path, base_fold
     known = tiny.write_folder(tmp_path / "known", KNOWN, 16)
     assert main(["learn", model, str(known), "--base", base_folders["vit"], "--method", "lora"]) == 0
     assert main(["rename", model, "ant", '"><b>Ant']) == 0
-    folder = tiny.write_folder(tmp_path / 'a "heap";=1 <b>', KNOWN + NEW, 12, seed=1)
+    folder = tiny.write_folder(tmp_path / 'a "heap";=1\u202f<b>', KNOWN + NEW, 12, seed=1)
     assert main(["survey", model, str(folder), "--report", page, "--budget", "60"]) == 0
     content = content_of(tmp_path / "page.html")
     files = {int(position): image["file"] for position, image in content["images"].items()}
     groups = [[files[position] for position in group["images"]] for group in content["groups"]]
     ant = next(files[position] for position in content["picks"] if "/ant/" in files[position])
 
+    other_tab = browser.context.new_page()
+    other_tab.goto(f"file://{page}")
     browser.goto(f"file://{page}")
     keyboard = browser.keyboard
     keyboard.press("Tab")  # past the button, which is off while nothing has a name
@@ -84,7 +86,8 @@ def test_from_a_heap_to_a_learned_model_by_keyboard(browser, tmp_path, base_fold
         keyboard.type(name)
         for key in ("Tab", "ArrowRight", "Space", "Shift+Tab", "Enter"):  # unticks the second image
             keyboard.press(key)
-    browser.locator("#picks input").nth([files[one] for one in content["picks"]].index(ant)).fill('"><B>ant ')
+    other_tab.locator("#picks input").nth([files[one] for one in content["picks"]].index(ant)).fill('"><B>ant ')
+    browser.get_by_text("34 image(s)").wait_for()
     browser.reload()
     assert browser.locator("#status").inner_text() == "34 image(s) in 4 class(es)."
     keyboard.press("Tab")

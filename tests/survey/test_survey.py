@@ -11,7 +11,9 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from datasets import DatasetDict
 from PIL import Image
+from torch.utils.data import StackDataset
 
 from continual_prompts import load_images
 from continual_prompts.cli import main
@@ -94,8 +96,23 @@ def test_a_scene_counts_once(model):
     stray = tiny.pictures("owl", 1)[0].resize((64, 64))
     copies = [stray.resize((edge, edge)) for edge in range(60, 68)]
     survey = model.survey([*images, *copies], budget=99)
-    assert survey.copies == [list(range(60, 68))]
+    assert [sorted(scene) for scene in survey.copies] == [list(range(60, 68))]
+    assert len(model.survey(copies).to_label) == 1
     assert len(survey.to_label) == 61 and not survey.groups  # one scene is no class
+
+
+def test_the_sharpest_image_stands_for_its_scene(model):
+    original = tiny.pictures("owl", 1)[0]
+    blurred = Image.blend(original, original.resize((8, 8)).resize(original.size), 0.2)
+    survey = model.survey([blurred, original, *heap(KNOWN)[0]], budget=99)
+    assert survey.copies == [[1, 0]] and 1 in survey.to_label and 0 not in survey.to_label
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_class_of_few_images_has_not_drifted_for_that(count):
+    model = tiny.make_model("lora")
+    tiny.trainer_for(model).train_task(tiny.dataset(KNOWN, count))
+    assert not model.survey(heap(KNOWN)[0]).drifted
 
 
 def test_a_fixed_cameras_pictures_of_different_things_are_different_scenes(model):
@@ -139,6 +156,7 @@ def test_every_kind_of_input_gives_the_same_findings(model, tmp_path):
         "one-column.csv": ["\ufefffile", *names],
         "unlabelled.csv": ["file,label", *(f"{name}," for name in names)],
         "split.csv": ["split;path", *(f"{'train' if row % 2 else 'test'};{name}" for row, name in enumerate(names))],
+        "ids.csv": ["photo-id", *(name.removesuffix(".png") for name in names)],
         "rows.jsonl": [json.dumps({"image": name}) for name in names],
     }
     for name, lines in lists.items():
@@ -148,6 +166,7 @@ def test_every_kind_of_input_gives_the_same_findings(model, tmp_path):
     expected = model.survey(files)
     kinds = [folder, load_images(folder), data, data.remove_columns("label"), pd.DataFrame({"file": files})]
     kinds += [np.stack(data[:]["image"]), iter(files), *(tmp_path / name for name in [*lists, "rows.parquet"])]
+    kinds += [data["image"], pd.Series(files), DatasetDict(test=data), StackDataset(files, [-1] * 12)]
     assert expected.groups and all(model.survey(images) == expected for images in kinds)
 
 
@@ -157,6 +176,18 @@ def test_an_unreadable_file_is_named_and_keeps_its_position(model, tmp_path, cap
     assert (survey.unreadable, list(survey.known)) == ([0], [1, 2, 3]) and "torn.jpg" in caplog.text
     with pytest.raises(ValueError, match="None of the images"):
         model.survey([tmp_path / "torn.jpg"])
+
+
+def test_every_row_of_a_list_keeps_its_position(model, tmp_path, base_folders, capsys):
+    model.save_pretrained(tmp_path / "model")
+    tiny.write_folder(tmp_path, ["bee"], 2, seed=1)
+    (tmp_path / "list.txt").write_text("bee/0.png\nbee/0.png\nbee\nThumbs.db\nbee/1.png")
+    paths = [str(tmp_path / name) for name in ("model", "list.txt")]
+    assert main(["survey", *paths, "--base", base_folders["vit"], "--format", "json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["copies"], found["unreadable"], list(found["known"])) == ([[0, 1]], [2, 3], ["0", "1", "4"])
+    with pytest.raises(TypeError, match="even for one"):
+        model.survey(np.zeros((16, 16, 3), np.uint8))
 
 
 def test_what_cannot_be_surveyed_is_refused_before_anything_is_read(model, monkeypatch):

@@ -4,12 +4,10 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ...utils.settings import refuse_unknown
 from ..images import pictures
@@ -17,11 +15,10 @@ from ..images.inputs import ImageSource
 from ..names import tidy
 from . import lists
 from .class_folders import chosen_level, read_class_folders
-from .folders import folder_of, is_image, sources_in
 from .labels import read_labels
 from .layouts import Contents, Place, find_data, shards_in
-from .lists import ARCHIVE_SUFFIXES, is_sample_submission, open_file_list, open_label_files, open_list
-from .pairs import PairedImages, read_pairs
+from .lists import ARCHIVE_SUFFIXES, is_sample_submission, open_label_files, open_list
+from .pairs import read_pairs
 from .selection import ADDRESS, Folder, Selection
 from .splits import ALL_ROWS, TRAINING_SPLITS, Splits, matching_splits, split_kind
 from .tables import Columns, Table, cell_text, columns_called, find_split_column
@@ -49,7 +46,7 @@ def list_images(
 ) -> Listing:
     """The arguments are those of `load_images`."""
     columns = Columns(image_column, label_column)
-    opened = _open(data, columns, splits)
+    opened = open_data(data, columns, splits)
     if isinstance(opened, Table):
         listing = _list_table(Selection(opened, columns, splits, image_folder), columns, splits)
     elif isinstance(opened, Place):
@@ -61,27 +58,6 @@ def list_images(
     if isinstance(data, str | os.PathLike):
         return listing._replace(name=os.fspath(data) if _is_hub_name(data) else Path(data).resolve().name)
     return listing
-
-
-def list_unlabelled(
-    data: Any, splits: Splits | None = None, image_column: str | None = None, image_folder: Folder | None = None
-) -> Sequence[ImageSource]:
-    """The images of a folder, a list or a data set, whatever their labels. By default all of a list's rows."""
-    is_path = isinstance(data, str | os.PathLike)
-    folder = folder_of(data)
-    has_rows = folder and (shards_in(contents := Contents.of(folder)) or contents.is_saved)
-    if (folder and not has_rows) or (is_path and is_image(Path(data))):
-        return sources_in([data])
-    if isinstance(data, Selection | PairedImages):
-        return data
-    if isinstance(data, list | tuple | Iterator | np.ndarray):
-        return sources_in(data)
-    columns = Columns(image_column, None)
-    is_list = is_path and os.path.isfile(Path(data).expanduser())  # noqa: PTH113
-    opened = (is_list and open_file_list(Path(data).expanduser())) or _open(data, columns, splits or TRAINING_SPLITS)
-    if not isinstance(opened, Table):
-        return read_pairs(opened)[0]
-    return Selection(opened, columns, splits or ALL_ROWS, image_folder)
 
 
 def read_column(
@@ -96,7 +72,7 @@ def read_column(
 
     An empty cell gives "". Of the rows that name one file, the first counts.
     """
-    table = _open(data, Columns(image_column, column), split)
+    table = open_data(data, Columns(image_column, column), split)
     if not isinstance(table, Table):
         raise ValueError(f"A folder per class has no column {column!r}, nor have pairs. Use a list or a data set.")
     name = next(iter(columns_called(column, table.header)), column)
@@ -114,7 +90,7 @@ def splits_within(path: Path, columns: Columns) -> list[str]:
     return column.splits if column else []
 
 
-def _open(data: Any, columns: Columns, splits: Splits) -> Any:
+def open_data(data: Any, columns: Columns, splits: Splits) -> Any:
     """A `Table`, the `Place` of a folder per class, or else pairs."""
     if isinstance(data, list | tuple | zip):
         return list(data)

@@ -89,17 +89,21 @@ def open_list(path: Path, columns: Columns) -> Table:
     )
 
 
-def open_file_list(path: Path) -> Table | None:
+def open_file_list(path: Path, columns: Columns) -> Table | None:
     """A list that has one file a line, under a header or none, and nothing else."""
-    if path.suffix.lower() not in _CSV_SUFFIXES:
+    if path.suffix.lower() not in _CSV_SUFFIXES or not path.is_file():
         return None
     text = read_text(path)
     lines = list(_cells(path, text, "," if path.suffix.lower() == ".csv" else "\t"))
-    if lines and not re.fullmatch(_FILE, lines[0][1][0], re.IGNORECASE) and re.fullmatch(r"[\w ]+", lines[0][1][0]):
-        lines = lines[1:]
-    if not lines or not all(not any(row[1:]) and re.fullmatch(_FILE, row[0], re.IGNORECASE) for _, row in lines):
+    if not lines:
+        raise ValueError(f"{path} lists no images.")
+    _, (first, *others) = lines[0]
+    if any(others) or re.search(f"[{_SEPARATORS}]", first) or any(any(cells[1:]) for _, cells in lines):
         return None
-    return _table(path, Columns(), ["file"], iter(lines))
+    has_header = "." not in first
+    table = _table(path, columns, [first if has_header else "file"], iter(lines[has_header:]))
+    table.typed = {"image": table.header}
+    return table
 
 
 def read_text(path: Path) -> str:

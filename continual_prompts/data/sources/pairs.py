@@ -17,10 +17,15 @@ class PairedImages(Sequence[ImageSource]):
         return len(self.pairs)
 
     def __getitem__(self, index: Any) -> Any:
-        image, _ = self.pairs[index]
-        if isinstance(image, bytes):
-            return EncodedImage(f"the image of pair {index}", image)
-        return _from_tensor(image) if hasattr(image, "permute") else image
+        return image_of(self.pairs[index], index)
+
+
+def image_of(item: Any, index: int) -> ImageSource:
+    """Of a pair, or of an item that is an image alone."""
+    image = item[0] if isinstance(item, tuple | list) else item
+    if isinstance(image, bytes):
+        return EncodedImage(f"the image of pair {index}", image)
+    return _from_tensor(image) if hasattr(image, "permute") else image
 
 
 def read_pairs(pairs: Any) -> tuple[PairedImages, list[str], list[str]]:

@@ -30,7 +30,15 @@ ByName = dict[str, list[Path]]  # images, by their names with and without the ex
 class Selection(Sequence[ImageSource]):
     """The images of one split, each fetched when it is asked for. Any other column can be read along its `rows`."""
 
-    def __init__(self, table: Table, columns: Columns, splits: Splits, image_folder: Folder | None) -> None:
+    def __init__(
+        self,
+        table: Table,
+        columns: Columns,
+        splits: Splits,
+        image_folder: Folder | None,
+        *,
+        keeps_repeats: bool = False,
+    ) -> None:
         folder = table.folder if image_folder is None else Path(image_folder).expanduser()
         if image_folder is not None and not folder.is_dir():
             raise FileNotFoundError(f"The image_folder (--image-folder) {folder.absolute()} is not an unpacked folder.")
@@ -42,7 +50,7 @@ class Selection(Sequence[ImageSource]):
         cells = table.image_cells(self.image_column)
         self._cells = self._with_folders(cells) if table.is_list else cells
         self._refuse_if_none_is_there()
-        self.repeats = self._repeats() if table.is_list else {}
+        self.repeats = self._repeats() if table.is_list and not keeps_repeats else {}
         self.rows = [row for row in self.rows if row not in self.repeats]
 
     def __len__(self) -> int:
@@ -57,6 +65,10 @@ class Selection(Sequence[ImageSource]):
         parts: dict[str, Any] = cell if isinstance(cell, dict) else {"bytes": cell}
         name = self.table.place(self.rows[index]).replace("Row", "row", 1)
         return EncodedImage(name, parts.get("bytes") or b"", self._is_clip(parts.get("path") or ""))
+
+    def files(self) -> list[str]:
+        """Each row's, or "" if it holds the image itself."""
+        return [(file := _file_in(self._cells[row])) and self._locator.locate(file) for row in self.rows]
 
     def _split_and_rows(self, splits: Splits) -> tuple[str | None, Sequence[int]]:
         column = self.split_column

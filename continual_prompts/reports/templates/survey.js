@@ -1,22 +1,43 @@
 "use strict";
 const byId = (id) => document.getElementById(id);
 const copyOf = (id) => byId(id).content.firstElementChild.cloneNode(true);
-const { groups, picks, images, column, key } = JSON.parse(byId("content").textContent);
+const { groups, picks, images, column } = JSON.parse(byId("content").textContent);
 const knownNames = [...byId("names").options].map((option) => option.value);
-const edits = { groups: {}, picks: {}, unticked: {} };
-let areEditsKept = true;
+const redraws = []; // each shows one edit again
 
-function withStorage(action) {
+// Every edit has a key of its own, so that two tabs never undo each other's.
+const unkept = new Map();
+const tickKey = (group, position) => `${group.key} ${position}`;
+const pickKey = (position) => `${location.pathname} ${images[position].file}`;
+
+function edit(key) {
   try {
-    action(localStorage);
+    return unkept.get(key) ?? localStorage.getItem(key) ?? "";
   } catch {
-    areEditsKept = false;
+    return "";
   }
 }
 
+function setEdit(key, value) {
+  try {
+    localStorage.setItem(key, value);
+    unkept.delete(key);
+  } catch {
+    unkept.set(key, value);
+  }
+  update();
+}
+
 // `learn` refuses names that differ only in case, spaces or a final stop, so the first spelling serves for all.
-const tidy = (name = "") => name.normalize("NFC").replace(/[\s\p{Cc}]+/gu, " ").trim();
-const letters = (name) => name.normalize("NFKC").toLowerCase().replace(/[ \p{Cf}]/gu, "").replace(/(?<=.)[.,;]+$/, "");
+const tidy = (name) => name.normalize("NFC").replace(/[\s\p{Cc}]+/gu, " ").trim();
+const letters = (name) =>
+  name
+    .normalize("NFKC")
+    .toUpperCase()
+    .toLowerCase()
+    .replace(/[ \p{Cf}\p{Default_Ignorable_Code_Point}\u2800]/gu, "")
+    .replace(/(?<=[^.,;])[.,;]+$/, "")
+    .replace(/^(\d+)\.0$/, "$1");
 
 function rows() {
   const spellings = new Map(knownNames.map((name) => [letters(name), name]));
@@ -28,10 +49,11 @@ function rows() {
     const { file } = images[position];
     labelled.set(file, [file, knownNames.includes(name) ? name : spellings.get(letters(name)), origin]);
   };
-  groups.forEach((group, number) => {
-    for (const position of group.images) if (!edits.unticked[position]) add(position, edits.groups[number], group.title);
-  });
-  for (const position of picks) add(position, edits.picks[position], "Picked");
+  for (const group of groups) {
+    const name = edit(group.key);
+    for (const position of name ? group.images : []) if (!edit(tickKey(group, position))) add(position, name, group.title);
+  }
+  for (const position of picks) add(position, edit(pickKey(position)), "Picked");
   return [...labelled.values()];
 }
 
@@ -47,9 +69,8 @@ function download() {
 }
 
 function update() {
-  withStorage((storage) => storage.setItem(key, JSON.stringify(edits)));
   const labels = rows().map(([, label]) => label);
-  const warning = areEditsKept ? "" : " This browser does not keep your edits, so download them before you leave.";
+  const warning = unkept.size ? " This browser does not keep your edits, so download them before you leave." : "";
   byId("status").value = `${labels.length} image(s) in ${new Set(labels).size} class(es).${warning}`;
   byId("download").disabled = !labels.length;
 }
@@ -64,14 +85,12 @@ function drawn(template, position) {
   return element;
 }
 
-function bindName(field, names, place) {
-  field.value = names[place] ?? "";
-  field.oninput = () => {
-    names[place] = field.value;
-    update();
-  };
+function bindName(field, key) {
+  redraws.push(() => (field.value = edit(key)));
+  field.oninput = () => setEdit(key, field.value);
   field.onkeydown = (event) => {
     if (event.key !== "Enter" || event.isComposing) return;
+    event.preventDefault();
     const fields = [...document.querySelectorAll("input[type=text]"), byId("download")];
     fields[fields.indexOf(field) + (event.shiftKey ? -1 : 1)]?.focus();
   };
@@ -87,22 +106,20 @@ function moveAmong(grid, event) {
   boxes[Math.max(0, Math.min(boxes.length - 1, boxes.indexOf(event.target) + step))].focus();
 }
 
-function drawnGroup({ title, nearest, images: positions }, number) {
+function drawnGroup(group) {
+  const { title, nearest, images: positions } = group;
   const section = copyOf("group");
   const [field, grid] = section.querySelectorAll("input, .images");
   section.querySelector("h3").textContent = grid.ariaLabel = title;
   section.querySelector("small").textContent = `${positions.length} images${nearest ? `, nearest to ${nearest}` : ""}`;
   field.ariaLabel = `Class name of ${title}`;
-  bindName(field, edits.groups, number);
+  bindName(field, group.key);
   for (const position of positions) {
     const box = grid.appendChild(drawn("member", position)).querySelector("input");
-    box.checked = !edits.unticked[position];
-    box.onchange = () => {
-      edits.unticked[position] = !box.checked;
-      update();
-    };
+    redraws.push(() => (box.checked = !edit(tickKey(group, position))));
+    box.onchange = () => setEdit(tickKey(group, position), box.checked ? "" : "unticked");
   }
-  grid.querySelector("input")?.setAttribute("tabindex", 0);
+  grid.querySelector("input").tabIndex = 0;
   grid.onkeydown = (event) => moveAmong(grid, event);
   grid.addEventListener("focusin", ({ target }) => {
     grid.querySelector("[tabindex='0']").tabIndex = -1;
@@ -111,10 +128,15 @@ function drawnGroup({ title, nearest, images: positions }, number) {
   return section;
 }
 
-withStorage((storage) => Object.assign(edits, JSON.parse(storage.getItem(key))));
+function redraw() {
+  redraws.forEach((one) => one());
+  update();
+}
+
 byId("groups").append(...groups.map(drawnGroup));
 for (const position of picks) {
-  bindName(byId("picks").appendChild(drawn("pick", position)).querySelector("input"), edits.picks, position);
+  bindName(byId("picks").appendChild(drawn("pick", position)).querySelector("input"), pickKey(position));
 }
 byId("download").onclick = download;
-update();
+addEventListener("storage", redraw);
+redraw();
