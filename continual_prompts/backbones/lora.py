@@ -21,7 +21,7 @@ class Placement(NamedTuple):
 
 
 ALL_ATTENTION = Placement(("query", "value"))
-UPPER_HALF = Placement(lowest=0.5)  # it generalises better than all layers, and a step's gradient stops halfway
+UPPER_HALF = Placement(lowest=0.5)  # a step's gradient stops halfway
 
 
 def has_adapter(encoder: nn.Module) -> bool:

@@ -80,7 +80,6 @@ class ActiveTask(nn.Module):
     """
 
     sees_known_images: ClassVar[bool] = True  # a method's own head needs all the classes that it was given to compete
-    lora_placement: ClassVar[Placement] = ALL_ATTENTION
 
     def __init__(self, method: Method[Any], plan: TaskPlan, images: TaskImages, name: str) -> None:
         """Encode the queries, and make the learner and the LoRA."""
@@ -101,7 +100,7 @@ class ActiveTask(nn.Module):
         if learner is None and rank and self._changes_features() and queries.numel():
             learner = LoraLearner(task, self.training_data, method.backbone.image.feature_size)
         if learner is not None and self._changes_features():
-            self.method.backbone, lora = self.method.backbone.with_new_lora(rank, self.lora_placement)
+            self.method.backbone, lora = self.method.backbone.with_new_lora(rank, self._lora_placement())
         self.trainable = Trainable(learner, lora).to(images.device)
 
     @classmethod
@@ -165,6 +164,9 @@ class ActiveTask(nn.Module):
     def _first_queries(self, method: Method[Any], images: TaskImages) -> tuple[ModelState, Tensor]:
         """The state to learn from, and the images' queries in it."""
         return method.state, _queries(method, images)
+
+    def _lora_placement(self) -> Placement:
+        return ALL_ATTENTION
 
     def _training_data(self) -> TaskData:
         return self.data

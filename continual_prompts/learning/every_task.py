@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones.lora import UPPER_HALF, scaled_lora
+from ..backbones.lora import UPPER_HALF, Placement, scaled_lora
 from ..classifiers.gaussian import Gaussians
 from ..classifiers.moments import Drift, Moments
 from ..data.passes import TaskData
@@ -31,13 +31,14 @@ EXPLANATIONS: dict[Outcome, str] = {
 
 DISTILLATION = 2.0  # the most weight of the loss that keeps each image's feature near to what it was
 BROAD_TASK = 8  # classes; left to itself, a narrower task flattens all that does not tell its own classes apart
+BLURRED = 0.5  # the sharpness of photographs is about 1.5, and of those that were enlarged three times 0.2
+SHARPNESS_SAMPLE = 64
 
 
 class EveryTaskAdapts(ActiveTask):
     """A task that is large enough holds some images out. Its change is kept, in part, if it helps on those."""
 
     sees_known_images = False
-    lora_placement = UPPER_HALF
 
     def __init__(self, method: Method[Any], *arguments: Any) -> None:
         super().__init__(method, *arguments)
@@ -88,6 +89,11 @@ class EveryTaskAdapts(ActiveTask):
                 for name, loss in own_losses.items():
                     losses[name] = losses.get(name, 0) + rows.float().mean() * loss.detach().lerp(loss, gradient)
         return logits, losses
+
+    def _lora_placement(self) -> Placement:
+        """The lower layers suit sharp pictures as they are. They must relearn for blurred or much enlarged ones."""
+        rows = range(0, len(self.data), 1 + len(self.data) // SHARPNESS_SAMPLE)
+        return Placement() if self.data.encode(sharpness, rows).median() < BLURRED else UPPER_HALF
 
     def _training_data(self) -> TaskData:
         return self.data.where(~self.plan.is_held_out)
@@ -141,6 +147,15 @@ class EveryTaskAdapts(ActiveTask):
         state = self._with_task(self.method, self._kept_tensors(self.method))
         assert state.classifier is not None
         return replace(state, classifier=state.classifier.learn(self._new_features(self.data.queries)))
+
+
+def sharpness(pixel_values: Tensor) -> Tensor:
+    """Of each image or clip: its second differences between pixels against its first, whatever its contrast."""
+    first, second = (
+        sum(pixel_values.mean(dim=-3).diff(n=order, dim=axis).flatten(1).square().sum(dim=1) for axis in (-1, -2))
+        for order in (1, 2)
+    )
+    return torch.as_tensor(second / (first + 1e-9))
 
 
 def helps(before: Tensor, after: Tensor, labels: Tensor, held_out: Tensor) -> bool:

@@ -17,7 +17,7 @@ from ..data.images.scenes import unlabelled_scene_numbers
 from ..predicting.predictor import Predictor
 from .clusters import Clusters, cluster_ids, embedded
 from .heap import Heap, gaussians_of
-from .novelty import LEAST_GROUP, Verdicts, verdicts
+from .novelty import LEAST_GROUP, SUSPECT, Verdicts, verdicts
 from .picks import covering
 
 MAX_IMAGES = 200_000
@@ -164,7 +164,8 @@ def _members(positions: Tensor, ids: Tensor, points: Tensor, scenes: Tensor) -> 
 def _agrees(answers: Tensor, ids: Tensor, clusters: Clusters, judged: Verdicts, class_ids: Tensor) -> Tensor:
     """Whether each image's cluster, which `ids` gives, bears out its answer. One that is too small cannot object."""
     nearest = F.pad(class_ids, (0, 1), value=-1)[judged.class_ids]
-    return ~judged.is_new[ids] & ((nearest[ids] == answers) | (clusters.sizes[ids] < LEAST_GROUP))
+    is_plain = ~judged.is_new & (judged.novelty <= SUSPECT + 1 / clusters.sizes)  # a small one's is noisy
+    return (is_plain[ids] & (nearest[ids] == answers)) | (clusters.sizes[ids] < LEAST_GROUP)
 
 
 def _by_owner(items: Sequence[int], owners: Sequence[int]) -> dict[int, list[int]]:

@@ -23,7 +23,7 @@ from ..utils.devices import full_precision, quickest_batch_size
 
 logger = logging.getLogger(__name__)
 
-SURE_SCORE = 0.8
+SURE_SCORE = 0.9
 SURE_DISTANCE = 2.0  # a class's own images lie about 1 away
 
 

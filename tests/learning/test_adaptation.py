@@ -6,6 +6,7 @@ import random
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -166,6 +167,17 @@ def test_the_weights_are_the_bases_plus_every_tasks_lora(always_helps):
                 linear.weight.data += tensors[f"lora/layer_{index}/{role}/b"] @ tensors[f"lora/layer_{index}/{role}/a"]
     expected = stock(model.preprocess(tiny.probe_images())).last_hidden_state[:, 0]
     assert_close(features(model), expected, atol=1e-4, rtol=0)
+
+
+def test_only_a_task_of_enlarged_images_adapts_the_lower_layers(always_helps):
+    model = tiny.make_model("lora", image_size=64)
+    enlarged = [(image, name) for name in TASKS[0] for image in tiny.pictures(name, IMAGES)]
+    noise = np.random.default_rng(0).integers(40, size=(2, IMAGES, 64, 64, 3), dtype=np.uint8)
+    sharp = [(image + 200 * place, name) for place, name in enumerate(TASKS[1]) for image in noise[place]]
+    for data in (enlarged, sharp):
+        trainer_for(model).train_task(data)
+    assert ["lora/layer_0/query/a" in lora for lora in model.state.loras] == [True, False]
+    assert model.evaluate(enlarged + sharp).accuracy == 1
 
 
 @pytest.mark.parametrize(
