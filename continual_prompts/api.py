@@ -8,6 +8,7 @@ from .data.labelled import LabelledImages
 from .data.loading import load_images
 from .data.passes import TaskData
 from .editing.corrections import MendingReport
+from .evaluation.comparison import Comparison, Disagreement
 from .evaluation.report import Confusion, Coverage, EvaluationReport, Validation, WrongAnswer
 from .evaluation.thresholds import CalibrationReport
 from .learning.active_task import HeldOutAccuracy
@@ -35,14 +36,16 @@ from .methods.rainbow import RainbowPromptConfig
 from .methods.registry import register_method
 from .model import AutoContinualModel, ContinualModel, get_continual_model
 from .predicting.outputs import ContinualOutput, Prediction
+from .reports.comparison_page import write_comparison_page
 from .reports.pages import write_evaluation_page
 from .reports.results import BenchmarkResults
 from .reports.survey_page import write_survey_page
 from .serving.explanation import explain
 from .serving.onnx_export import export_onnx
 from .serving.pipeline import pipeline
+from .several import combine, compare
 from .state.task import Task
 from .survey.findings import Survey
+from .trainer import ContinualTrainer, DropError, TaskReport
 from .training.config import TrainingConfig
 from .training.forecast import Forecast
-from .training.trainer import ContinualTrainer, DropError, TaskReport

@@ -1,16 +1,17 @@
 """`ContinualModel`, and the ways to get one."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from torch import Tensor, nn
 
 from .backbones.backbone import Backbone
@@ -18,7 +19,7 @@ from .backbones.loading import load_again, load_base, load_processor, load_token
 from .data.images.inputs import ImageSource, is_one_image
 from .data.images.preprocessing import Preprocessing
 from .data.labelled import LabelledImages
-from .data.loading import images_for, images_to_learn, unlabelled_images
+from .data.loading import heap_for, images_for, images_to_learn, unlabelled_images
 from .data.names import RETIRED, clean_name
 from .data.passes import TaskImages, normalised, pixel_values, square_batches
 from .data.sources.folders import folder_of, sources_in
@@ -37,6 +38,7 @@ from .learning.records import name_for_task, with_named_classes
 from .learning.suspects import SuspectLabel, refuse_reused_names, suspect_labels
 from .methods.base import Method, showing
 from .methods.config import MethodConfig
+from .methods.continual_lora import ContinualLoraConfig
 from .methods.presets import DEFAULT_PRESET, preset_settings
 from .methods.registry import build_method, method_for, method_named
 from .predicting.outputs import ContinualOutput, Prediction, predictions
@@ -48,6 +50,11 @@ from .storage.files import Bundle
 from .storage.manifest import Measurement, setting_checksums
 from .storage.state_files import bundle_state, load_state, saved_tokenizer
 from .survey.findings import Survey, survey
+from .training.accelerators import default_accelerator, processes_of
+from .training.config import TrainingConfig
+from .training.loop import TrainingLoop
+from .training.steps import seeded
+from .transfer.moving import BARELY_SHOWN, moved_state, refuse_immovable
 from .utils.devices import Precision, available_device, predicting_in, quickest_batch_size
 from .utils.modules import CopyableLock
 from .utils.processes import Processes, is_main_process
@@ -56,6 +63,8 @@ from .utils.settings import Count, Fraction, Index, checked
 logger = logging.getLogger(__name__)
 
 Images = Sequence[ImageSource] | str | os.PathLike[str]  # a list, or a folder
+
+_WITHOUT_ADAPTER: ContextVar[frozenset[nn.Module]] = ContextVar("without_adapter", default=frozenset())
 
 
 class ContinualModel(nn.Module):
@@ -123,6 +132,16 @@ class ContinualModel(nn.Module):
         return self.predictor.is_stale
 
     @property
+    def version(self) -> str:
+        """Twelve characters that change with every task, edit and calibration, and stay the same over a save."""
+        return self.state.digest[:12]
+
+    @property
+    def barely_shown_classes(self) -> list[str]:
+        """The classes that `move_to` had fewer than three images of. Further images take a class off this list."""
+        return self.state.barely_shown_classes
+
+    @property
     def device(self) -> torch.device:
         """Where the model computes. `model.to(device)` moves it."""
         return self.method.backbone.device
@@ -162,9 +181,10 @@ class ContinualModel(nn.Module):
         Example:
             ```python
             model.predict(["heron.jpg"], top_k=2)
-            # [[{"label": "heron", "score": 0.94}, {"label": "egret", "score": 0.05}]]
+            # [[{"label": "heron", "score": 0.94, "distance": 0.9}, {"label": "egret", "score": 0.05, ...}]]
             ```
         """
+        self._require_adapter("predict")
         top_k = checked("top_k", top_k, Count)
         threshold = checked("threshold", threshold, Fraction | None)
         return predictions(self.predictor, self._batches(images, batch_size), top_k, threshold, classes, precision)
@@ -190,12 +210,33 @@ class ContinualModel(nn.Module):
             ```
         """
         predictor = self.predictor
-        size = predictor.method.backbone.image.feature_size
+        stock = predictor.method.backbone.plain_image
+        encode = stock if self in _WITHOUT_ADAPTER.get() else predictor.queries
+        size = stock.feature_size
         features = [torch.empty(0, size)]
         for batch in self._batches(images, batch_size):
             with predicting_in(precision, self.device):
-                features.append(F.normalize(predictor.queries(batch)[:, :size].float()).cpu())
+                features.append(F.normalize(encode(batch)[:, :size].float()).cpu())
         return torch.cat(features)
+
+    @contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        """In this block, `embed` gives the base's stock features, with no LoRA and no prompt.
+
+        The classes are known only in the adapted features, so predicting and learning raise a `RuntimeError` there.
+        Other threads are not affected.
+
+        Example:
+            ```python
+            with model.disable_adapter():
+                stock = model.embed(["heron.jpg"])
+            ```
+        """
+        token = _WITHOUT_ADAPTER.set(_WITHOUT_ADAPTER.get() | {self})
+        try:
+            yield
+        finally:
+            _WITHOUT_ADAPTER.reset(token)
 
     def preprocess(self, images: Images) -> Tensor:
         """Turn images into what the model takes when it is called.
@@ -226,6 +267,7 @@ class ContinualModel(nn.Module):
         Raises:
             ValueError: If `pixel_values` has another shape, or a label is not of the open task.
         """
+        self._require_adapter("call the model")
         size = self.preprocessing.size
         if (
             pixel_values.ndim not in (4, 5)
@@ -321,6 +363,7 @@ class ContinualModel(nn.Module):
             print([suspect.file for suspect in model.suspect_labels("photos/autumn")])
             ```
         """
+        self._require_adapter("judge labels")
         predictor = self.predictor
         plan = TaskPlan.of(predictor.state, images_to_learn(self.preprocessing, data), sees_known=True)
         images = TaskImages(plan.taught, plan.labels, self.preprocessing, self.device, Processes())
@@ -343,6 +386,7 @@ class ContinualModel(nn.Module):
         Raises:
             ValueError: If there are no images or over 200,000, or the classifier is not "gaussian".
         """
+        self._require_adapter("survey")
         budget = checked("budget", budget, Index)
         if isinstance(images, LabelledImages):
             images = LazyImages(len(images), images.image)
@@ -485,6 +529,70 @@ class ContinualModel(nn.Module):
         with self.changing("change a class"):
             self.commit(relabel(self.method, name, RETIRED))
 
+    def move_to(
+        self,
+        base: nn.Module | str | os.PathLike[str],
+        images: Any,
+        image_size: int | None = None,
+        *,
+        processor: Any = None,
+        config: TrainingConfig | None = None,
+        accelerator: Accelerator | None = None,
+    ) -> "ContinualModel":
+        """Teach another base, or another image size, all that this model knows. This model stays as it is.
+
+        It takes a little longer than learning the images as a task would. A warning names the classes that they
+        hardly show. Those are kept, and are the new model's `barely_shown_classes`.
+
+        Args:
+            base: An image encoder of transformers, or its Hub name or folder.
+            images: Unlabelled ones, as for `survey`: a dozen of each class, or more. Unknown things are left out.
+            image_size: By default, the new base's own.
+            processor: As for `get_continual_model`.
+            config: As for `ContinualTrainer`.
+            accelerator: Likewise.
+
+        Returns:
+            A new model of the method "lora", with the same tasks and classes.
+
+        Raises:
+            ValueError: If the classifier is "paper", or the images of known classes are fewer than the classes.
+
+        Example:
+            ```python
+            small = model.move_to("facebook/dinov2-small", "photos/held-out", image_size=112)
+            ```
+        """
+        predictor = self.settled("move")
+        refuse_immovable(predictor.state, predictor.method)
+        accelerator = accelerator or default_accelerator()
+        if processes_of(accelerator).size > 1:
+            raise ValueError("A model is moved in one process.")
+        kept = {name: getattr(self.config, name) for name in ("center_crop", "pixel_range", "priors")}
+        base = load_base(os.fspath(base)) if isinstance(base, str | os.PathLike) else base
+        new = get_continual_model(base, ContinualLoraConfig(image_size=image_size, **kept), processor)
+        new.to(accelerator.device)
+        heap = heap_for(self.preprocessing, images)
+        data = TaskImages(
+            heap.checked_for(new.preprocessing), torch.empty(0), new.preprocessing, new.device, Processes()
+        )
+        config = replace(config or TrainingConfig())
+
+        def learn(labelled: LabelledImages) -> ModelState:
+            plan = TaskPlan.of(new.state, labelled, sees_known=False)
+            with seeded(config.seed, 0, "begin"):
+                active = new.opened(plan, None, Processes(), same_classes=True)
+            if active.is_worth_training:
+                TrainingLoop(active, config, accelerator).run()
+            return active.finish(plan)
+
+        exam = Examiner(self.preprocessing, Processes()).exam(predictor, heap)
+        with torch.inference_mode(False):
+            new.commit(moved_state(exam, new.method, data, learn))
+        if names := new.barely_shown_classes:
+            logger.warning(BARELY_SHOWN, len(names), ", ".join(map(repr, names)))
+        return new
+
     # Saving and loading
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *, inference_only: bool = False) -> None:
@@ -553,6 +661,7 @@ class ContinualModel(nn.Module):
         revision: str | None = None,
         token: hub.Token = None,
         device: str | torch.device | None = None,
+        compact: bool = False,
     ) -> Self:
         """Load a saved model onto a base that you already have.
 
@@ -562,6 +671,8 @@ class ContinualModel(nn.Module):
             revision: The repository's branch, tag or commit.
             token: For a private repository.
             device: Such as "cuda". By default, the one that `base` is on.
+            compact: For serving many models from one base. The model copies none of the base's weights, and keeps its
+                own in float16. It only predicts, and a little more slowly.
 
         Returns:
             The model.
@@ -596,8 +707,8 @@ class ContinualModel(nn.Module):
             if not was_saved_again():
                 raise
         if was_saved_again():  # and may have deleted files that we have not got hold of
-            return cls.from_pretrained(base, path_or_repo, device=device)
-        model.predictor = model.predictor_for(state)
+            return cls.from_pretrained(base, path_or_repo, device=device, compact=compact)
+        model.predictor = model.predictor_for(state.compacted() if compact else state)
         if manifest.measurement:
             model.measurements = {state.history: manifest.measurement}
         return model if device is None else model.to(device)
@@ -695,11 +806,18 @@ class ContinualModel(nn.Module):
     @contextmanager
     def changing(self, action: str) -> Iterator[ModelState]:
         """The state to change. Another thread's change waits for this block, and its predictions do not."""
+        self._require_adapter(action)
         with self._change_lock:
             self._require_no_open_task(action)
             if self.state.is_inference_only:
-                raise ValueError("This copy of the model was saved only to predict. Load the whole one to change it.")
+                raise ValueError("This copy of the model is only to predict. Load the whole one to change it.")
             yield self.state
+
+    def settled(self, action: str) -> Predictor:
+        """Today's predictor, for what reads the model and leaves it as it is."""
+        self._require_adapter(action)
+        self._require_no_open_task(action)
+        return self.predictor
 
     def commit(self, state: ModelState) -> None:
         """Make `state` the model's, in one assignment."""
@@ -723,6 +841,8 @@ class ContinualModel(nn.Module):
     def bundle(self, *, inference_only: bool = False) -> Bundle:
         """The model's files."""
         method = self.method
+        if method.state.is_compact:
+            raise ValueError("This model was rounded by compact=True. Load it without that to save or push it.")
         name = method_for(self.config).name
         config = self.config.from_dict(self.config.to_dict()).to_dict()  # only what will load again
         fixed = {setting: value for setting, value in config.items() if setting not in self.config.adjustable}
@@ -776,7 +896,7 @@ class ContinualModel(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """Puts a digest of all that was learned into the state dict, since most of it is not there itself."""
-        return torch.tensor(list(hashlib.sha256(repr(self.state.history).encode()).digest()), dtype=torch.uint8)
+        return torch.tensor(list(bytes.fromhex(self.state.digest)), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
         """There is nothing to set: it has been found equal to the model's own."""
@@ -793,12 +913,20 @@ class ContinualModel(nn.Module):
         if active := self.active_task:
             raise RuntimeError(f"The task {active.task.name!r} is open. Call end_task or cancel_task, then {action}.")
 
+    def _require_adapter(self, action: str) -> None:
+        if not torch.compiler.is_compiling() and self in _WITHOUT_ADAPTER.get():
+            raise RuntimeError(
+                f"Under disable_adapter only embed works, since the classes are known in the adapted features. "
+                f"Leave the block, then {action}."
+            )
+
     def _open_task(self) -> ActiveTask:
         if self.active_task is None:
             raise RuntimeError("No task is open. Call begin_task first.")
         return self.active_task
 
     def _exam(self, data: Any, examiner: Examiner | None) -> Exam:
+        self._require_adapter("evaluate")
         examiner = examiner or Examiner(self.preprocessing, Processes())
         return examiner.exam(self.predictor, images_for(self.preprocessing, data, EVALUATION_SPLITS))
 

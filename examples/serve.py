@@ -42,10 +42,12 @@ class Service:
             images = [request.get_data()]
         if len(images) != 1:
             abort(400, f"Send one file, not {len(images)}.")
+        model = self.model  # which another thread may replace
         try:
-            return self.model.predict(images, top_k=3)[0]
+            classes = model.predict(images, top_k=3)[0]
         except UnreadableImageError as error:
             abort(400, str(error))
+        return [one | {"version": model.version} for one in classes]
 
     def load(self):
         model = AutoContinualModel.from_pretrained(self.manifest.parent)

@@ -38,4 +38,4 @@ def test_no_module_imports_itself_through_others():
             name for source, node in sources for one in node.names for name in (source, f"{source}.{one.name}")
         }
     TopologicalSorter(imports).prepare()  # raises on a cycle
-    assert "continual_prompts.model" in imports["continual_prompts.training.trainer"]
+    assert "continual_prompts.model" in imports["continual_prompts.trainer"]

@@ -13,7 +13,7 @@ from ..utils.lazy import Lazy
 from ..utils.modules import shallow_copy
 from .families import FAMILIES, Opaque, find_encoder, frozen_view
 from .loading import find_commit, fingerprint, load_again, name_of
-from .lora import Placement, with_merged_loras, with_trainable_lora
+from .lora import Placement, with_loras, with_trainable_lora
 from .records import BaseIdentity, Token
 from .text import TEXT_ENCODERS, TextEncoder
 from .vision import ImageEncoder
@@ -125,7 +125,7 @@ class Backbone(nn.Module):
             raise ValueError(
                 f"The base model {self.name or self._identity.architecture} has other weights than the one "
                 f"that this model learned on: {saved.name or 'an unnamed ' + saved.architecture}. "
-                "A model's base is fixed. To move to another, create a new model on it and teach that the images."
+                "A model's base is fixed. To move to another, use move_to or the command move."
             )
         # Keep a name that still works. A folder may have moved, and then the new place is the better name.
         if saved.revision or not self._identity.name:
@@ -155,7 +155,7 @@ class Backbone(nn.Module):
 
     def with_frozen_loras(self, loras: Sequence[Mapping[str, Tensor]]) -> Self:
         """A backbone whose `image` has these LoRAs, and no other. Each may stand among other tensors."""
-        return self._with_image(with_merged_loras(self.plain_image, loras) if loras else self.plain_image)
+        return self._with_image(with_loras(self.plain_image, loras) if loras else self.plain_image)
 
     def _with_image(self, image: ImageEncoder) -> Self:
         backbone = shallow_copy(self)

@@ -11,6 +11,7 @@ from .families import role_paths
 from .vision import ImageEncoder
 
 ROLES = ("query", "value", "mlp_up", "mlp_down")
+NEGLIGIBLE = 1e-6  # of a change's largest singular value: what rounding to float32 leaves
 
 
 class Placement(NamedTuple):
@@ -53,20 +54,67 @@ def scaled_lora(lora: Mapping[str, Tensor], share: float) -> Tensors:
     return {name: share * matrix if name.endswith("/b") else matrix for name, matrix in lora.items()}
 
 
-def with_merged_loras(encoder: ImageEncoder, loras: Sequence[Mapping[str, Tensor]]) -> ImageEncoder:
-    """A twin of `encoder` with all the `loras` added to its weights, where they cost no time."""
+def joined_lora(loras: Sequence[Mapping[str, Tensor]]) -> Tensors:
+    """One LoRA, on the CPU, that changes the weights as all of these do together. Each may be among other tensors."""
+    names = sorted({name for lora in loras for name in lora if name.startswith("lora/")})
+    # a is [ranks, inputs], and b [outputs, ranks]
+    return {
+        name: torch.cat([lora[name].cpu() for lora in loras if name in lora], dim=int(name.endswith("/b")))
+        for name in names
+    }
+
+
+def compacted_lora(lora: Mapping[str, Tensor]) -> Tensors:
+    """The same change with the least rank, in which a part that was joined several times stands once."""
+    compact = {}
+    for layer in _layers(lora):
+        outputs, up = torch.linalg.qr(lora[f"{layer}/b"].double())
+        inputs, down = torch.linalg.qr(lora[f"{layer}/a"].double().T)
+        left, sizes, right = torch.linalg.svd(up @ down.T, full_matrices=False)
+        rank = max(1, int((sizes > NEGLIGIBLE * sizes[0]).sum()))
+        compact[f"{layer}/a"] = (right[:rank] @ inputs.T).float()
+        compact[f"{layer}/b"] = (outputs @ left[:, :rank] * sizes[:rank]).float()
+    return compact
+
+
+def with_loras(encoder: ImageEncoder, loras: Sequence[Mapping[str, Tensor]]) -> ImageEncoder:
+    """A twin of `encoder` with all the `loras` added to its weights, where they cost no time.
+
+    One in float16 was stored so to save memory. It runs beside the weights, which are then not copied.
+    """
     twin = encoder.twin()
     targets = _targets(encoder, Placement())
-    for name in {name.rpartition("/")[0] for lora in loras for name in lora if name.startswith("lora/")}:
-        if name not in targets:
-            raise ValueError(f"This version of transformers has no layer for the model's {name}. Upgrade it.")
-        own = [lora for lora in loras if f"{name}/a" in lora]
-        down = torch.cat([lora[f"{name}/a"].cpu() for lora in own])  # [all ranks, inputs]
-        up = torch.cat([lora[f"{name}/b"].cpu() for lora in own], dim=1)  # [outputs, all ranks]
-        linear = twin.get_submodule(targets[name])
+    lora = loras[0] if len(loras) == 1 else joined_lora(loras)
+    for layer in _layers(lora):
+        if layer not in targets:
+            raise ValueError(f"This version of transformers has no layer for the model's {layer}. Upgrade it.")
+        down, up = lora[f"{layer}/a"], lora[f"{layer}/b"]
+        linear = twin.get_submodule(targets[layer])
         weight = linear.get_parameter("weight")
-        linear.weight = nn.Parameter(weight + (up.double() @ down.double()).to(weight), requires_grad=False)
+        if down.dtype == torch.float16:
+            twin.set_submodule(targets[layer], _WithLora(linear, down.to(weight.device), up.to(weight.device)))
+        else:
+            change = up.cpu().double() @ down.cpu().double()
+            linear.weight = nn.Parameter(weight + change.to(weight), requires_grad=False)
     return twin
+
+
+class _WithLora(nn.Module):
+    down: Tensor
+    up: Tensor
+
+    def __init__(self, linear: nn.Module, down: Tensor, up: Tensor) -> None:
+        super().__init__()
+        self.linear = linear
+        self.register_buffer("down", down, persistent=False)
+        self.register_buffer("up", up, persistent=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.linear(inputs) + inputs @ self.down.float().T @ self.up.float().T
+
+
+def _layers(lora: Mapping[str, Tensor]) -> list[str]:
+    return [name.removesuffix("/a") for name in lora if name.startswith("lora/") and name.endswith("/a")]
 
 
 def _targets(encoder: ImageEncoder, placement: Placement) -> dict[str, str]:

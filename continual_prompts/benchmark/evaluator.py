@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..methods.base import Method
 from ..methods.visual_prompts import SelectingMethod
-from ..training.trainer import ContinualTrainer
+from ..trainer import ContinualTrainer
 from ..utils.metrics import auroc, calibration_error, sureness
 from .scenario import Scenario
 

@@ -16,9 +16,9 @@ from ..reports.results import RunRecord, Stage
 from ..state.task import Task
 from ..storage.files import write_atomically
 from ..storage.folder import holds_model, open_folder
+from ..trainer import ContinualTrainer
 from ..training.checkpoint import remove_checkpoints
 from ..training.config import training_dtype
-from ..training.trainer import ContinualTrainer
 from .config import Entry
 from .evaluator import Evaluator, selector_of
 from .scenario import Scenario

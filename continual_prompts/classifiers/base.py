@@ -93,6 +93,10 @@ class Classifier(ABC):
     def ready(self, device: torch.device) -> Self:
         """A copy that predicts on `device`."""
 
+    def compacted(self) -> Self:
+        """A copy that only predicts, in the least memory."""
+        return self
+
     @abstractmethod
     def tensors(self, name: str) -> ClassifierTensors:
         """Its state, in the group `name`."""

@@ -60,14 +60,23 @@ class Gaussians(NamedTuple):
         biases = biases.where(has_images, UNREACHABLE)
         return cls(centre, whitening, means, directions, offsets, biases, _spacing(means[has_images]), moments.counts)
 
+    def halved(self) -> Self:
+        """With its large tensors in float16."""
+        largest = torch.finfo(torch.float16).max
+        whitening = self.whitening.half() if self.whitening.abs().max() < largest else self.whitening
+        return self._replace(whitening=whitening, directions=self.directions.half())
+
+    def whitened(self, features: Tensor) -> Tensor:
+        return (F.normalize(features, dim=-1) - self.centre) @ self.whitening.float()
+
     def class_means(self) -> Tensor:
         """[classes, size], as they were before shrinking and whitening."""
         unshrunk = self.means / (1 - MEAN_SHRINKAGE)
-        return self.centre + torch.linalg.solve_triangular(self.whitening, unshrunk, upper=True, left=False)
+        return self.centre + torch.linalg.solve_triangular(self.whitening.float(), unshrunk, upper=True, left=False)
 
     def familiarity(self, features: Tensor) -> Tensor:
         """[images, 1], from -1 to 1. It is above 0 within half the spacing of where a class's own images lie."""
-        whitened = (F.normalize(features, dim=-1) - self.centre) @ self.whitening
+        whitened = self.whitened(features)
         nearest = torch.cdist(whitened, self.means[self.counts > 0]).square().amin(dim=1, keepdim=True)
         border = OWN_DISTANCE * len(self.centre) + self.spacing / 2
         knows_spread = self.counts.sum() > 1
@@ -78,8 +87,8 @@ class Gaussians(NamedTuple):
 
         A score is minus the squared distance, in units of the spacing, and shrunk for an image that is far from all.
         """
-        whitened = (F.normalize(features, dim=-1) - self.centre) @ self.whitening
-        along = whitened @ self.directions.flatten(0, 1).T - self.offsets.flatten()
+        whitened = self.whitened(features)
+        along = whitened @ self.directions.flatten(0, 1).float().T - self.offsets.flatten()
         forgiven = along.square().unflatten(1, self.offsets.shape).sum(dim=2)
         closeness = 2 * whitened @ self.means.T - self.biases + forgiven  # without the |z|² that all classes share
         distances = (whitened.square().sum(dim=1) - closeness.amax(dim=1)) / len(self.centre)
@@ -221,6 +230,9 @@ class GaussianClassifier(Classifier):
 
     def ready(self, device: torch.device) -> Self:
         return replace(self, solution=self.solution and Gaussians(*(part.to(device) for part in self.solution)))
+
+    def compacted(self) -> Self:
+        return replace(self, terms=(), solution=self.gaussians.halved())
 
     def tensors(self, name: str) -> ClassifierTensors:
         by_task = [Lazy(partial(term.tensors, name)) for term in self.terms]

@@ -18,24 +18,32 @@ Parts = tuple[int, ...]  # the sizes of a feature's parts, which lie side by sid
 
 
 class Drift(NamedTuple):
-    """How a task moved the features: an image whose unit feature was x now has about `turned(x) + shift`."""
+    """A map between two kinds of features: an image whose unit feature was x now has about `turned(x) + shift`.
 
-    matrix: Tensor  # square. It turns the feature's first part: the middle layers' parts move too little to need it.
+    It follows a task's change, takes a site's features to those of a combined model, and one base's to another's.
+    """
+
+    matrix: Tensor  # turns the feature's first part: within one base, the middle layers' move too little to need it
     shift: Tensor  # [size]
 
     @classmethod
-    def fit(cls, before: Tensor, after: Tensor, parts: Parts = ()) -> Self:
+    def fit(cls, before: Tensor, after: Tensor, parts: Parts = (), *, same_base: bool = True) -> Self:
         """By ridge regression, from the same images' features [images, size] before and after."""
         size, *others = parts or before.shape[1:]
         before = F.normalize(before).double()
         after = F.normalize(after).double()
-        centred = (before - before.mean(dim=0))[:, :size]
-        identity = torch.eye(size, dtype=torch.float64)
+        prior = torch.eye(size).double() if same_base else before.new_zeros(before.shape[1], after.shape[1])
+        inputs, outputs = prior.shape
+        centred = (before - before.mean(dim=0))[:, :inputs]
         penalty = DRIFT_PENALTY / (1 + len(others))  # which is the first part's squared length
-        change = torch.linalg.solve(centred.T @ centred + penalty * identity, centred.T @ (after - before)[:, :size])
-        unshifted = cls(identity + change, torch.empty(0))
+        gram = centred.T @ centred + penalty * torch.eye(inputs, dtype=torch.float64)
+        change = torch.linalg.solve(gram, centred.T @ (after[:, :outputs] - before[:, :inputs] @ prior))
+        unshifted = cls(prior + change, torch.empty(0))
         shift = after.mean(dim=0) - unshifted.turned(before.mean(dim=0))
         return cls(unshifted.matrix.float().contiguous(), shift.float())
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self.turned(rows) + self.shift
 
     def turned(self, rows: Tensor) -> Tensor:
         first, rest = rows.tensor_split([len(self.matrix)], dim=-1)
@@ -47,7 +55,7 @@ class Drift(NamedTuple):
 
     def then(self, later: "Drift") -> Self:
         """This drift, followed by a `later` one."""
-        return type(self)(self.matrix @ later.matrix, later.turned(self.shift) + later.shift)
+        return type(self)(self.matrix @ later.matrix, later(self.shift))
 
 
 class Moments(NamedTuple):
@@ -124,6 +132,16 @@ class Moments(NamedTuple):
         scatter = _packed(to_triangle(scatter - _outer_products(lost_rows)), freedom)
         return type(self)(counts, means, torch.cat(directions), torch.cat(owners), scatter, torch.tensor(freedom))
 
+    def roughly_less(self, features: Tensor, labels: Tensor, whitening: Tensor) -> Self:
+        """`less`, for moments that a map made: they hold only estimates of the images, which cannot be subtracted.
+
+        Each mean moves away from its images by their share of it. The scatter stays.
+        """
+        gone = self.of(features, labels, len(self.counts))
+        shares = (gone.counts / self.counts.clamp(min=1)).unsqueeze(1)
+        moments = self._replace(counts=self.counts - gone.counts, means=self.means.lerp(gone.means, -shares))
+        return moments.without(moments.counts == 0)
+
     def main_directions(self, whitening: Tensor, most: int) -> Tensor:
         """[classes, at most `most`, size], padded with zeros. After `whitening` they are orthogonal."""
         size = self.means.shape[1]
@@ -156,8 +174,7 @@ class Moments(NamedTuple):
             scatter = to_triangle(drift.turned(drift.turned(from_triangle(self.scatter, len(drift.shift))).T))
         else:
             scatter = drift.turned(self.scatter)
-        means = drift.turned(self.means) + drift.shift
-        return self._replace(means=means, directions=drift.turned(self.directions), scatter=scatter)
+        return self._replace(means=drift(self.means), directions=drift.turned(self.directions), scatter=scatter)
 
     def without(self, retired: Tensor) -> Self:
         """Less the classes in the mask `retired`. Their share of the scatter stays, unless no other class has one."""

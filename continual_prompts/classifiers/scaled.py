@@ -54,7 +54,7 @@ class ScaledClassifier:
         returning = queries.labels[queries.labels < len(known)]
         growth = len(returning) / max(1, float(known[returning.unique()].sum()))
         evidence = scales.evidence_of(main, scores, queries.labels[rows], len(known), growth)
-        return self._refitted((main, *self.passes[1:]), torch.cat([self.evidence.get(), evidence]))
+        return self.refitted((main, *self.passes[1:]), torch.cat([self.evidence.get(), evidence]))
 
     def regrouped(self, destinations: Tensor) -> Self:
         """With class i moved to `destinations[i]`, or retired at -1."""
@@ -62,12 +62,16 @@ class ScaledClassifier:
 
     def with_passes(self, passes: Sequence[Classifier], destinations: Tensor) -> Self:
         """With these in place of its `passes`. In them, class i has moved to `destinations[i]`, or gone at -1."""
-        return self._refitted(tuple(passes), scales.regrouped(self.evidence.get(), destinations))
+        return self.refitted(tuple(passes), scales.regrouped(self.evidence.get(), destinations))
 
     def ready(self, device: torch.device) -> Self:
         """A copy that predicts on `device`, and is for nothing else."""
         passes = tuple(one.ready(device) for one in self.passes)
         return replace(self, passes=passes, class_scales=self.class_scales.to(device))
+
+    def compacted(self) -> Self:
+        """A copy that only predicts, in the least memory."""
+        return replace(self, passes=tuple(one.compacted() for one in self.passes), evidence=Lazy(scales.no_evidence))
 
     def tensors(self) -> ClassifierTensors:
         parts = [one.tensors(name) for one, name in zip(self.passes, PASS_NAMES, strict=False)]
@@ -90,7 +94,7 @@ class ScaledClassifier:
         query_task = int(saved.predicting.get("query_task", 0)) if is_prompted else None
         return type(self)(passes, query_task, saved.predicting["scale"])
 
-    def _refitted(self, passes: tuple[Classifier, ...], evidence: Tensor) -> Self:
+    def refitted(self, passes: tuple[Classifier, ...], evidence: Tensor) -> Self:
         fitted = scales.fitted_scales(evidence, passes[0])
         return replace(self, passes=passes, class_scales=fitted, evidence=Lazy.of(evidence))
 

@@ -82,8 +82,30 @@ def build_parser() -> ArgumentParser:
     survey.add_argument("--budget", type=int, metavar="N", default=20, help="images to pick to label (default: 20)")
     survey.add_argument("--report", metavar="FILE.html", help="write a page on which to name the groups")
     survey.add_argument("--preset", metavar="NAME", help="if MODEL_DIR is yet to be created: fast, balanced or best")
-    _add_columns(survey, "all of a list, and train of a data set")
-    _add_hardware(survey)
+
+    compare = command("compare", ".compare:compare", "Tell what changes from one model to another.", None)
+    compare.add_argument("first", metavar="A", help=_MODEL)
+    compare.add_argument("second", metavar="B", help="another, such as a newer one")
+    _add_data(compare, "test or validation", f"{_DATA}; it need not have labels")
+    compare.add_argument("--report", metavar="FILE.html", help="write a page with pictures of what changed")
+
+    combine = command("combine", ".transfer:combine", "Make one model from several of one base.", None)
+    combine.add_argument("output", metavar="OUT", help="a new folder")
+    combine.add_argument("models", metavar="MODEL_DIR", nargs="+", help="two or more saved models")
+    combine.add_argument("--images", metavar="DATA", help="a few hundred unlabelled ones from all their sites")
+    combine.add_argument("--same-classes", action="store_true", help="classes of one name are the same things")
+
+    move = command("move", ".transfer:move", "Teach another base all that a model knows, from unlabelled images.")
+    move.add_argument("output", metavar="OUT", help="a new folder")
+    move.add_argument("--base", required=True, help="the new base, by Hub name or folder")
+    move.add_argument("--images", metavar="DATA", required=True, help="unlabelled ones: a dozen of each class, or more")
+    move.add_argument("--image-size", type=int, metavar="N", help="in pixels (default: the new base's own)")
+    move.add_argument("--old-base", metavar="DIR", help="the folder of the model's own base, if it has moved")
+    move.add_argument("--epochs", type=int, metavar="N", help="passes over the images (default: as for a first task)")
+    move.add_argument("--seed", type=int, metavar="N", default=0, help="default: 0")
+    for unlabelled in (survey, combine, move):
+        _add_columns(unlabelled, "all of a list, and train of a data set")
+        _add_hardware(unlabelled)
 
     command("info", ".info:info", "Show a model's tasks, classes and files.")
 
@@ -121,7 +143,8 @@ def build_parser() -> ArgumentParser:
     export.add_argument("--int8", action="store_true", help="the ONNX file computes in 8 bits, which is faster")
     export.add_argument("--inference-only", action="store_true", help="write a folder with just what predicting needs")
 
-    for loading in (predict, evaluate, calibrate, survey, rename, retire, undo, correct, forget, explain, export):
+    editing = (rename, retire, undo, correct, forget)
+    for loading in (predict, evaluate, calibrate, survey, compare, combine, *editing, explain, export):
         loading.add_argument("--base", help="the base's folder, if it has moved")
 
     benchmark = command("benchmark", ".benchmark:benchmark", "Compare methods, and write a report.", None)
@@ -138,8 +161,8 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
-def _add_data(parser: ArgumentParser, split: str) -> None:
-    parser.add_argument("data", metavar="DATA", help=_DATA)
+def _add_data(parser: ArgumentParser, split: str, kinds: str = _DATA) -> None:
+    parser.add_argument("data", metavar="DATA", help=kinds)
     _add_columns(parser, split)
     parser.add_argument("--label-column", metavar="NAME", help="if unusual; of a folder, folder1 or folder2")
     _add_reading(parser)

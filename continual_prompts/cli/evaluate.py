@@ -8,7 +8,7 @@ from ..data.sources.listing import read_column
 from ..data.sources.splits import EVALUATION_SPLITS
 from ..evaluation.report import EvaluationReport
 from ..reports.pages import TASK_ROWS, page_path, summary_of, write_evaluation_page
-from ..training.trainer import ContinualTrainer
+from ..trainer import ContinualTrainer
 from .inputs import read_data
 from .models import accelerator_for, changed_model, name_device, opened_model
 from .output import Row, show, show_result

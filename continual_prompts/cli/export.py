@@ -58,4 +58,5 @@ def explain(options: Namespace) -> None:
     picture.save(content, "png", pnginfo=metadata)
     write_atomically(output, content.getvalue())
     result = {"file": str(source), "label": label, "score": picture.info["score"], "picture": str(output)}
+    result |= {name: picture.info.get(name) for name in ("runner_up", "runner_up_score")}
     show(options.format, result, [result])

@@ -22,13 +22,15 @@ from ..learning.records import name_for_task
 from ..methods import DEFAULT_METHOD
 from ..methods.presets import DEFAULT_PRESET, preset_settings
 from ..methods.registry import method_for, method_named
+from ..reports.comparison_page import change_of
 from ..storage.folder import holds_model, locked, open_folder, refuse_occupied
 from ..storage.manifest import Manifest
+from ..trainer import ContinualTrainer, DropError, TaskReport, check_validation
 from ..training.checkpoint import remove_checkpoints
 from ..training.config import TrainingConfig
-from ..training.trainer import ContinualTrainer, DropError, TaskReport, check_validation
 from ..utils.devices import described
 from ..utils.settings import checked, refuse_unknown
+from .compare import document_of
 from .inputs import list_data, read_data, read_settings
 from .models import accelerator_for, new_model, saved_model
 from .output import Row, show
@@ -182,6 +184,7 @@ def _show_report(options: Namespace, plan: TaskPlan, report: TaskReport, *, is_s
             "accuracy_before": validation.before and validation.before.accuracy,
             "accuracy_after": validation.after.accuracy,
             "changes": validation.changes,
+            "comparison": validation.comparison and document_of(validation.comparison),
         }
         lines += _validation_lines(validation)
     _show_with_summary(options, document, rows, lines)
@@ -211,9 +214,8 @@ def _outcome(report: TaskReport, counts: str, *, is_saved: bool) -> str:
 def _validation_lines(validation: Validation) -> list[str]:
     after = validation.after
     lines = [f"Validation accuracy: {after.accuracy:.1%} overall, on {after.images} images."]
-    if before := validation.before:
-        right = sum(after.per_class[name] * images for name, images in before.images_per_class.items())
-        lines.append(f"The earlier classes went from {before.accuracy:.1%} to {right / before.images:.1%}.")
+    if validation.earlier:
+        lines.append(change_of("The earlier classes", validation.earlier))
     if after.learned_images:
         lines.append(f"The model has learned {after.learned_images} of these images, which flatters it.")
     return lines

@@ -16,7 +16,7 @@ from ..methods import DEFAULT_METHOD
 from ..methods.registry import method_for, method_named
 from ..model import AutoContinualModel, ContinualModel, get_continual_model
 from ..storage.folder import locked, open_folder
-from ..training.trainer import default_accelerator
+from ..training.accelerators import default_accelerator
 from ..utils.devices import available_device, described
 from ..utils.settings import checked
 
@@ -36,10 +36,10 @@ def accelerator_for(options: Namespace, **settings: Any) -> Accelerator:
 
 def opened_model(options: Namespace) -> ContinualModel:
     """The command's saved model, on the device that it should use."""
-    return _loaded(options.model, options.base, accelerator_for(options).device if "device" in options else None)
+    return loaded(options.model, options.base, accelerator_for(options).device if "device" in options else None)
 
 
-def _loaded(place: str | Path, base: str | None, device: torch.device | None = None) -> ContinualModel:
+def loaded(place: str | Path, base: str | None, device: torch.device | None = None) -> ContinualModel:
     """A base that is given has its weights checked, so this also finds one that has moved."""
     if base:
         return ContinualModel.from_pretrained(load_base(base), place, device=device)
@@ -77,7 +77,7 @@ def new_model(settings: dict[str, Any]) -> ContinualModel:
 
 def saved_model(folder: Path, settings: dict[str, Any]) -> ContinualModel:
     """The folder's model. Settings that shaped it may be repeated, but not changed."""
-    model = _loaded(folder, checked("base", settings.get("base", ""), str))
+    model = loaded(folder, checked("base", settings.get("base", ""), str))
     config = model.config
     method = method_for(model.config).name
     if settings.get("method", method) != method:

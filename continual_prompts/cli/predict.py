@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ..data.batches import progress_bar
 from ..data.images.inputs import shortened
@@ -15,10 +15,11 @@ from ..data.images.pictures import Frames
 from ..data.passes import square_batches
 from ..data.sources.folders import sources_in
 from ..model import ContinualModel
+from ..predicting.outputs import Prediction, Reason
 from ..utils.devices import quickest_batch_size
 from ..utils.settings import Count, checked
 from .models import name_device, opened_model
-from .output import RowStream, complain, show
+from .output import Row, RowStream, complain, show
 
 Result = dict[str, Any]  # a file and its predictions
 
@@ -39,7 +40,9 @@ def predict(options: Namespace) -> int:
         elif options.format == "jsonl":
             print("\n".join(map(json.dumps, results)), flush=True)
         else:
-            table.show([{"file": result["file"], **one} for result in results for one in result["predictions"]])
+            table.show(
+                [_row(result["file"], one, options.format) for result in results for one in result["predictions"]]
+            )
     if options.format == "json":
         show("json", document, [])
     return 0 if answered == len(files) else 1
@@ -48,7 +51,13 @@ def predict(options: Namespace) -> int:
 def _columns(model: ContinualModel, files: Sequence[str], threshold: float | None) -> dict[str, Sequence[Any]]:
     columns: dict[str, Sequence[Any]] = {"file": files, "label": model.class_names, "score": [1.0]}
     has_threshold = model.threshold is not None if threshold is None else threshold > 0
-    return columns | {"candidate": model.class_names} if has_threshold else columns
+    withheld = {"candidate": model.class_names, "reason": get_args(Reason)} if has_threshold else {}
+    return columns | withheld | {"distance": []}
+
+
+def _row(file: str, prediction: Prediction, form: str) -> Row:
+    """A table shows other numbers as percentages."""
+    return {"file": file, **prediction} | ({"distance": f"{prediction['distance']:.2f}"} if form == "table" else {})
 
 
 def _batches_of_results(model: ContinualModel, files: Sequence[str], options: Namespace) -> Iterator[list[Result]]:

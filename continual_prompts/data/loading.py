@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from .names import clean_name, in_natural_order, refuse_lookalikes
 from .sources.folders import folder_of, sources_in
 from .sources.listing import Listing, list_images
 from .sources.splits import TRAINING_SPLITS
+from .sources.unlabelled import list_unlabelled
+
+MAX_HEAP = 100_000  # images, whose features are all held at once
 
 
 def load_images(
@@ -93,6 +97,18 @@ def unlabelled_images(images: Any, preprocessing: Preprocessing, skip_unreadable
         return images_for(preprocessing, images, TRAINING_SPLITS)
     if not (sources := sources_in(images)):
         raise ValueError("No image was given.")
+    decoding = preprocessing.decoding()
+    return LabelledImages(check_all(readers_of(sources), decoding, preprocessing, skip_unreadable), decoding=decoding)
+
+
+def heap_for(preprocessing: Preprocessing, data: Any, *, skip_unreadable: bool = True) -> LabelledImages:
+    """Whatever a survey takes, with each image checked. It has no labels."""
+    if isinstance(data, LabelledImages):
+        return replace(data, labels=(), class_names=()).checked_for(preprocessing)
+    if not len(sources := list_unlabelled(data)):
+        raise ValueError("No image was given.")
+    if len(sources) > MAX_HEAP:
+        raise ValueError(f"At most {MAX_HEAP:,} unlabelled images are taken, and these are {len(sources):,}.")
     decoding = preprocessing.decoding()
     return LabelledImages(check_all(readers_of(sources), decoding, preprocessing, skip_unreadable), decoding=decoding)
 

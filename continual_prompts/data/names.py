@@ -15,6 +15,10 @@ _UNLABELLED = re.compile(
 )
 
 
+class NoLabelsError(ValueError):
+    """The data has images, and no label for any of them."""
+
+
 def means_unlabelled(name: str) -> bool:
     return _UNLABELLED.fullmatch(re.sub(r"[\W_]", "", name).casefold()) is not None
 

@@ -14,7 +14,7 @@ from ..classifiers.moments import Moments
 from ..data.names import RETIRED
 from ..methods.base import Method, showing, written_state
 from ..state.kinds import today
-from ..state.model_state import ORIGIN, FinishedTask, ModelState
+from ..state.model_state import CARRIED, ORIGIN, FinishedTask, ModelState
 from ..state.task import Task, classes_of, ids_of
 from ..utils.devices import full_precision
 from ..utils.lazy import Lazy
@@ -24,7 +24,9 @@ NAME_ROWS = ("tokens", "text_features")  # the task tensors that hold the classe
 
 
 @dataclass(frozen=True)
-class _Entry(FinishedTask):
+class Entry(FinishedTask):
+    """A task, or the examples that followed one, with its part of the classifier."""
+
     terms: list[Term]  # one for each pass of the classifier; none for a task without classes
 
     @classmethod
@@ -49,6 +51,15 @@ class _Entry(FinishedTask):
         return [self.task.class_names[place] for place in self.known["labels"].unique().tolist()]
 
 
+def entries_of(state: ModelState) -> list[Entry]:
+    assert state.classifier is not None
+    terms = zip(*(one.terms for one in state.classifier.passes if isinstance(one, GaussianClassifier)), strict=True)
+    return [
+        Entry(one.task, one.tensors, one.known_images, [*next(terms)] if one.task.class_names else [])
+        for one in state.finished
+    ]
+
+
 class Ledger:
     """A working copy of a model's entries, each with its images and its terms. `close` solves the classifier once.
 
@@ -63,31 +74,30 @@ class Ledger:
         self._passes = [one for one in state.classifier.passes if isinstance(one, GaussianClassifier)]
         self._method_state = state  # whose `shared` and `training` the method goes on with
         self._previous = state.previous.get() if state.previous else None
-        terms = zip(*(one.terms for one in self._passes), strict=True)
-        self._entries = [
-            _Entry(one.task, one.tensors, one.known_images, [*next(terms)] if one.task.class_names else [])
-            for one in state.finished
-        ]
+        self._entries = entries_of(state)
 
     def take_out(self, position: int, rows: Tensor, features: Sequence[Tensor]) -> None:
         """Subtract some of an entry's images, whose `features` are as the entry has them."""
         entry = self._entries[position]
         labels = entry.known["labels"][rows].long()
-        terms = self._changed(entry.terms, Moments.less, features, labels)
+        less = Moments.roughly_less if CARRIED in entry.tensors else Moments.less
+        terms = self._changed(entry.terms, less, features, labels)
         is_reduced = labels.bincount(minlength=len(entry.task.class_names)) > 0
         tensors = _scrubbed(entry.tensors, self.method, is_reduced, F.normalize(terms[0].moments.get().means))
         self._reduced.update(entry.task.class_names[label] for label in labels.tolist())
         entry = entry.with_images(torch.ones_like(entry.known["labels"], dtype=torch.bool).index_fill(0, rows, False))
         task = replace(entry.task, images=entry.task.images - len(rows))
-        self._entries[position] = _Entry(task, tensors, entry.known_images, terms)
+        self._entries[position] = Entry(task, tensors, entry.known_images, terms)
 
     def add(self, class_names: Sequence[str], known: Tensors, features: Sequence[Tensor], origin: int | None) -> None:
         """Add examples, whose labels in `known` index `class_names`. They go if the task `origin` does."""
-        wanted = ("examples", origin, known.keys())  # format 2 has fewer hashes
-        fits = [(one.task.kind, one.origin, one.known.keys()) == wanted for one in self._entries]
+        wanted = ("examples", origin, known.keys(), False)  # format 2 has fewer hashes
+        fits = [
+            (one.task.kind, one.origin, one.known.keys(), CARRIED in one.tensors) == wanted for one in self._entries
+        ]
         position = [*fits, True].index(True, self._last("task") + 1)  # one since the last task, or else a new one
         if position == len(self._entries):
-            self._entries.append(_Entry.without_examples(known, features, origin))
+            self._entries.append(Entry.without_examples(known, features, origin))
         entry = self._entries[position]
         rows = (*entry.task.class_names, *(name for name in class_names if name not in entry.task.class_names))
         labels = ids_of(class_names, rows)[known["labels"]]
@@ -95,7 +105,7 @@ class Ledger:
         joined = {name: torch.cat([entry.known[name], column]) for name, column in known.items()}
         task = replace(entry.task, class_names=rows, images=entry.task.images + len(labels), date=today())
         terms = self._changed(entry.terms, Moments.plus, features, labels)
-        self._entries[position] = _Entry(task, entry.tensors, Lazy.of(joined), terms)
+        self._entries[position] = Entry(task, entry.tensors, Lazy.of(joined), terms)
 
     def remove(self, position: int) -> None:
         """Take out a task's images, and the classes that it alone taught. What it did to the features stays."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from .comparison import Comparison
+
 
 @dataclass(frozen=True)
 class WrongAnswer:
@@ -129,6 +131,7 @@ class Validation:
     Attributes:
         before: Among the earlier classes. None if the images have none of them.
         after: Among all classes.
+        comparison: Of the model before and after, as `compare` makes it. None if `before` is.
 
     Example:
         ```python
@@ -139,10 +142,14 @@ class Validation:
 
     before: EvaluationReport | None
     after: EvaluationReport
+    comparison: Comparison | None = field(default=None, compare=False)
+
+    @property
+    def earlier(self) -> Comparison | None:
+        """The `comparison` over the images of the earlier classes."""
+        return self.comparison and (self.comparison.shared or self.comparison)
 
     @property
     def changes(self) -> dict[str, float]:
         """Of each earlier class, in percentage points, worst first."""
-        before = self.before.per_class if self.before else {}
-        changes = {name: round(100 * (self.after.per_class[name] - old), 6) for name, old in before.items()}
-        return dict(sorted(changes.items(), key=lambda change: change[1]))
+        return self.earlier.changes if self.earlier else {}

@@ -172,7 +172,7 @@ def _margins(features: Tensor, labels: Tensor, held_out: Tensor) -> Tensor:
     """
     features = F.normalize(features)
     gaussians = Gaussians.solve(Moments.of(features[~held_out], labels[~held_out], int(labels.max()) + 1))
-    whitened = (features[held_out] - gaussians.centre) @ gaussians.whitening
+    whitened = gaussians.whitened(features[held_out])
     log_distances = torch.cdist(whitened, gaussians.means).clamp(min=1e-6).log()
     own = labels[held_out].unsqueeze(1)
     return log_distances.scatter(1, own, torch.inf).amin(dim=1) - log_distances.gather(1, own).squeeze(1)

@@ -150,6 +150,7 @@ class Method(nn.Module, ABC, Generic[Config]):
     prompts_images: ClassVar[bool] = False  # whether `encode` depends on the task
     takes_patch_features: ClassVar[bool] = False  # whether `encode` and the learner allow for that setting
     has_fixed_features: ClassVar[bool] = False  # whether later tasks leave `encode` as it was, so it can be cached
+    is_combinable: ClassVar[bool] = False  # whether a mean of several models' prompts is all that joining them takes
     exports_to_onnx: ClassVar[bool] = False  # whether `classify` and `encode` can be traced for any batch size
 
     def __init__(self, config: Config, backbone: Backbone) -> None:

@@ -56,6 +56,7 @@ class ContinualLora(Method[ContinualLoraConfig]):
     """It has no tensors of its own: the mode trains and keeps the LoRAs."""
 
     takes_patch_features = True
+    is_combinable = True
     exports_to_onnx = True
 
     @property

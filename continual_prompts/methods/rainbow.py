@@ -284,6 +284,7 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
 
     reads_queries = True
     takes_patch_features = True
+    is_combinable = True
     exports_to_onnx = True
 
     @property

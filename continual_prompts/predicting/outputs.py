@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from .predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
+Reason = Literal["far from all classes", "low score"]
+
 
 class Prediction(TypedDict):
     """One class for one image, as a plain dictionary.
@@ -26,7 +28,10 @@ class Prediction(TypedDict):
     Attributes:
         label: The class, or None if the model does not stand by it.
         score: Its softmax, from 0 to 1.
+        distance: How far the image lies from all classes. With the Gaussian classifier, a class's own images lie
+            about 1 away. It is 0 where the classifier cannot tell.
         candidate: Only where `label` is None: the class that was withheld.
+        reason: Likewise: "far from all classes", or else "low score".
 
     Example:
         ```python
@@ -37,7 +42,9 @@ class Prediction(TypedDict):
 
     label: str | None
     score: float
+    distance: float
     candidate: NotRequired[str]
+    reason: NotRequired[Reason]
 
 
 @dataclass
@@ -77,18 +84,22 @@ def predictions(
         if predictor.is_stale:
             _say_stale(predictor.state.history)
 
-    def prediction(place: int, score: float, is_accepted: bool) -> Prediction:
-        name = names[place]
-        return {"label": name, "score": score} if is_accepted else {"label": None, "score": score, "candidate": name}
+    def prediction(place: int, score: float, distance: float, is_far: bool) -> Prediction:
+        if score >= least_score and not is_far:
+            return {"label": names[place], "score": score, "distance": distance}
+        reason: Reason = "far from all classes" if is_far else "low score"
+        return {"label": None, "score": score, "distance": distance, "candidate": names[place], "reason": reason}
 
     found = []
     for batch in batches:
         with predicting_in(precision, batch.device):
             logits, distances, _ = predictor.answer(batch)
         scores, places = logits[:, ids].float().softmax(dim=1).topk(min(top_k, len(names)))
-        is_accepted = (scores.cpu().double() >= least_score) & (distances <= furthest).cpu().unsqueeze(1)
-        rows = zip(places.tolist(), scores.tolist(), is_accepted.tolist(), strict=True)
-        found += [list(map(prediction, *row)) for row in rows]
+        is_far = ~(distances <= furthest)
+        for own_places, own_scores, *image in zip(
+            *(one.tolist() for one in (places, scores, distances, is_far)), strict=True
+        ):
+            found.append([prediction(*pair, *image) for pair in zip(own_places, own_scores, strict=True)])
     return found
 
 

@@ -30,7 +30,9 @@ def explain(model: ContinualModel, image: ImageSource, label: str | None = None)
         label: The class. By default, the model's best one.
 
     Returns:
-        A picture of the image beside its maps. Its `info` has the "label", its "score" and the "caption".
+        A picture of the image, the class's maps, the runner-up's map and a legend. Its `info` has the "label", its
+        "score" and the "caption", and unless the model has one class, the "runner_up" and its "runner_up_score".
+        That is the likeliest of the other classes.
 
     Raises:
         ValueError: If the model lacks that class, or its base only gives features.
@@ -47,10 +49,16 @@ def explain(model: ContinualModel, image: ImageSource, label: str | None = None)
     label = str(ranking[0]["label"]) if label is None else clean_name(label)
     refuse_unknown("class", [label], model.class_names)
     frame = frames[len(frames) // 2]
-    maps = grad_cams(model, model.preprocess([frame]), model.class_names.index(label))
+    pixel_values = model.preprocess([frame])
+    maps = grad_cams(model, pixel_values, model.class_names.index(label))
     caption = f"score {scores[label]:.1%}, rank {list(scores).index(label) + 1} of {len(scores)}"
+    info = {"label": label, "score": scores[label], "caption": caption}
+    if runner_up := next((name for name in scores if name != label), None):
+        title = f"runner-up: {runner_up} ({scores[runner_up]:.1%})"
+        maps[title] = grad_cams(model, pixel_values, model.class_names.index(runner_up))["model"]
+        info |= {"runner_up": runner_up, "runner_up_score": scores[runner_up]}
     picture = _drawn(frame, maps, label, caption)
-    picture.info |= {"label": label, "score": scores[label], "caption": caption}
+    picture.info.update(info)
     return picture
 
 
@@ -89,7 +97,7 @@ def spelled_for(text: str, fonts: Sequence[str]) -> str:
 
 
 def _drawn(image: Image.Image, maps: dict[str, Tensor], class_name: str, caption: str) -> Image.Image:
-    """Under the class's name and the caption: the image, and beside it each map laid over it."""
+    """Under the class's name and the caption: the image, and beside it each map laid over it, and their legend."""
     from matplotlib.figure import Figure  # a slow import, which predicting never needs
     from matplotlib.font_manager import get_font_names
 
@@ -100,11 +108,16 @@ def _drawn(image: Image.Image, maps: dict[str, Tensor], class_name: str, caption
     figure.text(0.5, 1.02, f"{title}\n{caption}", ha="center", va="bottom", size=15, family=fonts, parse_math=False)
     row = figure.subplots(1, panels, gridspec_kw={"left": 0, "right": 1, "bottom": 0, "top": 1, "wspace": 0.02})
     for axes, name in zip(row, ["image", *maps], strict=True):
-        axes.set(xticks=[], yticks=[], xlabel=name)
+        axes.set(xticks=[], yticks=[])
+        axes.set_xlabel(textwrap.fill(spelled_for(name, fonts), 2 * LETTERS), family=fonts, parse_math=False)
         axes.imshow(image, extent=(0, 1, 0, 1))
     for axes, values in zip(row[1:], maps.values(), strict=True):
         levels = (values / values.max().clamp(min=1e-30)).numpy()
-        axes.imshow(levels, "inferno", vmin=0, vmax=1, alpha=0.55, interpolation="bicubic", extent=(0, 1, 0, 1))
+        heat = axes.imshow(levels, "inferno", vmin=0, vmax=1, alpha=0.55, interpolation="bicubic", extent=(0, 1, 0, 1))
+    legend = figure.colorbar(
+        heat, figure.add_axes((1.01, 0, 0.04 / panels, 1)), label="how much a place raises the score"
+    )
+    legend.set_ticks([0, 1], labels=["none", "most"])
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=100, bbox_inches="tight")  # which grows until the whole title fits
     return Image.open(content).convert("RGB")

@@ -1,6 +1,7 @@
 """Everything that a model has learned, as one value."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,11 +10,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..backbones.lora import has_lora
+from ..backbones.lora import has_lora, joined_lora
 from ..classifiers.scaled import ScaledClassifier
 from ..data.names import RETIRED, refuse_lookalikes, refuse_respellings
 from ..utils.lazy import Lazy
-from ..utils.tensors import Tensors
+from ..utils.tensors import Tensors, outside_group
 from .acceptance import Acceptance
 from .task import Task, classes_of
 
@@ -21,6 +22,9 @@ BY_NAME = "by_name"  # marks the tensors of a task that had names, and no images
 DATA_DIGEST = "data_digest"  # of a task's images and labels, among its tensors
 ORIGIN = "origin"  # of examples that were relabelled: the index of the task that brought their images
 ADAPTED = "adapted"  # marks those of a task whose change to the features was kept
+CARRIED = "carried"  # marks those of an entry whose statistics came from another model's features, by a map
+SHOWN = "shown"  # of a moved entry: for each of its classes, the unlabelled images that showed it
+WELL_SHOWN = 3  # images
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class ModelState:
         steps_taken: By all tasks, so that a tracker's curve goes on where it stopped.
         acceptance: From the last calibration.
         is_inference_only: Whether it was saved without what changing it needs.
+        is_compact: Whether it was also rounded as it was loaded, so that it must not be saved.
     """
 
     finished: tuple[FinishedTask, ...] = ()
@@ -77,6 +82,12 @@ class ModelState:
     steps_taken: int = 0
     acceptance: Acceptance | None = None
     is_inference_only: bool = False
+    is_compact: bool = False
+
+    @cached_property
+    def digest(self) -> str:
+        """Of its history."""
+        return hashlib.sha256(repr(self.history).encode()).hexdigest()
 
     @cached_property
     def entries(self) -> tuple[Task, ...]:
@@ -101,6 +112,19 @@ class ModelState:
         """Those that were added by name. They may have got images since."""
         named_tasks = (entry.task for entry in self.finished if BY_NAME in entry.tensors)
         return frozenset(classes_of(named_tasks))
+
+    @property
+    def barely_shown_classes(self) -> list[str]:
+        """Those that were moved with hardly an image to go by, and have got too few since."""
+        shown: dict[str, int] = {}
+        since: Counter[str] = Counter()
+        for entry in self.finished:
+            names = entry.task.class_names
+            if SHOWN in entry.tensors:
+                shown |= zip(names, entry.tensors[SHOWN].tolist(), strict=True)
+            elif shown and entry.known:
+                since.update(names[row] for row in entry.known["labels"].tolist())
+        return [name for name in self.class_names if name in shown and shown[name] + since[name] < WELL_SHOWN]
 
     @property
     def mixes_names(self) -> bool:
@@ -153,6 +177,24 @@ class ModelState:
         # An empty state need not be kept, since it can be made again.
         previous = Lazy.of(replace(before, previous=None)) if before.finished else None
         return replace(self, finished=(*before.finished, finished), previous=previous)
+
+    def compacted(self) -> Self:
+        """A copy that only predicts, in the least memory: its LoRAs are one, and its large tensors in float16."""
+        lora = {name: matrix.half() for name, matrix in joined_lora(self.loras).items()}
+        finished = tuple(
+            FinishedTask(entry.task, outside_group("lora", entry.tensors) | ({} if place else lora), Lazy(dict))
+            for place, entry in enumerate(self.finished)
+        )
+        classifier = self.classifier.compacted() if self.classifier and finished else self.classifier
+        return replace(
+            self,
+            finished=finished,
+            training=Lazy(dict),
+            classifier=classifier,
+            previous=None,
+            is_inference_only=True,
+            is_compact=True,
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

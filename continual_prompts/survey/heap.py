@@ -50,7 +50,7 @@ class Heap(NamedTuple):
             rows = slice(len(positions), len(positions) + len(batch))
             with full_precision(device):
                 queries = predictor.queries(normalised(preprocessing, list(batch.values()), device))
-                features[rows] = _whitened(predictor, F.normalize(queries)).cpu()
+                features[rows] = _whitened(predictor, queries).cpu()
                 answers[rows] = _sure_answers(predictor, queries).cpu()
             positions += batch
             hashes += (perceptual_hash(Frames.from_array(squares)) for squares in batch.values())
@@ -59,6 +59,13 @@ class Heap(NamedTuple):
             raise ValueError("None of the images can be read.")
         read = slice(len(positions))
         return cls(torch.tensor(positions), features[read], answers[read], as_array(hashes), np.array(sharpness))
+
+    @classmethod
+    def of(cls, predictor: Predictor, queries: Tensor, hashes: Sequence[bytes]) -> Self:
+        """From images that have been encoded already."""
+        queries = queries.to(predictor.method.backbone.device)
+        features, answers = _whitened(predictor, queries).half().cpu(), _sure_answers(predictor, queries).cpu()
+        return cls(torch.arange(len(queries)), features, answers, as_array(hashes), np.zeros(len(queries)))
 
 
 def gaussians_of(predictor: Predictor) -> Gaussians | None:
@@ -76,8 +83,8 @@ def gaussians_of(predictor: Predictor) -> Gaussians | None:
 
 def _whitened(predictor: Predictor, features: Tensor) -> Tensor:
     if gaussians := gaussians_of(predictor):
-        return ((features - gaussians.centre) @ gaussians.whitening).clamp(-6e4, 6e4)
-    parts = features.split(predictor.method.feature_parts, dim=1)
+        return gaussians.whitened(features).clamp(-6e4, 6e4)
+    parts = F.normalize(features).split(predictor.method.feature_parts, dim=1)
     return torch.cat([weight**0.5 * part for weight, part in zip(USUAL_SEPARATIONS, parts, strict=False)], dim=1)
 
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from accelerate import Accelerator
 
+from ..data.images.preprocessing import Preprocessing
 from ..data.passes import TaskImages
+from ..learning.modes import Mode
 from ..learning.plan import TaskPlan
-from ..model import ContinualModel
+from ..predicting.predictor import Predictor
 from ..utils.devices import quickest_batch_size
 from ..utils.processes import Processes
 from .config import TrainingConfig
@@ -33,23 +35,34 @@ class Forecast:
     seconds: float
 
 
-def forecast(model: ContinualModel, plan: TaskPlan, config: TrainingConfig, accelerator: Accelerator) -> Forecast:
+def forecast(
+    predictor: Predictor,
+    mode: Mode,
+    preprocessing: Preprocessing,
+    plan: TaskPlan,
+    config: TrainingConfig,
+    accelerator: Accelerator,
+) -> Forecast:
     if not plan.images:
         return Forecast(0, 0.0)
-    recipe = config.applied_to(model.method.recipe)
+    method = predictor.method
+    recipe = config.applied_to(method.recipe)
     accumulation = config.gradient_accumulation_steps or accelerator.gradient_accumulation_steps
     images_per_step = recipe.batch_size * accumulation * accelerator.num_processes
-    images = model.mode.task.images_to_train_on(model.method, plan)
+    images = mode.task.images_to_train_on(method, plan)
     steps = config.step_count(recipe, images, images_per_step) if images else 0
-    passes = (2 if steps else 1) * len(plan.taught) + steps * min(images, images_per_step) * model.method.step_cost
-    solving = SOLVING * sum(model.method.feature_parts) ** 3
-    return Forecast(steps, solving + passes * _seconds_per_pass(model, plan) / accelerator.num_processes)
+    passes = (2 if steps else 1) * len(plan.taught) + steps * min(images, images_per_step) * method.step_cost
+    solving = SOLVING * sum(method.feature_parts) ** 3
+    return Forecast(
+        steps, solving + passes * _seconds_per_pass(predictor, preprocessing, plan) / accelerator.num_processes
+    )
 
 
-def _seconds_per_pass(model: ContinualModel, plan: TaskPlan) -> float:
-    images = TaskImages(plan.taught, plan.labels, model.preprocessing, model.device, Processes())
-    rows = range(min(len(images), quickest_batch_size(model.device)))
-    images.encode(model.predictor.queries, rows[:1])  # a first call is slower
+def _seconds_per_pass(predictor: Predictor, preprocessing: Preprocessing, plan: TaskPlan) -> float:
+    device = predictor.method.backbone.device
+    images = TaskImages(plan.taught, plan.labels, preprocessing, device, Processes())
+    rows = range(min(len(images), quickest_batch_size(device)))
+    images.encode(predictor.queries, rows[:1])  # a first call is slower
     started = time.perf_counter()
-    images.encode(model.predictor.queries, rows)
+    images.encode(predictor.queries, rows)
     return (time.perf_counter() - started) / len(rows)

@@ -19,6 +19,7 @@ from ..learning.active_task import ActiveTask, sum_losses
 from ..methods.base import Batch
 from ..storage.tensor_files import serialise
 from ..utils.tensors import Tensors
+from .accelerators import log
 from .checkpoint import Checkpoint
 from .config import TrainingConfig, training_dtype
 from .steps import Part, Steps, seeded
@@ -74,8 +75,6 @@ class TrainingLoop:
         """Train, and return the mean losses of the last steps."""
         config = self.config
         run = self._run_digest()
-        if self.accelerator.log_with and not self.accelerator.trackers:
-            self.accelerator.init_trackers("continual-prompts")
         self.processes.check_agree(run)
         folder = config.checkpoint_dir
         checkpoint = Checkpoint(folder, run, self.active, self.optimizer, self.scaler) if folder else None
@@ -96,7 +95,7 @@ class TrainingLoop:
                     losses = self._mean_losses(done)
                     bar.set_postfix(loss=f"{losses['total']:.3f}", refresh=False)
                     logged = {f"loss/{name}": loss for name, loss in losses.items()}
-                    self.accelerator.log(logged, step=self.active.plan.before.steps_taken + done)
+                    log(self.accelerator, logged, self.active.plan.before.steps_taken + done)
                 if checkpoint and saving:
                     checkpoint.save(done)
         return losses

@@ -43,6 +43,14 @@ def wilson_interval(right: int, total: int) -> tuple[float, float]:
     return max(0.0, (centre - reach) / (total + z**2)), min(1.0, (centre + reach) / (total + z**2))
 
 
+def sign_test(wins: int, losses: int) -> float:
+    """The chance that a fair coin splits so unevenly, either way. On two classifiers' answers it is McNemar's test."""
+    total = wins + losses
+    heads = torch.arange(min(wins, losses) + 1, dtype=torch.float64)
+    log_ways = math.lgamma(total + 1) - (heads + 1).lgamma() - (total - heads + 1).lgamma()
+    return 1.0 if abs(wins - losses) < 2 else 2 * float((log_ways - total * math.log(2)).logsumexp(dim=0).exp())
+
+
 def risk_curve(scores: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each distinct score from the highest down, the answers that reach it, and the wrong ones among those."""
     ordered, order = scores.sort(descending=True)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
-from ..names import means_unlabelled
+from ..names import NoLabelsError, means_unlabelled
 from .folders import NOT_AN_IMAGE, Walk
 from .layouts import CONTAINER, Contents
 from .lists import is_list, open_list
@@ -38,7 +38,7 @@ def read_class_folders(root: Path, splits: Splits, chosen: int | None) -> tuple[
         )
     split, trails, other_splits = _of_split(root, trails, level, splits)
     if stray := next((image for image, trail in trails.items() if len(trail) < level), None):
-        raise ValueError(
+        raise (ValueError if any(trails.values()) else NoLabelsError)(
             f"{stray} has no class: {root} must hold a folder per class, with the images inside. "
             "Or pass a list of files and labels."
         )

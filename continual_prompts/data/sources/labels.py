@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..names import means_unlabelled
+from ..names import NoLabelsError, means_unlabelled
 from .lists import ROBOFLOW_LIST, class_list
 from .selection import Selection
 from .tables import Columns, Table, cell_text, cell_truth, plain
@@ -92,7 +92,7 @@ def label_texts(
             advice = f"The split {split!r} has no labels at all: name another with split (--split)."
         if texts[first] in markers:
             advice += f" If that is a class, {if_a_class}."
-        raise ValueError(
+        raise (NoLabelsError if len(unlabelled) == len(texts) else ValueError)(
             f"{place(first)} needs one label, as text or a whole number, and has {cells[first]!r:.60}. {advice}"
         )
     if not are_names:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..names import NoLabelsError
 from .splits import Splits, is_split_name, split_kind, usual_spelling
 
 CLIP_COLUMNS = ("video", "clip")
@@ -89,7 +90,7 @@ class Columns(NamedTuple):
         """The one column for `role`."""
         found = self.candidates(role, table.header, table.typed.get(role, ()))
         if len(found) != 1:
-            raise ValueError(
+            raise (NoLabelsError if role == "label" and not (found or self.label) else ValueError)(
                 f"Cannot tell which column of {table.name} holds the {role}s: it has {list(table.header)!r:.600}. "
                 f"Name one with {role}_column (--{role}-column)."
             )

@@ -28,6 +28,7 @@ class SimpleCILConfig(MethodConfig):
 
 @register_method("simplecil", SimpleCILConfig)
 class SimpleCIL(Method[SimpleCILConfig]):
+    is_combinable = True
     exports_to_onnx = True
     has_fixed_features = True
     feature_rows = ("means",)

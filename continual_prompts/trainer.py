@@ -1,35 +1,34 @@
 """`ContinualTrainer`."""
 
 import logging
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 
-from ..data.labelled import LabelledImages
-from ..data.loading import images_for, images_to_learn
-from ..data.names import refuse_lookalikes
-from ..data.sources.splits import EVALUATION_SPLITS
-from ..evaluation.accuracy import evaluate, for_card
-from ..evaluation.exam import Examiner
-from ..evaluation.report import EvaluationReport, Validation
-from ..evaluation.thresholds import CalibrationReport
-from ..learning.active_task import HeldOutAccuracy, Outcome
-from ..learning.plan import TaskPlan
-from ..learning.records import name_for_task, with_empty_task
-from ..learning.suspects import SuspectLabel, suspect_labels
-from ..model import ContinualModel
-from ..state.model_state import ModelState
-from ..utils.processes import Processes
-from ..utils.settings import Weight, checked
-from .config import TrainingConfig
-from .forecast import Forecast, forecast
-from .loop import TrainingLoop
-from .steps import seeded
+from .data.labelled import LabelledImages
+from .data.loading import images_for, images_to_learn
+from .data.names import refuse_lookalikes
+from .data.sources.splits import EVALUATION_SPLITS
+from .evaluation.accuracy import evaluate, for_card
+from .evaluation.comparison import compared
+from .evaluation.exam import Examiner
+from .evaluation.report import EvaluationReport, Validation
+from .evaluation.thresholds import CalibrationReport
+from .learning.active_task import HeldOutAccuracy, Outcome
+from .learning.plan import TaskPlan
+from .learning.records import name_for_task, with_empty_task
+from .learning.suspects import SuspectLabel, suspect_labels
+from .model import ContinualModel
+from .state.model_state import ModelState
+from .training.accelerators import default_accelerator, log, processes_of
+from .training.config import TrainingConfig
+from .training.forecast import Forecast, forecast
+from .training.loop import TrainingLoop
+from .training.steps import seeded
+from .utils.settings import Weight, checked
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +125,7 @@ class ContinualTrainer:
         if not isinstance(config, TrainingConfig | None):
             raise TypeError(f"config must be a continual_prompts.TrainingConfig, and is a {type(config).__name__}.")
         self.accelerator = accelerator or default_accelerator()
-        self.processes = _processes_of(self.accelerator)
+        self.processes = processes_of(self.accelerator)
         self.model = model.to(self.accelerator.device)
         self.config = config or TrainingConfig()
         self.examiner = Examiner(model.preprocessing, self.processes)
@@ -156,7 +155,10 @@ class ContinualTrainer:
         Returns:
             The steps and the time. `Forecast` has an example.
         """
-        return forecast(self.model, self.plan_task(data), self.config, self.accelerator)
+        model = self.model
+        return forecast(
+            model.predictor, model.mode, model.preprocessing, self.plan_task(data), self.config, self.accelerator
+        )
 
     def train_task(
         self,
@@ -204,6 +206,7 @@ class ContinualTrainer:
             if held_out is not None:
                 report = self._validated(report, after, held_out, max_drop)
             model.commit(after)
+        self._log(report)
         return report
 
     def evaluate(
@@ -251,6 +254,17 @@ class ContinualTrainer:
             after = active.finish(plan, report.steps)
         return after, replace(report, adaptation=active.outcome, held_out=active.held_out, suspect_labels=suspects)
 
+    def _log(self, report: TaskReport) -> None:
+        """To the accelerator's trackers, after the losses that the steps have logged."""
+        figures: dict[str, float] = {"classes": len(self.model.class_names), "images": report.images}
+        if held_out := report.held_out:
+            figures["held_out_accuracy"] = held_out.accuracy
+        if validation := report.validation:
+            figures["validation_accuracy"] = validation.after.accuracy
+        log(
+            self.accelerator, {f"task/{name}": figure for name, figure in figures.items()}, self.model.state.steps_taken
+        )
+
     def _validated(
         self, report: TaskReport, after: ModelState, images: LabelledImages, max_drop: float | None
     ) -> TaskReport:
@@ -258,9 +272,10 @@ class ContinualTrainer:
         model = self.model
         examiner = Examiner(model.preprocessing, self.processes)  # ours must keep no features of a task that is dropped
         earlier = model.class_names
-        is_comparable = not set(earlier).isdisjoint(images.class_names)
-        old = evaluate(examiner.exam(model.predictor, images), earlier) if is_comparable else None
-        validation = Validation(old, evaluate(examiner.exam(model.predictor_for(after), images)))
+        old, new = (examiner.exam(predictor, images) for predictor in (model.predictor, model.predictor_for(after)))
+        validation = Validation(None, evaluate(new))
+        if not set(earlier).isdisjoint(images.class_names):
+            validation = replace(validation, before=evaluate(old, earlier), comparison=compared(old, new))
         report = replace(report, validation=validation)
         if max_drop is not None and (dropped := [one for one in validation.changes.items() if -one[1] > max_drop]):
             worst, change = dropped[0]
@@ -287,20 +302,3 @@ def check_validation(
         raise ValueError("The validation data has none of the model's classes, nor of the new task's.")
     if max_drop is not None and earlier and set(images.class_names).isdisjoint(earlier):
         raise ValueError("--max-drop guards the earlier classes, and the validation data has none of them.")
-
-
-def default_accelerator(**options: Any) -> Accelerator:
-    # Unless it is told to use the CPU, Accelerate takes each of several CPU processes for a run of its own.
-    return Accelerator(cpu=_launched_processes() > 1 and not torch.accelerator.is_available(), **options)
-
-
-def _launched_processes() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def _processes_of(accelerator: Accelerator) -> Processes:
-    if accelerator.num_processes < _launched_processes():
-        raise ValueError("Several processes were launched, but this Accelerator sees one. Use Accelerator(cpu=True).")
-    if (kind := accelerator.distributed_type.value) != "NO" and not kind.startswith("MULTI_"):
-        raise ValueError(f"{kind} is not supported. Few parameters train, so plain data parallelism is enough.")
-    return Processes(accelerator.process_index, accelerator.num_processes)

@@ -1,0 +1,204 @@
+"""One model from several of one base: their changes are averaged, and each one's Gaussians follow by a map."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backbones.lora import compacted_lora, has_lora, joined_lora, scaled_lora
+from ..classifiers.gaussian import Term, in_newest_features
+from ..classifiers.moments import Drift, Moments
+from ..classifiers.whitening import whitening_of
+from ..data.images.preprocessing import Preprocessing
+from ..data.loading import heap_for
+from ..data.passes import TaskImages
+from ..editing.ledger import Entry, entries_of, require_editable
+from ..learning.suspects import FAMILIAR_ACCURACY, STRANGE_CLASSES, STRANGE_RANK
+from ..methods.base import Method, encode_under, showing
+from ..methods.registry import method_for
+from ..state.model_state import ADAPTED, CARRIED, DATA_DIGEST, FinishedTask, ModelState
+from ..state.task import ids_of
+from ..storage.tensor_files import serialise
+from ..utils.processes import Processes
+from ..utils.tensors import Tensors, outside_group
+from .assembly import assembled, completed
+from .overlap import distinct_entries
+
+LEAST_IMAGES = 32  # to fit a map
+
+
+class Site(NamedTuple):
+    """One of the models."""
+
+    method: Method[Any]
+    preprocessing: Preprocessing
+
+    @property
+    def query_task(self) -> int | None:
+        assert self.method.state.classifier is not None
+        return self.method.state.classifier.query_task
+
+    @property
+    def prompt(self) -> Tensors:
+        """The tensors of the prompt under which it encodes every image, if any."""
+        if self.query_task is None or not self.method.prompts_images:
+            return {}
+        own = _unadapted(self.method.state.task_tensors[self.query_task])
+        return {name: tensor for name, tensor in own.items() if name not in (DATA_DIGEST, CARRIED)}
+
+    @property
+    def adapted_images(self) -> int:
+        """Those of the tasks that changed its features. A combined or moved model's change is that of all its tasks."""
+        changing = [one for one in self.method.state.finished if has_lora(one.tensors) or ADAPTED in one.tensors]
+        carried = [one for one in self.method.state.finished if CARRIED in one.tensors]
+        return (
+            sum(max(1, one.task.images) for one in {id(one): one for one in changing + carried}.values())
+            if changing
+            else 0
+        )
+
+    def features_digest(self) -> bytes:
+        return serialise(joined_lora(self.method.state.loras) | self.prompt)
+
+
+def combined_state(sites: Sequence[Site], images: Any, *, same_classes: bool) -> ModelState:
+    _refuse_misfits(sites)
+    states = [site.method.state for site in sites]
+    kinds = {site.features_digest(): site for site in sites}  # one site for each kind of features
+    adapted = sorted((site for site in kinds.values() if site.adapted_images), key=lambda site: -site.adapted_images)
+    prompt, adaptation = _mean_change(adapted)
+    drifts = _maps(list(kinds.values()), prompt | adaptation, images) if len(kinds) > 1 else [None]
+    drift_of = dict(zip(kinds, drifts, strict=True))
+    entries = [_carried(site.method.state, drift_of[site.features_digest()], prompt) for site in sites]
+    method = sites[0].method
+    if not same_classes:
+        _refuse_two_meanings(states, entries, method.feature_parts)
+    state = assembled(method, distinct_entries(states, entries), adaptation)
+    state = replace(state, training=[*adapted, sites[0]][0].method.state.training)  # where the next prompt starts
+    return completed(state, states, states, "combine")
+
+
+def _refuse_misfits(sites: Sequence[Site]) -> None:
+    def described(site: Site) -> dict[str, Any]:
+        config = site.method.config
+        settings = {name: value for name, value in config.to_dict().items() if name not in config.adjustable}
+        first = {"method": method_for(config).name, "classifier": config.classifier}
+        return first | settings | {f"preprocessing.{name}": one for name, one in site.preprocessing.to_dict().items()}
+
+    first = sites[0].method
+    for number, site in enumerate(sites, 1):
+        state = site.method.state
+        if state.is_inference_only:
+            raise ValueError(f"Model {number} was saved or loaded only to predict. Combine the whole one.")
+        if not state.class_names:
+            raise ValueError(f"Model {number} knows no classes yet, so it has nothing to add.")
+        bases = first.backbone.identity, site.method.backbone.identity
+        if not bases[0].fingerprint.matches(bases[1].fingerprint):
+            names = " and ".join(base.name or f"an unnamed {base.architecture}" for base in bases)
+            raise ValueError(f"Models 1 and {number} have bases with other weights: {names}. Move one to the other's.")
+        wanted, found = described(sites[0]), described(site)
+        if name := next((name for name in wanted if wanted[name] != found.get(name)), None):
+            raise ValueError(
+                f"Models 1 and {number} differ in their {name}: {wanted[name]!r} and {found.get(name)!r}. "
+                "Move both to one base and size first, which gives them the same settings."
+            )
+    require_editable(first, "be combined", "Moving a model gives it that classifier.")
+    if not first.is_combinable or (first.prompts_images and not first.config.adapt_every_task):
+        raise ValueError(
+            f"Models of the method {method_for(first.config).name} with these settings cannot be combined, since each "
+            "task has prompts of its own. Move each of them first, which gives it the method lora."
+        )
+
+
+def _mean_change(sites: Sequence[Site]) -> tuple[Tensors, Tensors]:
+    """The prompt, and the rest. Each site weighs by its images, so a change that all share is kept whole, and once."""
+    if not sites:
+        return {}, {}
+    weights = torch.tensor([site.adapted_images for site in sites], dtype=torch.float64)
+    shares = (weights / weights.sum()).tolist()
+    loras = [
+        scaled_lora(lora, share) for site, share in zip(sites, shares, strict=True) for lora in site.method.state.loras
+    ]
+    prompt = sites[0].prompt  # whose gates serve
+    for name in [name for name, tensor in prompt.items() if tensor.is_floating_point()]:
+        prompt[name] = sum(share * site.prompt[name] for site, share in zip(sites, shares, strict=True))
+    marks = {ADAPTED: torch.tensor(True)} if sites[0].method.config.adapt_every_task else {}
+    return prompt, compacted_lora(joined_lora(loras)) | marks
+
+
+def _maps(sites: Sequence[Site], change: Tensors, images: Any) -> list[Drift | None]:
+    """From each site's features to those that `change` makes."""
+    if images is None:
+        raise ValueError(
+            "These models have adapted their features differently. To map them onto each other, give a few hundred "
+            "unlabelled images from all of their sites, as images (--images)."
+        )
+    method, preprocessing = sites[0]
+    heap = heap_for(preprocessing, images)
+    if (distinct := len(set(heap.checksums))) < LEAST_IMAGES:
+        raise ValueError(f"Combining these models takes at least {LEAST_IMAGES} different images, not {distinct}.")
+
+    def encoded(method: Method[Any], task: int | None) -> Tensor:
+        data = TaskImages(heap, torch.empty(0), preprocessing, method.backbone.device, Processes())
+        return data.encode(partial(encode_under, method, task))
+
+    first = method.state.finished[0]
+    after = encoded(showing(method, ModelState((FinishedTask(first.task, change, first.known_images),))), 0)
+    return [Drift.fit(encoded(site.method, site.query_task), after, method.feature_parts) for site in sites]
+
+
+def _carried(state: ModelState, drift: Drift | None, prompt: Tensors) -> list[Entry]:
+    """The model's entries in the features that `drift` leads to, and without their own changes to the features."""
+    entries = [entry for entry in entries_of(state) if entry.terms]
+    terms = [entry.terms[0] for entry in entries]
+    carried = []
+    for entry, term, (moments, class_ids) in zip(entries, terms, in_newest_features(terms, drift), strict=True):
+        tensors = _unadapted(entry.tensors) | (prompt if entry.task.reaches_methods else {})
+        if moments is not term.moments.get():
+            tensors[CARRIED] = torch.tensor(True)
+        carried.append(replace(entry, tensors=tensors, terms=[Term.of(moments, class_ids)]))
+    return carried
+
+
+def _unadapted(tensors: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in outside_group("lora", tensors).items() if name != ADAPTED}
+
+
+def _refuse_two_meanings(
+    states: Sequence[ModelState], entries: Sequence[Sequence[Entry]], parts: Sequence[int]
+) -> None:
+    """As in learning: refuse if many namesakes look strange to each other, or any does while the others agree.
+
+    Namesakes are strange if other classes lie nearer, and they are further apart than their few images explain.
+    """
+    moments = [Moments.sum(in_newest_features([entry.terms[0] for entry in own])) for own in entries]
+    whitening, spread, _ = whitening_of(moments, tuple(parts))
+    for one, other in combinations(range(len(states)), 2):
+        places = ids_of(states[one].class_names, states[other].class_names)
+        rows = (places >= 0).nonzero().flatten()
+        if not len(rows):
+            continue
+        columns = places[rows]
+        distances = torch.cdist(moments[one].means @ whitening, moments[other].means @ whitening).square()
+        gaps = distances[rows, columns]
+        ranks = torch.maximum(_rank(distances[rows], gaps), _rank(distances.T[columns], gaps))
+        noise = spread * (1 / moments[one].counts[rows] + 1 / moments[other].counts[columns])
+        is_strange = (ranks > STRANGE_RANK) & (gaps > 2 * noise)
+        stand_out = is_strange.any() and (ranks[~is_strange] == 0).double().mean() >= FAMILIAR_ACCURACY
+        if stand_out or is_strange.sum() >= STRANGE_CLASSES * len(rows):
+            names = [repr(states[one].class_names[row]) for row in rows[is_strange].tolist()]
+            more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+            raise ValueError(
+                f"The class name(s) {', '.join(names[:20])}{more} seem to have two meanings: the images look different "
+                f"in models {one + 1} and {other + 1}. If they are other things, rename them in one model. "
+                "If they are the same, use --same-classes or same_classes=True."
+            )
+
+
+def _rank(distances: Tensor, gaps: Tensor) -> Tensor:
+    """For each row, the share of the other classes that are nearer than its namesake."""
+    return (distances < gaps.unsqueeze(1)).sum(dim=1) / max(1, distances.shape[1] - 1)

@@ -1,0 +1,170 @@
+"""Teaching another base what a model knows, from unlabelled images.
+
+The old model labels the images, and the new base's neighbours correct it. The new base adapts to those labels.
+Each class's mean then comes from its images, and from the old mean by a map, which is all that an unseen class has.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backbones.lora import joined_lora
+from ..classifiers.gaussian import Term
+from ..classifiers.moments import Drift, Moments
+from ..classifiers.whitening import whitening_of
+from ..data.labelled import LabelledImages
+from ..data.passes import TaskImages
+from ..editing.ledger import Entry
+from ..evaluation.exam import Exam
+from ..learning.active_task import encoded
+from ..methods.base import Method, showing
+from ..predicting.predictor import Predictor
+from ..state.model_state import ADAPTED, CARRIED, DATA_DIGEST, ORIGIN, SHOWN, FinishedTask, ModelState
+from ..survey.findings import findings
+from ..survey.heap import SURE_DISTANCE, Heap, gaussians_of
+from ..utils.lazy import Lazy
+from .assembly import assembled, completed
+
+NEIGHBOURS = 5  # together they count as much as the image's own answer
+CANDIDATES = 20_000  # images, at most, among which neighbours are sought
+LEAST_SCORE = 0.3  # of a label, after the neighbours have had their say
+MAPPED_IMAGES = 6.0  # a class's mapped mean counts as so many images
+BARELY_SHOWN = (
+    "The images hardly show %d class(es): %s. They are kept, but will often be missed. "
+    "Move again with images of them, or add a few with `correct` or add_examples."
+)
+
+
+class OldView(NamedTuple):
+    """What the old model makes of the images. All is on the CPU."""
+
+    queries: Tensor  # [images, size]
+    scores: Tensor  # [images, classes]
+    is_usable: Tensor  # [images]: of a known class, as far as can be told, and the first of its scene
+
+    @classmethod
+    def of(cls, exam: Exam) -> Self:
+        predictor = exam.predictor
+        classes = len(predictor.state.class_names)
+
+        def question(predictor: Predictor, pixel_values: Tensor) -> Tensor:
+            logits, distances, _ = predictor.answer(pixel_values)
+            return torch.column_stack([logits.softmax(dim=1), distances, predictor.queries(pixel_values)])
+
+        answers = exam.ask(torch.arange(len(exam.data)), question)
+        scores, distances, queries = answers.tensor_split([classes, classes + 1], dim=1)
+        is_usable = distances.flatten() <= SURE_DISTANCE
+        if predictor.state.is_editable and not predictor.state.mixes_names and (gaussians := gaussians_of(predictor)):
+            heap = Heap.of(predictor, queries, exam.data.images.perceptual_hashes)
+            found = findings(heap, gaussians, list(predictor.state.class_names), (), budget=0)
+            is_usable[[position for group in found.groups for position in group]] = False
+            is_usable[[position for _, *copies in found.copies for position in copies]] = False
+        return cls(queries, scores, is_usable)
+
+
+def refuse_immovable(state: ModelState, method: Method[Any]) -> None:
+    if state.is_inference_only:
+        raise ValueError("This copy of the model only predicts. Load the whole one to move it.")
+    if not state.class_names:
+        raise ValueError("This model knows no classes yet, so it has nothing to move.")
+    if state.classifier is None:
+        raise ValueError(f'This model\'s classifier, "{method.config.classifier}", keeps no class statistics to move.')
+
+
+def moved_state(
+    exam: Exam, method: Method[Any], data: TaskImages, learn: Callable[[LabelledImages], ModelState]
+) -> ModelState:
+    """`exam` puts the images to the old model, and `data` to the new `method`, for which `learn` teaches a task."""
+    source = exam.predictor.state
+    old = OldView.of(exam)
+    stock = encoded(method, data, None)
+    labels = corrected_labels(old.scores, stock[:, : method.feature_parts[0]]).where(old.is_usable, -1)
+    is_labelled = labels >= 0
+    if is_labelled.sum() < len(source.class_names):
+        raise ValueError(
+            f"Only {int(is_labelled.sum())} of the {len(data)} images look like the model's {len(source.class_names)} "
+            "classes, copies aside. Moving takes at least one for each class, and is best with a dozen."
+        )
+    names = [source.class_names[label] if label >= 0 else "" for label in labels.tolist()]
+    named = replace(data.images, labels=names, class_names=source.class_names)
+    learned = learn(named.where(is_labelled.tolist()))
+    adaptation = joined_lora(learned.loras) | {ADAPTED: torch.tensor(True)} if learned.loras else {}
+    features = F.normalize(encoded(showing(method, learned), data, None) if learned.loras else stock)
+
+    seen = Moments.of(features[is_labelled], labels[is_labelled], len(source.class_names))
+    drift = Drift.fit(old.queries, features, exam.predictor.method.feature_parts, same_base=False)
+    old_means, counts = _old_classes(exam.predictor, old)
+    shares = (seen.counts / (seen.counts + MAPPED_IMAGES)).unsqueeze(1)
+    seen = seen._replace(means=drift(old_means).lerp(seen.means, shares))
+    state = assembled(method, _entries(_with_records(source, counts), seen, method.feature_parts), adaptation)
+    return completed(state, [learned], [source], "move")
+
+
+def corrected_labels(scores: Tensor, features: Tensor) -> Tensor:
+    """From each image's `scores` and those of its neighbours by their `features`. It is -1 where they do not agree."""
+    points = F.normalize(features - features.mean(dim=0))
+    candidates = torch.arange(len(points))[:: 1 + len(points) // CANDIDATES]
+    labels = []
+    for rows in torch.arange(len(points)).split(1024):
+        cosines = (points[rows] @ points[candidates].T).masked_fill(rows.unsqueeze(1) == candidates, -torch.inf)
+        nearest = candidates[cosines.topk(min(NEIGHBOURS, len(candidates))).indices]
+        top, classes = ((scores[rows] + scores[nearest].mean(dim=1)) / 2).max(dim=1)
+        labels.append(classes.where(top >= LEAST_SCORE, -1))
+    return torch.cat(labels)
+
+
+def _old_classes(predictor: Predictor, old: OldView) -> tuple[Tensor, Tensor]:
+    """Each one's mean and images. A class that has only a name gets the mean of the images that are most like it."""
+    assert predictor.classifier is not None
+    counts = predictor.classifier.main.counts().cpu().long()
+    likest = F.normalize(old.scores.T + 1e-30, p=1, eps=0) @ F.normalize(old.queries)
+    return predictor.classifier.main.class_means().cpu().where(counts.unsqueeze(1) > 0, likest), counts.clamp(min=1)
+
+
+def _with_records(state: ModelState, counts: Tensor) -> list[FinishedTask]:
+    """Its entries, in which every class has its `counts` of images on record.
+
+    Format 1 kept no hashes, and a name has no images. The first entry of such a class gets hashes that match nothing.
+    """
+    entries = [entry for entry in state.finished if entry.task.class_names]
+    recorded = [entry.task.class_ids[entry.known["labels"]] for entry in entries if entry.known]
+    missing = counts - torch.cat([torch.empty(0, dtype=torch.long), *recorded]).bincount(minlength=len(counts))
+    lacking = dict(enumerate(missing.clamp(min=0).tolist()))
+    generator = torch.Generator().manual_seed(hash(tuple(map(int, state.history[0].encode()))))
+    complete = []
+    for entry in entries:
+        rows = torch.tensor([lacking.pop(class_id, 0) for class_id in entry.task.class_ids.tolist()])
+        known = entry.known
+        if rows.any() or not known:
+            hashes = torch.randint(2**62, (int(rows.sum()),), generator=generator)
+            blanks = {"hashes": hashes, "pixels": hashes, "labels": torch.repeat_interleave(rows).int()}
+            known = {name: torch.cat([known.get(name, column[:0]), column]) for name, column in blanks.items()}
+        complete.append(replace(entry, known_images=Lazy.of(known)))
+    return complete
+
+
+def _entries(finished: Sequence[FinishedTask], seen: Moments, parts: Sequence[int]) -> list[Entry]:
+    """The old entries with the means of `seen`. Each class's first entry also gets its scatter."""
+    whitening = whitening_of([seen], tuple(parts)).matrix
+    is_taken = torch.zeros(len(seen.counts), dtype=torch.bool)
+    entries = []
+    for entry in finished:
+        class_ids = entry.task.class_ids
+        counts = entry.known["labels"].bincount(minlength=len(class_ids))
+        rows = torch.full_like(seen.counts, -1)  # of each class that this entry is the first to have
+        rows[class_ids[counts > 0]] = (counts > 0).nonzero().flatten()
+        rows[is_taken] = -1
+        is_taken |= rows >= 0
+        is_own = rows[seen.owners] >= 0
+        residuals = seen.directions[is_own]
+        freedom = (seen.counts[rows >= 0] - 1).clamp(min=0).sum()
+        means = seen.means[class_ids] * (counts > 0).unsqueeze(1)
+        moments = Moments(counts, means, residuals, rows[seen.owners[is_own]], residuals, freedom).reduced(whitening)
+        tensors = {name: entry.tensors[name] for name in (DATA_DIGEST, ORIGIN) if name in entry.tensors}
+        tensors |= {CARRIED: torch.tensor(True), SHOWN: seen.counts[class_ids]}
+        entries.append(Entry(entry.task, tensors, entry.known_images, [Term.of(moments, class_ids)]))
+    return entries
