@@ -1,5 +1,6 @@
 """LoRAs on the image encoder's linear layers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -64,7 +65,20 @@ def joined_lora(loras: Sequence[Mapping[str, Tensor]]) -> Tensors:
     }
 
 
-def compacted_lora(lora: Mapping[str, Tensor]) -> Tensors:
+def mean_lora(loras: Sequence[Tensors], shares: Sequence[float]) -> Tensors:
+    """Their weighted mean, at their usual size. Unrelated changes are nearly orthogonal, so a plain mean is weak."""
+    mean = _compacted(joined_lora(list(map(scaled_lora, loras, shares))))
+    usual = sum(share * _size(lora) for lora, share in zip(loras, shares, strict=True))
+    return scaled_lora(mean, min(usual / _size(mean), len(loras) ** 0.5)) if _size(mean) else mean
+
+
+def _size(lora: Tensors) -> float:
+    """The Frobenius norm of its change to all layers."""
+    pairs = [(lora[f"{layer}/a"].double(), lora[f"{layer}/b"].double()) for layer in _layers(lora)]
+    return math.sqrt(sum(float((down @ down.T * (up.T @ up)).sum()) for down, up in pairs))
+
+
+def _compacted(lora: Mapping[str, Tensor]) -> Tensors:
     """The same change with the least rank, in which a part that was joined several times stands once."""
     compact = {}
     for layer in _layers(lora):

@@ -132,15 +132,10 @@ class Moments(NamedTuple):
         scatter = _packed(to_triangle(scatter - _outer_products(lost_rows)), freedom)
         return type(self)(counts, means, torch.cat(directions), torch.cat(owners), scatter, torch.tensor(freedom))
 
-    def roughly_less(self, features: Tensor, labels: Tensor, whitening: Tensor) -> Self:
-        """`less`, for moments that a map made: they hold only estimates of the images, which cannot be subtracted.
-
-        Each mean moves away from its images by their share of it. The scatter stays.
-        """
-        gone = self.of(features, labels, len(self.counts))
-        shares = (gone.counts / self.counts.clamp(min=1)).unsqueeze(1)
-        moments = self._replace(counts=self.counts - gone.counts, means=self.means.lerp(gone.means, -shares))
-        return moments.without(moments.counts == 0)
+    def counting_less(self, features: Tensor, labels: Tensor, whitening: Tensor) -> Self:
+        """`less`, for moments that a map made. Only the counts fall: to subtract images would amplify its error."""
+        counts = self.counts - labels.bincount(minlength=len(self.counts))
+        return self._replace(counts=counts).without(counts == 0)
 
     def main_directions(self, whitening: Tensor, most: int) -> Tensor:
         """[classes, at most `most`, size], padded with zeros. After `whitening` they are orthogonal."""

@@ -21,7 +21,7 @@ from ..data.passes import TaskImages
 from ..methods.base import Method, encode_under, showing
 from ..state import known_images
 from ..state.known_images import Match
-from ..state.model_state import ModelState
+from ..state.model_state import CARRIED, ModelState
 from ..utils.processes import Processes
 from .ledger import Ledger, editing, require_editable
 
@@ -105,6 +105,12 @@ def without_images(
     found = {match.index_given for match in matches}
     outcomes = ["forgotten" if index in found else "unknown" for index in range(len(data))]
     report = _report(data.images, outcomes, before, after)
+    if carried := {match.index_given for match in matches if CARRIED in before.finished[match.position].tensors}:
+        logger.warning(
+            "%d of these images were learned before the model was combined or moved. They no longer count, but "
+            "their part in their class's mean stays until its last such image goes.",
+            len(carried),
+        )
     if unknown := report.unknown:
         more = f" and {len(unknown) - NAMED} more" if len(unknown) > NAMED else ""
         logger.warning("The model has not learned %s%s.", ", ".join(unknown[:NAMED]), more)

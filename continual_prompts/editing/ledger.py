@@ -80,7 +80,7 @@ class Ledger:
         """Subtract some of an entry's images, whose `features` are as the entry has them."""
         entry = self._entries[position]
         labels = entry.known["labels"][rows].long()
-        less = Moments.roughly_less if CARRIED in entry.tensors else Moments.less
+        less = Moments.counting_less if CARRIED in entry.tensors else Moments.less
         terms = self._changed(entry.terms, less, features, labels)
         is_reduced = labels.bincount(minlength=len(entry.task.class_names)) > 0
         tensors = _scrubbed(entry.tensors, self.method, is_reduced, F.normalize(terms[0].moments.get().means))

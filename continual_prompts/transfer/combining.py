@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backbones.lora import compacted_lora, has_lora, joined_lora, scaled_lora
+from ..backbones.lora import joined_lora, mean_lora
 from ..classifiers.gaussian import Term, in_newest_features
 from ..classifiers.moments import Drift, Moments
 from ..classifiers.whitening import whitening_of
 from ..data.images.preprocessing import Preprocessing
 from ..data.loading import heap_for
+from ..data.names import refuse_lookalikes
 from ..data.passes import TaskImages
 from ..editing.ledger import Entry, entries_of, require_editable
-from ..learning.suspects import FAMILIAR_ACCURACY, STRANGE_CLASSES, STRANGE_RANK
+from ..learning.suspects import FAMILIAR_ACCURACY, FEW_CLASSES, STRANGE_CLASSES, STRANGE_RANK
 from ..methods.base import Method, encode_under, showing
 from ..methods.registry import method_for
 from ..state.model_state import ADAPTED, CARRIED, DATA_DIGEST, FinishedTask, ModelState
@@ -52,14 +53,9 @@ class Site(NamedTuple):
 
     @property
     def adapted_images(self) -> int:
-        """Those of the tasks that changed its features. A combined or moved model's change is that of all its tasks."""
-        changing = [one for one in self.method.state.finished if has_lora(one.tensors) or ADAPTED in one.tensors]
-        carried = [one for one in self.method.state.finished if CARRIED in one.tensors]
-        return (
-            sum(max(1, one.task.images) for one in {id(one): one for one in changing + carried}.values())
-            if changing
-            else 0
-        )
+        """Its weight: all of its images, or none if it still has the stock features."""
+        state = self.method.state
+        return sum(task.images for task in state.entries) if state.loras or self.prompt else 0
 
     def features_digest(self) -> bytes:
         return serialise(joined_lora(self.method.state.loras) | self.prompt)
@@ -106,6 +102,9 @@ def _refuse_misfits(sites: Sequence[Site]) -> None:
                 f"Models 1 and {number} differ in their {name}: {wanted[name]!r} and {found.get(name)!r}. "
                 "Move both to one base and size first, which gives them the same settings."
             )
+        refuse_lookalikes(
+            state.class_names, known={name for one in sites[: number - 1] for name in one.method.class_names}
+        )
     require_editable(first, "be combined", "Moving a model gives it that classifier.")
     if not first.is_combinable or (first.prompts_images and not first.config.adapt_every_task):
         raise ValueError(
@@ -120,14 +119,12 @@ def _mean_change(sites: Sequence[Site]) -> tuple[Tensors, Tensors]:
         return {}, {}
     weights = torch.tensor([site.adapted_images for site in sites], dtype=torch.float64)
     shares = (weights / weights.sum()).tolist()
-    loras = [
-        scaled_lora(lora, share) for site, share in zip(sites, shares, strict=True) for lora in site.method.state.loras
-    ]
+    lora = mean_lora([joined_lora(site.method.state.loras) for site in sites], shares)
     prompt = sites[0].prompt  # whose gates serve
     for name in [name for name, tensor in prompt.items() if tensor.is_floating_point()]:
         prompt[name] = sum(share * site.prompt[name] for site, share in zip(sites, shares, strict=True))
     marks = {ADAPTED: torch.tensor(True)} if sites[0].method.config.adapt_every_task else {}
-    return prompt, compacted_lora(joined_lora(loras)) | marks
+    return prompt, lora | marks
 
 
 def _maps(sites: Sequence[Site], change: Tensors, images: Any) -> list[Drift | None]:
@@ -174,23 +171,28 @@ def _refuse_two_meanings(
     """As in learning: refuse if many namesakes look strange to each other, or any does while the others agree.
 
     Namesakes are strange if other classes lie nearer, and they are further apart than their few images explain.
+    Among few classes, or for a mere number, it is enough that they are about as far apart as two classes.
     """
     moments = [Moments.sum(in_newest_features([entry.terms[0] for entry in own])) for own in entries]
     whitening, spread, _ = whitening_of(moments, tuple(parts))
+    means = [own.means @ whitening for own in moments]
     for one, other in combinations(range(len(states)), 2):
         places = ids_of(states[one].class_names, states[other].class_names)
         rows = (places >= 0).nonzero().flatten()
         if not len(rows):
             continue
         columns = places[rows]
-        distances = torch.cdist(moments[one].means @ whitening, moments[other].means @ whitening).square()
+        shared = [states[one].class_names[row] for row in rows.tolist()]
+        distances = torch.cdist(means[one], means[other]).square()
         gaps = distances[rows, columns]
         ranks = torch.maximum(_rank(distances[rows], gaps), _rank(distances.T[columns], gaps))
         noise = spread * (1 / moments[one].counts[rows] + 1 / moments[other].counts[columns])
-        is_strange = (ranks > STRANGE_RANK) & (gaps > 2 * noise)
+        usual = torch.cat([torch.pdist(means[site]) for site in (one, other)]).square().nanmedian().nan_to_num(0)
+        is_doubted = torch.tensor([min(distances.shape) <= FEW_CLASSES or name.isdecimal() for name in shared])
+        is_strange = ((ranks > STRANGE_RANK) | (is_doubted & (gaps > usual / 2))) & (gaps > 2 * noise)
         stand_out = is_strange.any() and (ranks[~is_strange] == 0).double().mean() >= FAMILIAR_ACCURACY
         if stand_out or is_strange.sum() >= STRANGE_CLASSES * len(rows):
-            names = [repr(states[one].class_names[row]) for row in rows[is_strange].tolist()]
+            names = list(map(repr, compress(shared, is_strange)))
             more = f" and {len(names) - 20} more" if len(names) > 20 else ""
             raise ValueError(
                 f"The class name(s) {', '.join(names[:20])}{more} seem to have two meanings: the images look different "

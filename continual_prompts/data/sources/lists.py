@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..images.pictures import SUFFIXES as IMAGE_SUFFIXES
+from ..names import NoLabelsError
 from .folders import is_image
 from .splits import is_split_name, split_kind
 from .tables import Columns, Table, cell_text
@@ -124,7 +125,7 @@ def _open_csv(path: Path, columns: Columns) -> Table:
     if found := found or _below_header(path, text, lambda row: len(row) > 1 and bool(columns.candidates("image", row))):
         return _table(path, columns, *found)
     first_line = text.strip().partition("\n")[0]
-    raise ValueError(
+    raise (NoLabelsError if first_line and open_file_list(path, columns) else ValueError)(
         f"{path} needs a header with a file and a label column, such as 'file,label', and starts with "
         f"{first_line!r:.80}. Add that line, or name other columns with image_column and label_column "
         "(--image-column, --label-column)."
