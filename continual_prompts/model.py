@@ -224,7 +224,10 @@ class ContinualModel(nn.Module):
         """In this block, `embed` gives the base's stock features, with no LoRA and no prompt.
 
         The classes are known only in the adapted features, so predicting and learning raise a `RuntimeError` there.
-        Other threads are not affected.
+        Other threads are not affected. The position embeddings stay as the model resized them.
+
+        Yields:
+            Nothing.
 
         Example:
             ```python

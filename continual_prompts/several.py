@@ -27,10 +27,15 @@ def compare(a: ContinualModel, b: ContinualModel, data: Any) -> Comparison:
 
     Returns:
         The images on which they disagree. With labels, also which were fixed and broken, each class's change, and
-        whether the difference is beyond chance. `Comparison` has an example, and `write_comparison_page` draws it.
+        whether the difference is beyond chance. `write_comparison_page` draws it.
 
     Raises:
         ValueError: If the data cannot be read, or a model has no classes.
+
+    Example:
+        ```python
+        print(compare(AutoContinualModel.from_pretrained("wildlife"), model, "photos/held-out").broken)
+        ```
     """
     predictors = _predictors([a, b], "compare")
     images = images_to_compare(a.preprocessing, data, {*a.class_names, *b.class_names})
@@ -65,7 +70,8 @@ def combine(models: Iterable[ContinualModel], images: Any = None, *, same_classe
         combine([model, other], images="photos/held-out").save_pretrained("both")
         ```
     """
-    if isinstance(models, ContinualModel) or len(models := list(models)) < 2:
+    models = [models] if isinstance(models, ContinualModel) else list(models)
+    if len(models) < 2:
         raise ValueError("Combining takes a list of two or more models.")
     predictors = _predictors(models, "combine")
     sites = [Site(predictor.method, model.preprocessing) for model, predictor in zip(models, predictors, strict=True)]

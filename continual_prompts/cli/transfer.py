@@ -50,7 +50,7 @@ def _save(options: Namespace, model: ContinualModel, folder: Path, verb: str) ->
     name_device(model)
     model.save_pretrained(folder)
     base, size = model.method.backbone.name, model.preprocessing.size
-    result = {"folder": str(folder), "base": base, "image_size": size}
+    result: dict[str, object] = {"folder": str(folder), "base": base, "image_size": size}
     result |= {"classes": len(model.class_names), "tasks": len(model.task_names)}
     barely_shown = model.barely_shown_classes
     result["barely_shown_classes"] = barely_shown if options.format == "json" else len(barely_shown)

@@ -64,8 +64,8 @@ class MethodConfig(Settings):
     def resolved(self, backbone: Backbone) -> Self:
         """A copy with a value for each setting that was left to the library. A model's config is made once, here."""
         projection_size = min(8 * backbone.image.feature_size, 4096) if self.classifier == "statistics" else None
-        defaults = {"adapt_every_task": False, "patch_features": False, "projection_size": projection_size}
-        defaults |= self.defaults(backbone)
+        usual = {"adapt_every_task": False, "patch_features": False, "projection_size": projection_size}
+        defaults: dict[str, Any] = usual | self.defaults(backbone)
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
     def defaults(self, backbone: Backbone) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def verdicts(clusters: Clusters, class_means: Tensor, counts: Tensor, spacing: f
     lengths = clusters.lengths - 2 * clusters.means @ shift + shift @ shift
     unshifted = _fit(clusters.means - shift, lengths, class_means, noise)
     is_recognised = unshifted.is_match & (unshifted.cosines >= RECOGNISABLE)
-    if is_recognised.sum() >= max(LEAST_GROUP, unshifted.is_match.sum() / 2):
+    if is_recognised.sum() >= max(LEAST_GROUP, int(unshifted.is_match.sum()) / 2):
         is_measured = torch.minimum(sizes, counts[unshifted.class_ids]) >= LEAST_DRIFTED
         has_drifted = is_recognised & is_measured & (fit.distances >= DRIFTED * spacing + 2 * noise[fit.class_ids])
         fit = unshifted if has_drifted.sum() >= is_recognised.sum() / 4 else fit

@@ -38,7 +38,7 @@ def completed(
 
     Its scales are fitted to the evidence of the `witnesses`, in which a row that they share counts once.
     """
-    rows = {}
+    rows: dict[bytes, torch.Tensor] = {}
     for witness in witnesses:
         assert witness.classifier is not None
         evidence = scales.regrouped(witness.classifier.evidence.get(), ids_of(witness.class_names, state.class_names))

@@ -122,7 +122,7 @@ def _mean_change(sites: Sequence[Site]) -> tuple[Tensors, Tensors]:
     lora = mean_lora([joined_lora(site.method.state.loras) for site in sites], shares)
     prompt = sites[0].prompt  # whose gates serve
     for name in [name for name, tensor in prompt.items() if tensor.is_floating_point()]:
-        prompt[name] = sum(share * site.prompt[name] for site, share in zip(sites, shares, strict=True))
+        prompt[name] = torch.stack([site.prompt[name] for site in sites], dim=-1) @ torch.tensor(shares)
     marks = {ADAPTED: torch.tensor(True)} if sites[0].method.config.adapt_every_task else {}
     return prompt, lora | marks
 

@@ -98,7 +98,8 @@ def test_the_classes_of_adapted_sites_land_where_their_images_now_lie(sites):
         return (model.state.classifier.main.class_means()[[model.label2id[name] for name in names]] - actual).norm()
 
     for site in sites:
-        assert errors(combined, site.class_names) < 0.6 * errors(site, site.class_names)
+        names = site.state.tasks[-1].class_names  # whose means the site itself knows exactly
+        assert errors(combined, names) < 0.6 * errors(site, names)
     assert combined.evaluate(dataset(combined.class_names, seed=7)).accuracy > 0.95
 
 

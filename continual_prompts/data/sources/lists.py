@@ -103,7 +103,7 @@ def open_file_list(path: Path, columns: Columns) -> Table | None:
         return None
     has_header = "." not in first
     table = _table(path, columns, [first if has_header else "file"], iter(lines[has_header:]))
-    table.typed = {"image": table.header}
+    table.typed = {"image": list(table.header)}
     return table
 
 
