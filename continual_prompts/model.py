@@ -51,10 +51,10 @@ from .storage.manifest import Measurement, setting_checksums
 from .storage.state_files import bundle_state, load_state, saved_tokenizer
 from .survey.findings import Survey, survey
 from .training.accelerators import default_accelerator, processes_of
-from .training.config import TrainingConfig
+from .training.config import TrainingConfig, checked_config
 from .training.loop import TrainingLoop
 from .training.steps import seeded
-from .transfer.moving import BARELY_SHOWN, moved_state, refuse_immovable
+from .transfer.moving import KEPT_SETTINGS, moved_state, refuse_immovable
 from .utils.devices import Precision, available_device, predicting_in, quickest_batch_size
 from .utils.modules import CopyableLock
 from .utils.processes import Processes, is_main_process
@@ -138,7 +138,7 @@ class ContinualModel(nn.Module):
 
     @property
     def barely_shown_classes(self) -> list[str]:
-        """The classes that `move_to` had fewer than three images of. Further images take a class off this list."""
+        """The classes of which `move_to` had under three images. A dozen labelled ones take a class off this list."""
         return self.state.barely_shown_classes
 
     @property
@@ -568,10 +568,11 @@ class ContinualModel(nn.Module):
         """
         predictor = self.settled("move")
         refuse_immovable(predictor.state, predictor.method)
+        config = checked_config(config)
         accelerator = accelerator or default_accelerator()
         if processes_of(accelerator).size > 1:
             raise ValueError("A model is moved in one process.")
-        kept = {name: getattr(self.config, name) for name in ("center_crop", "pixel_range", "priors")}
+        kept = {name: getattr(self.config, name) for name in KEPT_SETTINGS}
         base = load_base(os.fspath(base)) if isinstance(base, str | os.PathLike) else base
         new = get_continual_model(base, ContinualLoraConfig(image_size=image_size, **kept), processor)
         new.to(accelerator.device)
@@ -579,7 +580,6 @@ class ContinualModel(nn.Module):
         data = TaskImages(
             heap.checked_for(new.preprocessing), torch.empty(0), new.preprocessing, new.device, Processes()
         )
-        config = replace(config or TrainingConfig())
 
         def learn(labelled: LabelledImages) -> ModelState:
             plan = TaskPlan.of(new.state, labelled, sees_known=False)
@@ -592,8 +592,6 @@ class ContinualModel(nn.Module):
         exam = Examiner(self.preprocessing, Processes()).exam(predictor, heap)
         with torch.inference_mode(False):
             new.commit(moved_state(exam, new.method, data, learn))
-        if names := new.barely_shown_classes:
-            logger.warning(BARELY_SHOWN, len(names), ", ".join(map(repr, names)))
         return new
 
     # Saving and loading

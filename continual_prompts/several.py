@@ -70,7 +70,7 @@ def combine(models: Iterable[ContinualModel], images: Any = None, *, same_classe
         combine([model, other], images="photos/held-out").save_pretrained("both")
         ```
     """
-    models = [models] if isinstance(models, ContinualModel) else list(models)
+    models = list(models) if isinstance(models, Iterable) else []
     if len(models) < 2:
         raise ValueError("Combining takes a list of two or more models.")
     predictors = _predictors(models, "combine")

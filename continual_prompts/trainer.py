@@ -24,7 +24,7 @@ from .learning.suspects import SuspectLabel, suspect_labels
 from .model import ContinualModel
 from .state.model_state import ModelState
 from .training.accelerators import default_accelerator, log, processes_of
-from .training.config import TrainingConfig
+from .training.config import TrainingConfig, checked_config
 from .training.forecast import Forecast, forecast
 from .training.loop import TrainingLoop
 from .training.steps import seeded
@@ -122,12 +122,10 @@ class ContinualTrainer:
     ) -> None:
         if not isinstance(model, ContinualModel):
             raise TypeError(f"model must come from get_continual_model(), and is a {type(model).__name__}.")
-        if not isinstance(config, TrainingConfig | None):
-            raise TypeError(f"config must be a continual_prompts.TrainingConfig, and is a {type(config).__name__}.")
+        self.config = checked_config(config)
         self.accelerator = accelerator or default_accelerator()
         self.processes = processes_of(self.accelerator)
         self.model = model.to(self.accelerator.device)
-        self.config = config or TrainingConfig()
         self.examiner = Examiner(model.preprocessing, self.processes)
 
     def plan_task(self, data: Any) -> TaskPlan:

@@ -132,11 +132,6 @@ class Moments(NamedTuple):
         scatter = _packed(to_triangle(scatter - _outer_products(lost_rows)), freedom)
         return type(self)(counts, means, torch.cat(directions), torch.cat(owners), scatter, torch.tensor(freedom))
 
-    def counting_less(self, features: Tensor, labels: Tensor, whitening: Tensor) -> Self:
-        """`less`, for moments that a map made. Only the counts fall: to subtract images would amplify its error."""
-        counts = self.counts - labels.bincount(minlength=len(self.counts))
-        return self._replace(counts=counts).without(counts == 0)
-
     def main_directions(self, whitening: Tensor, most: int) -> Tensor:
         """[classes, at most `most`, size], padded with zeros. After `whitening` they are orthogonal."""
         size = self.means.shape[1]

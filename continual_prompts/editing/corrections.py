@@ -77,11 +77,12 @@ def with_examples(
     if set(outcomes) == {"known"}:
         return before, _report(images, outcomes, before, before)
 
+    (correction,) = ModelState().recording("correct", images.digest.encode()).corrections.values()
     with editing(method) as ledger:
         _take_out(ledger, data, wrong)
         for origin in dict.fromkeys(origins.get(index) for index in range(len(images))):
             if examples := images.where(new and origins.get(index) == origin for index, new in enumerate(is_new)):
-                _put_in(ledger, replace(data, images=examples), origin)
+                _put_in(ledger, replace(data, images=examples), origin, correction)
         after = ledger.close()
     report = _report(images, outcomes, before, after)
     for name in report.new_classes[:NAMED]:
@@ -105,12 +106,6 @@ def without_images(
     found = {match.index_given for match in matches}
     outcomes = ["forgotten" if index in found else "unknown" for index in range(len(data))]
     report = _report(data.images, outcomes, before, after)
-    if carried := {match.index_given for match in matches if CARRIED in before.finished[match.position].tensors}:
-        logger.warning(
-            "%d of these images were learned before the model was combined or moved. They no longer count, but "
-            "their part in their class's mean stays until its last such image goes.",
-            len(carried),
-        )
     if unknown := report.unknown:
         more = f" and {len(unknown) - NAMED} more" if len(unknown) > NAMED else ""
         logger.warning("The model has not learned %s%s.", ", ".join(unknown[:NAMED]), more)
@@ -135,18 +130,25 @@ def _file_behind(image: object) -> str | None:
         return image.filename if original.tobytes() == image.tobytes() else None
 
 
-def _put_in(ledger: Ledger, data: TaskImages, origin: int | None) -> None:
+def _put_in(ledger: Ledger, data: TaskImages, origin: int | None, correction: int) -> None:
     method = ledger.method
     images = data.images
     latest_tasks = dict(zip(method.class_names, method.index.latest_tasks().tolist(), strict=True))
     prompts = torch.tensor([latest_tasks.get(label, 0) for label in images.labels])  # as the second pass will choose
     known = known_images.record(images, images.class_names) | {"prompts": prompts}
+    known["corrections"] = torch.full_like(prompts, correction)  # so that combining can tell what a copy took out
     features = _features(method, len(method.state.tasks), data, prompts, range(len(data)))
     ledger.add(images.class_names, known, features, origin)
 
 
 def _take_out(ledger: Ledger, data: TaskImages, matches: Sequence[Match]) -> None:
     """Each image is encoded again as the entry that holds it was."""
+    if carried := sum(CARRIED in ledger.method.state.finished[match.position].tensors for match in matches):
+        logger.warning(
+            "%d of these images were learned before the model was combined or moved. They no longer count in their "
+            "old class, but their part in its mean stays until its last such image goes.",
+            carried,
+        )
     indices: dict[int, dict[int, int]] = defaultdict(dict)  # by the entry's position, and the row in it
     for match in matches:
         indices[match.position][match.row] = match.index_given

@@ -46,6 +46,18 @@ class Entry(FinishedTask):
         terms = [term.holding(term.moments.get().without(is_retired)) for term in self.terms]
         return replace(entry, task=replace(entry.task, images=images), terms=terms)
 
+    def counting_only(self, keep: Tensor) -> Self:
+        """With the images in the mask `keep`, where the others cannot be subtracted. A class's mean stays as it is."""
+        entry = self.with_images(keep)
+        counts = entry.known["labels"].bincount(minlength=len(self.task.class_names))
+        terms = []
+        for term in self.terms:
+            moments = term.moments.get()
+            terms.append(term.holding(moments._replace(counts=moments.counts.minimum(counts)).without(counts == 0)))
+        is_exact = not counts[self.known["labels"][~keep]].any()  # only whole classes went
+        tensors = self.tensors if is_exact else self.tensors | {CARRIED: torch.tensor(True)}
+        return replace(entry, tensors=tensors, terms=terms)
+
     @property
     def classes_with_images(self) -> list[str]:
         return [self.task.class_names[place] for place in self.known["labels"].unique().tolist()]
@@ -80,12 +92,15 @@ class Ledger:
         """Subtract some of an entry's images, whose `features` are as the entry has them."""
         entry = self._entries[position]
         labels = entry.known["labels"][rows].long()
-        less = Moments.counting_less if CARRIED in entry.tensors else Moments.less
-        terms = self._changed(entry.terms, less, features, labels)
+        keep = torch.ones_like(entry.known["labels"], dtype=torch.bool).index_fill(0, rows, False)
+        if CARRIED in entry.tensors:  # it holds only estimates of its images, whose error subtracting would amplify
+            terms = entry.counting_only(keep).terms
+        else:
+            terms = self._changed(entry.terms, Moments.less, features, labels)
         is_reduced = labels.bincount(minlength=len(entry.task.class_names)) > 0
         tensors = _scrubbed(entry.tensors, self.method, is_reduced, F.normalize(terms[0].moments.get().means))
         self._reduced.update(entry.task.class_names[label] for label in labels.tolist())
-        entry = entry.with_images(torch.ones_like(entry.known["labels"], dtype=torch.bool).index_fill(0, rows, False))
+        entry = entry.with_images(keep)
         task = replace(entry.task, images=entry.task.images - len(rows))
         self._entries[position] = Entry(task, tensors, entry.known_images, terms)
 

@@ -2,10 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..data.images.preprocessing import Preprocessing
@@ -111,6 +112,7 @@ class _Image(NamedTuple):
 
 def images_to_compare(preprocessing: Preprocessing, data: Any, class_names: Collection[str]) -> LabelledImages:
     """With their labels, if they have any. Those of a memory card's folders, say, name no class and are dropped."""
+    data = list(data) if isinstance(data, Iterator | np.ndarray) else data
     if isinstance(data, list | tuple) and not any(isinstance(item, list | tuple) for item in data):
         return heap_for(preprocessing, data, skip_unreadable=False)
     try:

@@ -22,9 +22,10 @@ BY_NAME = "by_name"  # marks the tensors of a task that had names, and no images
 DATA_DIGEST = "data_digest"  # of a task's images and labels, among its tensors
 ORIGIN = "origin"  # of examples that were relabelled: the index of the task that brought their images
 ADAPTED = "adapted"  # marks those of a task whose change to the features was kept
-CARRIED = "carried"  # marks those of an entry whose statistics came from another model's features, by a map
+CARRIED = "carried"  # marks those of an entry whose statistics are estimates, as a map makes them
 SHOWN = "shown"  # of a moved entry: for each of its classes, the unlabelled images that showed it
 WELL_SHOWN = 3  # images
+WELL_TAUGHT = 12  # labelled images, which outweigh what a move guessed of a class that it hardly saw
 
 
 @dataclass(frozen=True)
@@ -116,15 +117,24 @@ class ModelState:
     @property
     def barely_shown_classes(self) -> list[str]:
         """Those that were moved with hardly an image to go by, and have got too few since."""
-        shown: dict[str, int] = {}
+        if not any(SHOWN in entry.tensors for entry in self.finished):
+            return []
+        shown: Counter[str] = Counter()
         since: Counter[str] = Counter()
         for entry in self.finished:
             names = entry.task.class_names
             if SHOWN in entry.tensors:
-                shown |= zip(names, entry.tensors[SHOWN].tolist(), strict=True)
-            elif shown and entry.known:
+                for name, images in zip(names, entry.tensors[SHOWN].tolist(), strict=True):
+                    shown[name] = max(shown[name], images)
+            elif entry.known:
                 since.update(names[row] for row in entry.known["labels"].tolist())
-        return [name for name in self.class_names if name in shown and shown[name] + since[name] < WELL_SHOWN]
+        moved = (name for name in self.class_names if name in shown)
+        return [name for name in moved if shown[name] < WELL_SHOWN and since[name] < WELL_TAUGHT]
+
+    @property
+    def corrections(self) -> dict[str, int]:
+        """Those in its history, each with the number by which its examples name it."""
+        return {change: int(change[-15:], 16) for change in self.history if change.startswith("correct ")}
 
     @property
     def mixes_names(self) -> bool:

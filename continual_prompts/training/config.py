@@ -73,5 +73,11 @@ class TrainingConfig(Settings):
         return max(min(steps, recipe.max_steps or steps), recipe.min_steps)
 
 
+def checked_config(config: object) -> TrainingConfig:
+    if not isinstance(config, TrainingConfig | None):
+        raise TypeError(f"config must be a continual_prompts.TrainingConfig, and is a {type(config).__name__}.")
+    return config or TrainingConfig()
+
+
 def training_dtype(precision: Precision, launched_with: str, device: torch.device) -> torch.dtype:
     return DTYPES.get(precision) or DTYPES.get(launched_with) or quickest_dtype(device)

@@ -47,9 +47,11 @@ def completed(
     assert classifier is not None
     acceptances = [source.acceptance for source in sources if source.acceptance]
     details = repr([source.history for source in sources]).encode() + classifier.main.class_means().numpy().tobytes()
-    return replace(
+    state = replace(
         state,
         classifier=classifier.refitted(classifier.passes, torch.vstack([scales.no_evidence(), *rows.values()])),
         acceptance=max(acceptances, key=lambda one: one.score, default=None),
         steps_taken=max(source.steps_taken for source in sources),
     ).recording(change, details)
+    corrections = {change: None for source in sources for change in source.corrections}  # for combining it again
+    return replace(state, history=(*state.history, *corrections))

@@ -27,6 +27,7 @@ from ..storage.tensor_files import serialise
 from ..utils.processes import Processes
 from ..utils.tensors import Tensors, outside_group
 from .assembly import assembled, completed
+from .moving import KEPT_SETTINGS
 from .overlap import distinct_entries
 
 LEAST_IMAGES = 32  # to fit a map
@@ -98,14 +99,15 @@ def _refuse_misfits(sites: Sequence[Site]) -> None:
             raise ValueError(f"Models 1 and {number} have bases with other weights: {names}. Move one to the other's.")
         wanted, found = described(sites[0]), described(site)
         if name := next((name for name in wanted if wanted[name] != found.get(name)), None):
+            can_move = name not in KEPT_SETTINGS and state.classifier and first.state.classifier
+            advice = "Move both to one base and size first." if can_move else "That cannot be changed."
             raise ValueError(
-                f"Models 1 and {number} differ in their {name}: {wanted[name]!r} and {found.get(name)!r}. "
-                "Move both to one base and size first, which gives them the same settings."
+                f"Models 1 and {number} differ in their {name}: {wanted[name]!r} and {found.get(name)!r}. {advice}"
             )
         refuse_lookalikes(
             state.class_names, known={name for one in sites[: number - 1] for name in one.method.class_names}
         )
-    require_editable(first, "be combined", "Moving a model gives it that classifier.")
+    require_editable(first, "be combined", "Moving a model gives it that one." if first.state.classifier else "")
     if not first.is_combinable or (first.prompts_images and not first.config.adapt_every_task):
         raise ValueError(
             f"Models of the method {method_for(first.config).name} with these settings cannot be combined, since each "

@@ -4,6 +4,8 @@ The old model labels the images, and the new base's neighbours correct it. The n
 Each class's mean then comes from its images, and from the old mean by a map, which is all that an unseen class has.
 """
 
+import hashlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones.lora import joined_lora
-from ..classifiers.gaussian import Term
+from ..classifiers.gaussian import GaussianClassifier, Gaussians, Term, in_newest_features
 from ..classifiers.moments import Drift, Moments
 from ..classifiers.whitening import whitening_of
 from ..data.labelled import LabelledImages
@@ -23,19 +25,33 @@ from ..evaluation.exam import Exam
 from ..learning.active_task import encoded
 from ..methods.base import Method, showing
 from ..predicting.predictor import Predictor
-from ..state.model_state import ADAPTED, CARRIED, DATA_DIGEST, ORIGIN, SHOWN, FinishedTask, ModelState
+from ..state.model_state import (
+    ADAPTED,
+    BY_NAME,
+    CARRIED,
+    DATA_DIGEST,
+    ORIGIN,
+    SHOWN,
+    WELL_SHOWN,
+    FinishedTask,
+    ModelState,
+)
 from ..survey.findings import findings
 from ..survey.heap import SURE_DISTANCE, Heap, gaussians_of
 from ..utils.lazy import Lazy
 from .assembly import assembled, completed
 
+logger = logging.getLogger(__name__)
+
 NEIGHBOURS = 5  # together they count as much as the image's own answer
 CANDIDATES = 20_000  # images, at most, among which neighbours are sought
 LEAST_SCORE = 0.3  # of a label, after the neighbours have had their say
-MAPPED_IMAGES = 6.0  # a class's mapped mean counts as so many images
+MAPPED_IMAGES = 6  # a class's mapped mean counts as so many images
+KEPT_SETTINGS = ("center_crop", "pixel_range", "priors")  # they are about the images, and not the base
 BARELY_SHOWN = (
     "The images hardly show %d class(es): %s. They are kept, but will often be missed. "
-    "Move again with images of them, or add a few with `correct` or add_examples."
+    "Copies, and images that look like no class, were left out: %d of %d. "
+    "Move again with images of them, or add a dozen with `correct` or add_examples."
 )
 
 
@@ -100,8 +116,15 @@ def moved_state(
     old_means, counts = _old_classes(exam.predictor, old)
     shares = (seen.counts / (seen.counts + MAPPED_IMAGES)).unsqueeze(1)
     seen = seen._replace(means=drift(old_means).lerp(seen.means, shares))
-    state = assembled(method, _entries(_with_records(source, counts), seen, method.feature_parts), adaptation)
-    return completed(state, [learned], [source], "move")
+    offsets = [drift.turned(own) for own in _offsets(exam.predictor, old_means)]
+    entries = _entries(_with_records(source, counts), seen, offsets, method.feature_parts)
+    state = completed(assembled(method, entries, adaptation), [learned], [source], "move")
+    if state.acceptance:  # whose distance was one in the old features
+        distance = _usual_distance(features[is_labelled], labels[is_labelled], method.feature_parts)
+        state = replace(state, acceptance=replace(state.acceptance, distance=distance))
+    if names := state.barely_shown_classes:
+        logger.warning(BARELY_SHOWN, len(names), ", ".join(map(repr, names)), int((~is_labelled).sum()), len(labels))
+    return state
 
 
 def corrected_labels(scores: Tensor, features: Tensor) -> Tensor:
@@ -125,6 +148,26 @@ def _old_classes(predictor: Predictor, old: OldView) -> tuple[Tensor, Tensor]:
     return predictor.classifier.main.class_means().cpu().where(counts.unsqueeze(1) > 0, likest), counts.clamp(min=1)
 
 
+def _offsets(predictor: Predictor, class_means: Tensor) -> list[Tensor]:
+    """For each entry, how far its own means lie from its classes'. The ridge does not know."""
+    assert predictor.classifier is not None
+    classifier = predictor.classifier.main
+    if not isinstance(classifier, GaussianClassifier):
+        return [torch.zeros_like(class_means[:1]) for task in predictor.state.entries if task.class_names]
+    terms = in_newest_features(classifier.terms)
+    return [(own.means - class_means[class_ids]) * (own.counts > 0).unsqueeze(1) for own, class_ids in terms]
+
+
+def _usual_distance(features: Tensor, labels: Tensor, parts: Sequence[int]) -> float:
+    """Within which the classes' unseen images lie. A fifth of the labelled ones tell if it is more than usual."""
+    is_asked = torch.zeros_like(labels, dtype=torch.bool).index_fill(0, labels.argsort(stable=True)[1::5], True)
+    if not is_asked.any():
+        return SURE_DISTANCE
+    moments = Moments.of(features[~is_asked], labels[~is_asked], int(labels.max()) + 1)
+    _, distances = Gaussians.solve(moments, tuple(parts)).judge(features[is_asked])
+    return max(SURE_DISTANCE, float(distances.quantile(0.95)))
+
+
 def _with_records(state: ModelState, counts: Tensor) -> list[FinishedTask]:
     """Its entries, in which every class has its `counts` of images on record.
 
@@ -134,25 +177,30 @@ def _with_records(state: ModelState, counts: Tensor) -> list[FinishedTask]:
     recorded = [entry.task.class_ids[entry.known["labels"]] for entry in entries if entry.known]
     missing = counts - torch.cat([torch.empty(0, dtype=torch.long), *recorded]).bincount(minlength=len(counts))
     lacking = dict(enumerate(missing.clamp(min=0).tolist()))
-    generator = torch.Generator().manual_seed(hash(tuple(map(int, state.history[0].encode()))))
     complete = []
     for entry in entries:
         rows = torch.tensor([lacking.pop(class_id, 0) for class_id in entry.task.class_ids.tolist()])
-        known = entry.known
+        known, tensors = entry.known, entry.tensors
+        if BY_NAME in tensors:  # its digest is that of no images, which every such task has
+            digest = hashlib.sha256(repr(entry.task.class_names).encode()).digest()
+            tensors = tensors | {DATA_DIGEST: torch.tensor(list(digest), dtype=torch.uint8)}
         if rows.any() or not known:
+            generator = torch.Generator().manual_seed(int.from_bytes(tensors[DATA_DIGEST][:7].numpy().tobytes()))
             hashes = torch.randint(2**62, (int(rows.sum()),), generator=generator)
             blanks = {"hashes": hashes, "pixels": hashes, "labels": torch.repeat_interleave(rows).int()}
             known = {name: torch.cat([known.get(name, column[:0]), column]) for name, column in blanks.items()}
-        complete.append(replace(entry, known_images=Lazy.of(known)))
+        complete.append(FinishedTask(entry.task, tensors, Lazy.of(known)))
     return complete
 
 
-def _entries(finished: Sequence[FinishedTask], seen: Moments, parts: Sequence[int]) -> list[Entry]:
-    """The old entries with the means of `seen`. Each class's first entry also gets its scatter."""
+def _entries(
+    finished: Sequence[FinishedTask], seen: Moments, offsets: Sequence[Tensor], parts: Sequence[int]
+) -> list[Entry]:
+    """The old entries with the means of `seen`, plus their `offsets`. A class's first entry gets its scatter."""
     whitening = whitening_of([seen], tuple(parts)).matrix
     is_taken = torch.zeros(len(seen.counts), dtype=torch.bool)
     entries = []
-    for entry in finished:
+    for entry, offset in zip(finished, offsets, strict=True):
         class_ids = entry.task.class_ids
         counts = entry.known["labels"].bincount(minlength=len(class_ids))
         rows = torch.full_like(seen.counts, -1)  # of each class that this entry is the first to have
@@ -162,7 +210,9 @@ def _entries(finished: Sequence[FinishedTask], seen: Moments, parts: Sequence[in
         is_own = rows[seen.owners] >= 0
         residuals = seen.directions[is_own]
         freedom = (seen.counts[rows >= 0] - 1).clamp(min=0).sum()
-        means = seen.means[class_ids] * (counts > 0).unsqueeze(1)
+        means = (seen.means[class_ids] + offset) * (counts > 0).unsqueeze(1)
+        is_guessed = seen.counts[class_ids] < WELL_SHOWN  # and must not outweigh the images that come later
+        counts = counts.clamp(max=MAPPED_IMAGES).where(is_guessed, counts)
         moments = Moments(counts, means, residuals, rows[seen.owners[is_own]], residuals, freedom).reduced(whitening)
         tensors = {name: entry.tensors[name] for name in (DATA_DIGEST, ORIGIN) if name in entry.tensors}
         tensors |= {CARRIED: torch.tensor(True), SHOWN: seen.counts[class_ids]}

@@ -84,6 +84,45 @@ def test_what_one_copy_forgot_relabelled_or_retired_stays_so(order):
     assert_same_classes(combined, edited)
 
 
+def corrected():
+    model = frozen(dataset(TASKS[0]), dataset(TASKS[1]))
+    model.add_examples([(image, name) for name in ("ant", "dog", "hen") for image in pictures(name, 3, seed=3)])
+    return model
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: model.retire_class("hen"),
+        lambda model: model.retire_class("ant"),
+        lambda model: model.remove_task("task-1"),
+        lambda model: model.add_examples([(pictures("ant", 1, seed=3)[0], "bee")]),
+        lambda model: model.forget(pictures("hen", 1, seed=3)),
+    ],
+)
+def test_an_edit_of_shared_examples_survives_combining_again(edit):
+    site = corrected()
+    edited = combine([site, frozen(dataset(TASKS[2]))])
+    edit(edited)
+    for models in ([site, edited], [edited, site]):
+        assert_same_classes(combine(models), edited)
+
+
+def test_copies_that_each_add_and_correct_count_every_image_once():
+    sites, expected = [corrected(), corrected()], corrected()
+    for seed, site in enumerate(sites):
+        for model in (site, expected):
+            model.add_examples([(pictures("ant", 1, seed=10 + seed)[0], "ant"), (pictures("bee")[seed], "cat")])
+    counts = [model.state.classifier.main.counts().tolist() for model in (combine(sites), expected)]
+    assert counts == 2 * [[11, 4, 8, 9, 6, 3]]
+
+
+def test_a_task_that_one_copy_undid_comes_back_with_its_examples():
+    undone = corrected()
+    undone.undo_task()
+    assert_same_classes(combine([corrected(), undone]), corrected())
+
+
 def test_a_model_combined_with_its_copy_needs_no_images_and_answers_as_before(sites):
     torch.testing.assert_close(probe(combine([sites[1], copy.deepcopy(sites[1])])), probe(sites[1]), atol=2e-2, rtol=0)
 

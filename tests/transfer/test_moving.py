@@ -57,8 +57,9 @@ def test_a_class_that_the_images_lack_is_kept_and_named_until_it_gets_examples(s
     new = ContinualModel.from_pretrained(make_base("dinov2"), tmp_path)
     assert "hardly show 1 class(es): 'ant'" in caplog.text
     assert (new.class_names, new.barely_shown_classes) == (NAMES, ["ant"])
-    new.add_examples([(image, "ant") for image in pictures("ant", 3, seed=6)])
+    new.add_examples([(image, "ant") for image in pictures("ant", 12, seed=6)])
     assert not new.barely_shown_classes
+    assert new.state.classifier.main.counts()[0] == 6 + 12  # so the examples outweigh the guess
     assert new.predict(pictures("ant", 1, seed=7))[0][0]["label"] == "ant"
 
 
@@ -76,6 +77,29 @@ def test_a_moved_model_is_an_ordinary_one(source, tmp_path):
     assert model.forget(pictures("dog", 16)).removed_classes == ["dog"]
     model.remove_task("task-1")
     assert model.evaluate(dataset(["eel", "fox", "gnu"], seed=7)).accuracy == 1
+
+
+def test_a_calibrated_ridge_model_still_gives_labels_and_says_that_it_needs_calibrating(caplog):
+    model = teach(make_model(classifier="statistics"))
+    model.calibrate(dataset(NAMES, 12, seed=2), max_error=0.2)
+    new = moved(model)
+    assert new.needs_calibrating and "Calibrate it again" in caplog.text
+    answers = new.predict([*dataset(NAMES, seed=7)["image"], *pictures("fox", 1)], threshold=0.01)
+    assert sum(best["label"] is not None for (best,) in answers) >= 24 and answers[-1][0]["label"] is None
+
+
+def test_undoing_a_moved_task_takes_its_part_out_of_a_returning_classes_mean():
+    model = teach(make_model("lora", lora_rank=0))
+    trainer_for(model).train_task([(image, "ant") for image in pictures("fox")], same_classes=True)
+    new = moved(model, [*NAMES, "fox"])
+
+    def error():
+        ants = torch.nn.functional.normalize(new.predictor.queries(new.preprocess(pictures("ant"))))
+        return (new.state.classifier.main.class_means()[0] - ants.mean(dim=0)).norm()
+
+    before = error()
+    new.undo_task()
+    assert error() < before / 2
 
 
 def test_a_model_of_format_1_moves_and_can_then_be_corrected():
