@@ -811,7 +811,9 @@ class ContinualModel(nn.Module):
         with self._change_lock:
             self._require_no_open_task(action)
             if self.state.is_inference_only:
-                raise ValueError("This copy of the model is only to predict. Load the whole one to change it.")
+                raise ValueError(
+                    "This copy of the model was loaded or saved only to predict. Load the whole one to change it."
+                )
             yield self.state
 
     def settled(self, action: str) -> Predictor:

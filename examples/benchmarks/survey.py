@@ -65,13 +65,13 @@ def sureness_of(model, dataset):
     return over(model, dataset, of_batch)
 
 
-def groups_against_k_means(model, base, test, is_new):
+def groups_against_k_means(model, test, is_new):
     labels = labels_of(test)[is_new]
     survey = model.survey(test)
     groups = np.full(len(test), -1)
     for number, group in enumerate(survey.groups):
         groups[group] = number
-    stock = over(model, where(test, is_new), lambda pixel_values: base(pixel_values).pooler_output)
+    stock = over(model, where(test, is_new), model.method.backbone.plain_image)
     runs = (KMeans(len(set(labels)), n_init=10, random_state=seed).fit_predict(stock) for seed in range(3))
     names = np.array(test.features["label"].names)[labels_of(test)]
     return {
@@ -111,15 +111,15 @@ def measure(options):
     model = remembering(AutoContinualModel.from_pretrained(options.model))
     base = AutoModel.from_pretrained(model.method.backbone.name)
     is_new = labels_of(test) >= len(model.class_names)
-    result = groups_against_k_means(model, base, test, is_new) | picks_against_chance(model, test)
+    result = groups_against_k_means(model, test, is_new) | picks_against_chance(model, test)
     rivals = {"auroc": model}
     if options.ranpac:
         rivals["ranpac_auroc"] = get_continual_model(
             base, RanPACConfig(image_size=model.config.image_size, lora_rank=8)
         )
         tasks = labels_of(train) * 10 // len(model.class_names)
-        for task in range(10):
-            ContinualTrainer(rivals["ranpac_auroc"]).train_task(where(train, tasks == task))
+        for rows in (tasks == 0, (tasks > 0) & (tasks < 10)):  # after its first task, their order makes no difference
+            ContinualTrainer(rivals["ranpac_auroc"]).train_task(where(train, rows))
     for name, one in rivals.items():
         scores = sureness_of(one, test)
         result[name] = auroc(scores[~is_new], scores[is_new])

@@ -61,13 +61,16 @@ def test_a_table_is_aligned_across_batches(run, tmp_path):
 )
 def test_candidates_have_a_column_whenever_a_threshold_applies(flags, calibrated, has_candidates, run, monkeypatch):
     monkeypatch.setattr(ContinualModel, "threshold", calibrated)
-    columns = ["file", "label", "score", "candidate"] if has_candidates else ["file", "label", "score"]
+    columns = ["file", "label", "score", *(["candidate", "reason"] if has_candidates else []), "distance"]
     assert run(flags).splitlines()[0].split() == run(f"{flags} --format csv").splitlines()[0].split(",") == columns
 
 
 def test_a_row_under_the_threshold_names_its_candidate(run):
     rows = list(csv.DictReader(io.StringIO(run("--format csv --threshold 0.5 --top-k 2 --classes ant bee"))))
-    assert [(row["label"], row["candidate"]) for row in rows[:2]] == [("ant", ""), ("", "bee")]
+    assert [(row["label"], row["candidate"], row["reason"]) for row in rows[:2]] == [
+        ("ant", "", ""),
+        ("", "bee", "low score"),
+    ]
 
 
 def test_a_very_long_name_gets_a_short_line(capsys):

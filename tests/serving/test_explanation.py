@@ -86,14 +86,21 @@ def test_the_picture_names_the_class_and_its_score(rank, inside, figures):
         assert min(picture.crop((0, 0, picture.width, 30)).tobytes()) < 50  # the title has ink
     (figure,) = figures
     assert figure.texts[0].get_text() == f"{label}\n{note}"
-    assert [(axes.get_xlabel(), len(axes.images)) for axes in figure.axes] == [("image", 1), ("model", 2)]
+    other = ranking[rank == 1]
+    runner_up = f"runner-up: {other['label']} ({other['score']:.1%})"
+    *panels, legend = figure.axes
+    assert [(axes.get_xlabel(), len(axes.images)) for axes in panels] == [("image", 1), ("model", 2), (runner_up, 2)]
+    assert [tick.get_text() for tick in legend.get_yticklabels()] == ["none", "most"]
 
 
 def test_the_call_takes_an_open_file_and_lays_the_map_over_the_image(inside, figures):
     model = AutoContinualModel.from_pretrained("model")
     with Path("photo.png").open("rb") as file:
         picture = explain(model, file)
-    assert picture.info.items() >= model.predict(["photo.png"])[0][0].items()
+    ((best, second),) = model.predict(["photo.png"], top_k=2)
+    assert (
+        picture.info.items() >= {"label": best["label"], "score": best["score"], "runner_up": second["label"]}.items()
+    )
     expected = grad_cams(model, model.preprocess(["photo.png"]), model.class_names.index("dog"))["model"]
     photo, heat = figures[0].axes[1].images
     assert_close(torch.tensor(heat.get_array().data), expected / expected.max())
@@ -110,7 +117,7 @@ def test_a_long_or_odd_name_is_wrapped_and_not_cut(name, inside):
     model.rename_class("dog", name)
     picture = explain(model, "photo.png")
     left, top, right, _ = ImageOps.invert(picture).getbbox()
-    assert left > 0 and top > 0 and right < picture.width < 1000
+    assert left > 0 and top > 0 and right < picture.width < 1400
     model.rename_class(name, name[:-2] + "xy")
     assert explain(model, "photo.png").tobytes() != picture.tobytes()
 

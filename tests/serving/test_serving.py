@@ -157,7 +157,10 @@ def test_the_service_answers_every_request(service, model, photo):
         boundary, body = encode_multipart({"image": [FileStorage(io.BytesIO(image), "a.png") for _ in range(count)]})
         return post(service, body, f"multipart/form-data; boundary={boundary}")
 
-    image, expected = photo.read_bytes(), (200, model.predict([photo], top_k=3)[0])
+    image, expected = (
+        photo.read_bytes(),
+        (200, [one | {"version": model.version} for one in model.predict([photo], top_k=3)[0]]),
+    )
     with ThreadPoolExecutor(64) as clients:
         assert list(clients.map(lambda _: post(service, image), range(320))) == [expected] * 320
     assert upload(1) == expected and upload(2) == (400, {"error": "Send one file, not 2."})
@@ -176,4 +179,5 @@ def test_the_service_takes_up_a_new_model_unless_it_is_broken(service, model, ph
 
     (tmp_path / "still-copying").rename(task_file)
     service.refresh()
-    assert post(service, image)[1][0]["label"] == "yak"
+    best = post(service, image)[1][0]
+    assert best["label"] == "yak" and best["version"] == model.version != old_answer[1][0]["version"]

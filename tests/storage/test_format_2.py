@@ -20,8 +20,9 @@ def load(name):
 @pytest.mark.parametrize("name", ANSWERS)
 def test_it_gives_its_old_answers(name):
     model = load(name)
-    expected = [[pytest.approx(best, abs=2e-3)] for (best,) in ANSWERS[name]["predictions"]]
-    assert model.task_names == ANSWERS[name]["tasks"] and model.predict(tiny.probe_images()) == expected
+    assert model.task_names == ANSWERS[name]["tasks"]
+    for (best,), (old,) in zip(model.predict(tiny.probe_images()), ANSWERS[name]["predictions"], strict=True):
+        assert {key: best[key] for key in best.keys() - {"distance", "reason"}} == pytest.approx(old, abs=2e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in ANSWERS if name != "inference-only"])
