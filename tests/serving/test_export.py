@@ -128,6 +128,12 @@ def test_far_and_unsure_images_get_no_label_after_any_change(tmp_path):
         is_near = distances <= limits.distance
         expected = (is_near & (logits.softmax(dim=1).amax(dim=1) >= limits.score)).tolist()
         assert any(expected) and not is_near[-3:].any()
+        reasons = [
+            None if kept else "low score" if near else "far from all classes"
+            for kept, near in zip(expected, is_near, strict=True)
+        ]
+        said = [(best.get("reason"), best["distance"]) for (best,) in model.predict(images)]
+        assert said == list(zip(reasons, (pytest.approx(one, rel=1e-4) for one in distances.tolist()), strict=True))
         export_onnx(model, path, preprocess=False)  # which is quicker
         session = onnxruntime.InferenceSession(path)
         assert session.run(["accepted"], {"pixel_values": model.preprocess(images).numpy()})[0].tolist() == expected

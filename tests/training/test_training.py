@@ -331,7 +331,8 @@ def test_an_accelerators_tracker_logs_without_being_started(tmp_path):
         tiny.dataset(tiny.TASKS[0])
     )
     accelerator.end_training()
-    assert any(b"loss/total" in path.read_bytes() for path in tmp_path.rglob("events*"))
+    events = b"".join(path.read_bytes() for path in tmp_path.rglob("events*"))
+    assert b"loss/total" in events and b"task/classes" in events
 
 
 def test_an_accelerators_kwargs_handlers_are_honoured():
