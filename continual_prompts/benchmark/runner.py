@@ -22,7 +22,7 @@ from ..reports.pages import write_benchmark_page
 from ..reports.results import BenchmarkResults, MethodResult, RunResult
 from ..storage.files import write_atomically
 from ..storage.folder import exclusive
-from ..trainer import default_accelerator
+from ..training.accelerators import default_accelerator
 from .config import BenchmarkConfig, Entry
 from .measures import costs_of, measures_of
 from .run import Run

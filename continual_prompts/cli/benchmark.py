@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..benchmark.runner import run_benchmark
 from ..reports.tables import data_label, means_of, tables_of
-from ..trainer import default_accelerator
+from ..training.accelerators import default_accelerator
 from .output import show
 
 _OVERRIDES = ("data", "base", "image_size", "epochs", "seeds", "skip_unreadable")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import combinations, compress
 from typing import Any, NamedTuple
 
@@ -18,8 +17,9 @@ from ..data.loading import heap_for
 from ..data.names import refuse_lookalikes
 from ..data.passes import TaskImages
 from ..editing.ledger import Entry, entries_of, require_editable
+from ..learning.active_task import encoded
 from ..learning.suspects import FAMILIAR_ACCURACY, FEW_CLASSES, STRANGE_CLASSES, STRANGE_RANK
-from ..methods.base import Method, encode_under, showing
+from ..methods.base import Method, showing
 from ..methods.registry import method_for
 from ..state.model_state import ADAPTED, CARRIED, DATA_DIGEST, FinishedTask, ModelState
 from ..state.task import ids_of
@@ -65,12 +65,13 @@ class Site(NamedTuple):
 def combined_state(sites: Sequence[Site], images: Any, *, same_classes: bool) -> ModelState:
     _refuse_misfits(sites)
     states = [site.method.state for site in sites]
-    kinds = {site.features_digest(): site for site in sites}  # one site for each kind of features
+    digests = [site.features_digest() for site in sites]
+    kinds = dict(zip(digests, sites, strict=True))  # one site for each kind of features
     adapted = sorted((site for site in kinds.values() if site.adapted_images), key=lambda site: -site.adapted_images)
     prompt, adaptation = _mean_change(adapted)
     drifts = _maps(list(kinds.values()), prompt | adaptation, images) if len(kinds) > 1 else [None]
     drift_of = dict(zip(kinds, drifts, strict=True))
-    entries = [_carried(site.method.state, drift_of[site.features_digest()], prompt) for site in sites]
+    entries = [_carried(state, drift_of[digest], prompt) for state, digest in zip(states, digests, strict=True)]
     method = sites[0].method
     if not same_classes:
         _refuse_two_meanings(states, entries, method.feature_parts)
@@ -141,13 +142,14 @@ def _maps(sites: Sequence[Site], change: Tensors, images: Any) -> list[Drift | N
     if (distinct := len(set(heap.checksums))) < LEAST_IMAGES:
         raise ValueError(f"Combining these models takes at least {LEAST_IMAGES} different images, not {distinct}.")
 
-    def encoded(method: Method[Any], task: int | None) -> Tensor:
-        data = TaskImages(heap, torch.empty(0), preprocessing, method.backbone.device, Processes())
-        return data.encode(partial(encode_under, method, task))
+    def features(method: Method[Any], task: int | None) -> Tensor:
+        return encoded(
+            method, TaskImages(heap, torch.empty(0), preprocessing, method.backbone.device, Processes()), task
+        )
 
     first = method.state.finished[0]
-    after = encoded(showing(method, ModelState((FinishedTask(first.task, change, first.known_images),))), 0)
-    return [Drift.fit(encoded(site.method, site.query_task), after, method.feature_parts) for site in sites]
+    after = features(showing(method, ModelState((FinishedTask(first.task, change, first.known_images),))), 0)
+    return [Drift.fit(features(site.method, site.query_task), after, method.feature_parts) for site in sites]
 
 
 def _carried(state: ModelState, drift: Drift | None, prompt: Tensors) -> list[Entry]:
