@@ -41,6 +41,7 @@ from .reports.pages import write_evaluation_page
 from .reports.results import BenchmarkResults
 from .reports.survey_page import write_survey_page
 from .serving.explanation import explain
+from .serving.exported import ExportedModel
 from .serving.onnx_export import export_onnx
 from .serving.pipeline import pipeline
 from .several import combine, compare

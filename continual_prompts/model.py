@@ -16,15 +16,15 @@ from torch import Tensor, nn
 
 from .backbones.backbone import Backbone
 from .backbones.loading import load_again, load_base, load_processor, load_tokenizer
-from .data.images.inputs import ImageSource, is_one_image
 from .data.images.preprocessing import Preprocessing
 from .data.labelled import LabelledImages
 from .data.loading import heap_for, images_for, images_to_learn, unlabelled_images
 from .data.names import RETIRED, clean_name
-from .data.passes import TaskImages, normalised, pixel_values, square_batches
-from .data.sources.folders import folder_of, sources_in
+from .data.passes import TaskImages, normalised, pixel_values
+from .data.sources.folders import Images, listed_images
 from .data.sources.splits import EVALUATION_SPLITS
 from .data.sources.unlabelled import LazyImages, list_unlabelled
+from .data.squares import square_batches
 from .editing.classes_and_tasks import relabel, without_last_task, without_task
 from .editing.corrections import MendingReport, with_examples, without_images
 from .evaluation.accuracy import column_of, evaluate, for_card
@@ -62,8 +62,6 @@ from .utils.settings import Count, Fraction, Index, checked
 
 logger = logging.getLogger(__name__)
 
-Images = Sequence[ImageSource] | str | os.PathLike[str]  # a list, or a folder
-
 _WITHOUT_ADAPTER: ContextVar[frozenset[nn.Module]] = ContextVar("without_adapter", default=frozenset())
 
 
@@ -85,7 +83,7 @@ class ContinualModel(nn.Module):
         super().__init__()
         self.preprocessing = preprocessing
         if preprocessing.resizes_positions:
-            method.backbone.plain_image.resize_positions(preprocessing.size)
+            method.backbone.plain_image.fit_to(preprocessing.size, method.config.glance_size or 0)
         self.mode = mode_for(method)
         # It holds the state, so that a change is one assignment.
         self.predictor = self.mode.predictor(showing(method, self.mode.empty_state))
@@ -255,7 +253,7 @@ class ContinualModel(nn.Module):
             logits = model(model.preprocess(["heron.jpg"])).logits
             ```
         """
-        return pixel_values(self.preprocessing, _listed(images))
+        return pixel_values(self.preprocessing, listed_images(images))
 
     def forward(self, pixel_values: Tensor, labels: Tensor | None = None) -> ContinualOutput:
         """Logits, and a loss. Between `begin_task` and `end_task`, only the open task's classes compete.
@@ -935,7 +933,7 @@ class ContinualModel(nn.Module):
 
     def _batches(self, images: Images, batch_size: int | None) -> Iterator[Tensor]:
         size = quickest_batch_size(self.device) if batch_size is None else checked("batch_size", batch_size, Count)
-        for batch in square_batches(self.preprocessing, _listed(images), size):
+        for batch in square_batches(self.preprocessing, listed_images(images), size):
             yield normalised(self.preprocessing, list(batch.values()), self.device)
 
 
@@ -1031,11 +1029,3 @@ def get_continual_model(
     preprocessing = Preprocessing.from_processor(processor, config.image_size, config.center_crop, config.pixel_range)
     backbone.image.check_size(preprocessing.size)
     return ContinualModel(build_method(replace(config, image_size=preprocessing.size), backbone), preprocessing)
-
-
-def _listed(images: Any) -> list[ImageSource]:
-    if folder_of(images):
-        return sources_in([images])
-    if is_one_image(images):
-        raise TypeError("Pass a list of images, even for one: [image].")
-    return list(images)

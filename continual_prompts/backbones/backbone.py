@@ -62,6 +62,7 @@ class Backbone(nn.Module):
         if reads_text and hasattr(model, "visual_projection"):  # otherwise it would only discard information
             family.readout.append(model.visual_projection)
         self.image = self.plain_image = ImageEncoder(model, family)
+        self._loras: Sequence[Mapping[str, Tensor]] | None = ()  # those in `image`; None if it may have others
         parts = family.parts()
         if reads_text:
             self.text = TEXT_ENCODERS[architecture](model)
@@ -151,15 +152,19 @@ class Backbone(nn.Module):
     def with_new_lora(self, rank: int, placement: Placement) -> tuple[Self, dict[str, nn.Parameter]]:
         """A backbone with an `image` of its own that has a further LoRA to train, and that LoRA's matrices, if any."""
         image, matrices = with_trainable_lora(self.image, rank, placement) if rank else (self.image.twin(), {})
-        return self._with_image(image), matrices
+        return self._with_image(image, None), matrices
 
-    def with_frozen_loras(self, loras: Sequence[Mapping[str, Tensor]]) -> Self:
+    def with_frozen_loras(self, loras: Sequence[Mapping[str, Tensor]], *, compact: bool = False) -> Self:
         """A backbone whose `image` has these LoRAs, and no other. Each may stand among other tensors."""
-        return self._with_image(with_loras(self.plain_image, loras) if loras else self.plain_image)
+        image, missing = self.plain_image, loras
+        if self._loras and list(map(id, self._loras)) == list(map(id, loras[: len(self._loras)])):
+            image, missing = self.image, loras[len(self._loras) :]
+        return self._with_image(with_loras(image, missing, compact=compact) if missing else image, loras)
 
-    def _with_image(self, image: ImageEncoder) -> Self:
+    def _with_image(self, image: ImageEncoder, loras: Sequence[Mapping[str, Tensor]] | None) -> Self:
         backbone = shallow_copy(self)
         backbone.image = image
+        backbone._loras = loras
         return backbone
 
 

@@ -32,22 +32,25 @@ class Family(nn.Module):
     def __init__(self, embeddings: nn.Module, layers: nn.ModuleList, *readout: nn.Module) -> None:
         super().__init__()
         self.embeddings = embeddings
+        self.smaller_embeddings = nn.ModuleDict()  # by the pixels along an image's edge
         self.stem: nn.Module = nn.Identity()  # between the embeddings and the first layer
         self.layers = layers
         self.readout = nn.Sequential(*readout)
 
     def embed(self, pixel_values: Tensor) -> Tensor:
         """[images, tokens, width]."""
-        return self.stem(_at_any_size(self.embeddings, pixel_values))
+        embeddings = getattr(self.smaller_embeddings, str(pixel_values.shape[-1]), self.embeddings)
+        return self.stem(_at_any_size(embeddings, pixel_values))
 
-    def resize_positions(self, edge: int) -> None:
-        """Give the position embeddings `edge` × `edge` patches, so that no forward has to resize them."""
-        embeddings: Any = self.embeddings
+    def embeddings_for(self, edge: int) -> nn.Module:
+        """A twin of the embeddings with `edge` × `edge` positions, so that no forward has to resize them."""
+        embeddings: Any = frozen_view(self.embeddings)
         if hasattr(embeddings, "position_embeddings"):
             embeddings.position_embeddings = self._resized(embeddings.position_embeddings, edge)
         elif hasattr(embeddings, "position_embedding"):  # CLIP and SigLIP look theirs up
             table = embeddings.position_embedding.weight = self._resized(embeddings.position_embedding.weight, edge)
             embeddings.position_ids = torch.arange(len(table), device=table.device).unsqueeze(0)
+        return embeddings
 
     def positions(self, pixel_values: Tensor) -> Positions:
         return ()

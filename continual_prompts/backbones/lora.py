@@ -91,25 +91,26 @@ def _compacted(lora: Mapping[str, Tensor]) -> Tensors:
     return compact
 
 
-def with_loras(encoder: ImageEncoder, loras: Sequence[Mapping[str, Tensor]]) -> ImageEncoder:
+def with_loras(encoder: ImageEncoder, loras: Sequence[Mapping[str, Tensor]], *, compact: bool = False) -> ImageEncoder:
     """A twin of `encoder` with all the `loras` added to its weights, where they cost no time.
 
-    One in float16 was stored so to save memory. It runs beside the weights, which are then not copied.
+    They are added in turn, so that adding one more gives the same bits as adding all afresh.
+    In a `compact` twin they run beside the weights, which are then not copied.
     """
     twin = encoder.twin()
     targets = _targets(encoder, Placement())
-    lora = loras[0] if len(loras) == 1 else joined_lora(loras)
-    for layer in _layers(lora):
+    for layer in dict.fromkeys(layer for lora in loras for layer in _layers(lora)):
         if layer not in targets:
             raise ValueError(f"This version of transformers has no layer for the model's {layer}. Upgrade it.")
-        down, up = lora[f"{layer}/a"], lora[f"{layer}/b"]
         linear = twin.get_submodule(targets[layer])
         weight = linear.get_parameter("weight")
-        if down.dtype == torch.float16:
-            twin.set_submodule(targets[layer], _WithLora(linear, down.to(weight.device), up.to(weight.device)))
-        else:
-            change = up.cpu().double() @ down.cpu().double()
-            linear.weight = nn.Parameter(weight + change.to(weight), requires_grad=False)
+        downs, ups = ([one[name].to(weight.device) for one in loras if name in one] for name in _sides(layer))
+        if compact:
+            twin.set_submodule(targets[layer], _WithLora(linear, torch.cat(downs), torch.cat(ups, dim=1)))
+            continue
+        linear.weight = merged = nn.Parameter(weight.clone(), requires_grad=False)
+        for down, up in zip(downs, ups, strict=True):
+            merged.addmm_(up, down)
     return twin
 
 
@@ -129,6 +130,10 @@ class _WithLora(nn.Module):
 
 def _layers(lora: Mapping[str, Tensor]) -> list[str]:
     return [name.removesuffix("/a") for name in lora if name.startswith("lora/") and name.endswith("/a")]
+
+
+def _sides(layer: str) -> tuple[str, str]:
+    return f"{layer}/a", f"{layer}/b"
 
 
 def _targets(encoder: ImageEncoder, placement: Placement) -> dict[str, str]:

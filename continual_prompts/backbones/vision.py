@@ -25,6 +25,8 @@ class ImageEncoder(nn.Module):
         depth: The number of layers. It is 0 for an encoder that only gives features.
     """
 
+    shrinking: Tensor  # [glance size, image size]: each pixel's share in those of a glance
+
     def __init__(self, model: Any, family: Family) -> None:
         super().__init__()
         self.family = family
@@ -122,10 +124,19 @@ class ImageEncoder(nn.Module):
         elif size < self.patch_size:
             raise ValueError(f"image_size must be at least {self.patch_size}, the size of one patch.")
 
-    def resize_positions(self, size: int) -> None:
-        """For good, to images with an edge of `size` pixels."""
+    def fit_to(self, size: int, glance_size: int) -> None:
+        """For good, to images with an edge of `size` pixels, and to glances at them unless `glance_size` is 0."""
+        family = self.family
+        if glance_size and not family.smaller_embeddings:
+            family.smaller_embeddings[str(glance_size)] = family.embeddings_for(glance_size // self.patch_size)
+            shares = F.interpolate(torch.eye(size)[None, None], (glance_size, size), mode="bicubic", antialias=True)
+            self.shrinking = nn.Buffer(shares[0, 0].to(next(self.parameters()).device), persistent=False)
         if self.depth:
-            self.family.resize_positions(size // self.patch_size)
+            family.embeddings = family.embeddings_for(size // self.patch_size)
+
+    def shrunk(self, pixel_values: Tensor) -> Tensor:
+        """To the size of a glance. Products run in every ONNX runtime, unlike an antialiased resize."""
+        return self.shrinking @ pixel_values @ self.shrinking.T
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)  # frozen, so its dropout stays off

@@ -1,7 +1,7 @@
 """What a classifier is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import torch
@@ -30,6 +30,9 @@ class ClassifierTensors(NamedTuple):
     predicting: Tensors
     learning: Lazy[Tensors]  # only further learning needs them
     by_task: Sequence[Lazy[Tensors]] = ()  # likewise; empty, or one for each task
+
+    def mapped(self, change: Callable[[Tensors], Tensors]) -> Self:
+        return type(self)(change(self.predicting), self.learning.map(change), [one.map(change) for one in self.by_task])
 
 
 class Classifier(ABC):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import torch
@@ -21,6 +21,7 @@ MEAN_SHRINKAGE = 0.15  # towards the centre of all classes, where unseen images 
 TAIL = 4.0  # a class's odds fall with this power of its lag, since real features stray further than Gaussian ones
 SPACING_CLASSES = 256  # are sampled to measure the spacing, so that solving stays linear in the classes
 FOLDS = 5
+RIVALS = 100  # earlier classes, at most, have their own directions when held-out images are scored
 OWN_DISTANCE = 0.6  # about an image's squared distance to its own class, for each dimension, after the shrinkage
 UNREACHABLE = 1e20  # the squared distance to a class that has no images yet
 
@@ -50,7 +51,9 @@ class Gaussians(NamedTuple):
         centre = moments.means.sum(dim=0) / has_images.sum().clamp(min=1)
         means = (1 - MEAN_SHRINKAGE) * (moments.means - centre) @ whitening
 
-        directions = moments.main_directions(whitening, DIRECTIONS) @ whitening
+        directions = moments.main_directions(whitening, DIRECTIONS)
+        owners = moments.owners.unique()
+        directions[owners] @= whitening
         weights = OWN_COVARIANCE / (counts - 1).clamp(min=1).view(-1, 1, 1)
         directions *= (weights / (1 + weights * directions.norm(dim=2, keepdim=True).square())).sqrt()
         offsets = (directions @ means.unsqueeze(2)).squeeze(2)
@@ -187,25 +190,45 @@ class GaussianClassifier(Classifier):
         return super().without_rivals(scores / growth.unsqueeze(1), labels, rivals)
 
     def learn(self, task: TaskFeatures, held_out: Tensor) -> tuple[Self, Tensor]:
-        earlier = [Moments.sum(in_newest_features(self.terms, task.drift))] if self.terms else []
+        earlier = self._earlier(task.drift)
         moments = _moments_of(task)
         # The main directions are chosen in the whitening that all tasks so far give.
         moments = moments.reduced(whitening_of([*earlier, moments], self.parts).matrix)
         terms = (*self.terms, Term.of(moments, task.class_ids, task.drift))
+        learned = replace(self, terms=terms, solution=self._solved(earlier, moments, task.class_ids))
 
-        def solved_with(moments: Moments) -> Gaussians:
-            known = [(one, torch.arange(len(one.counts))) for one in earlier]
-            return Gaussians.solve(Moments.sum([*known, (moments, task.class_ids)]), self.parts)
-
-        learned = replace(self, terms=terms, solution=solved_with(moments))
         scores = torch.empty(len(held_out), len(learned.counts()))
+        rivals = self._trimmed(earlier, task.features[held_out])
         by_class = task.labels[held_out].argsort(stable=True)  # so that no fold takes all of a class's images
         for fold in range(min(FOLDS, len(held_out))):
             places = by_class[fold::FOLDS]
             rows = held_out[places]
-            others = torch.ones_like(task.labels, dtype=torch.bool).index_fill(0, rows, False)
-            scores[places], _ = solved_with(_moments_of(task.where(others))).judge(task.features[rows])
+            others = task.where(torch.ones_like(task.labels, dtype=torch.bool).index_fill(0, rows, False))
+            scores[places], _ = self._solved(rivals, _moments_of(others), task.class_ids).judge(task.features[rows])
         return learned, scores
+
+    def trial(self, task: TaskFeatures, asked: Tensor) -> Tensor:
+        """The scores that the features `asked` would get after learning `task`."""
+        rivals = self._trimmed(self._earlier(task.drift), asked)
+        return self._solved(rivals, _moments_of(task), task.class_ids).judge(asked)[0]
+
+    def _earlier(self, drift: Drift | None) -> list[Moments]:
+        """All that it has learned, if anything, after `drift`."""
+        return [self._total.moved(drift) if drift else self._total] if self.terms else []
+
+    def _trimmed(self, earlier: list[Moments], asked: Tensor) -> list[Moments]:
+        """With directions only for the classes that come nearest to the features `asked`. They are slow to solve."""
+        if len(self.counts()) <= RIVALS or not len(asked):
+            return earlier
+        scores, _ = self.judge(asked)
+        rivals = (scores - scores.amax(dim=1, keepdim=True)).amax(dim=0).topk(RIVALS).indices
+        (moments,) = earlier
+        is_kept = torch.isin(moments.owners, rivals)
+        return [moments._replace(directions=moments.directions[is_kept], owners=moments.owners[is_kept])]
+
+    def _solved(self, earlier: list[Moments], moments: Moments, class_ids: Tensor) -> Gaussians:
+        known = [(one, torch.arange(len(one.counts))) for one in earlier]
+        return Gaussians.solve(Moments.sum([*known, (moments, class_ids)]), self.parts)
 
     def prefers_prompt(self, plain: Tensor, prompted: Tensor, labels: Tensor, *, is_trusted: bool) -> bool:
         """By mistakes, since each kind of feature has its own spacing. A task that is easy both ways shows nothing."""
@@ -226,7 +249,12 @@ class GaussianClassifier(Classifier):
         return replace(self, terms=tuple(terms), solution=solution)
 
     def moments(self) -> Moments | None:
-        return Moments.sum(in_newest_features(self.terms)) if self.terms else None
+        return self._total if self.terms else None
+
+    @cached_property
+    def _total(self) -> Moments:
+        """A task needs it several times, and it takes longer with every task."""
+        return Moments.sum(in_newest_features(self.terms))
 
     def ready(self, device: torch.device) -> Self:
         return replace(self, solution=self.solution and Gaussians(*(part.to(device) for part in self.solution)))

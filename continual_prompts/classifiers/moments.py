@@ -161,7 +161,7 @@ class Moments(NamedTuple):
     def moved(self, drift: Drift) -> Self:
         """The moments that the same images have after `drift`."""
         if self.scatter.ndim == 1:
-            scatter = to_triangle(drift.turned(drift.turned(from_triangle(self.scatter, len(drift.shift))).T))
+            scatter = to_triangle(drift.turned(drift.turned(from_triangle(self.scatter.float(), len(drift.shift))).T))
         else:
             scatter = drift.turned(self.scatter)
         return self._replace(means=drift(self.means), directions=drift.turned(self.directions), scatter=scatter)

@@ -2,20 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from ..utils.lazy import Lazy
-from ..utils.tensors import Tensors
+from ..utils.tensors import Tensors, from_group, into_group
 from . import scales
 from .base import Classifier, ClassifierTensors, TaskFeatures
 
 HELD_OUT_IMAGES = 1000  # of a task, at most, are scored to fit the scales
 TRUSTED_FIRST_TASK = 100  # images
 LEAST_HELD_OUT_IMAGES = 10  # to choose the queries by
+WORTHWHILE_GAIN = 0.07  # in an image's chance of a right answer, for which it gets a second look
+USUAL_MENDED = 0.5  # of a glance's errors, until there is evidence for another share
+USUAL_ERRORS = 20  # that share counts for as much as so many errors
+LEAST_THRESHOLD = 0.6
 PASS_NAMES = ("first", "second")  # in the files
+GLANCE = "glance"  # likewise
 
 
 @dataclass(frozen=True)
@@ -28,16 +34,34 @@ class ScaledClassifier:
         query_task: The task under whose prompt queries are encoded, if any.
         class_scales: Turn an image's scores into logits: that of the class which wins it. Or one for all classes.
         evidence: What the scales are fitted to.
+        glance: The same classes in the features of shrunk images, if the model glances.
     """
 
     passes: tuple[Classifier, ...]
     query_task: int | None = None
     class_scales: Tensor = field(default_factory=lambda: torch.tensor(1.0))
     evidence: Lazy[Tensor] = field(default_factory=lambda: Lazy(scales.no_evidence))
+    glance: "ScaledClassifier | None" = None
 
     @property
     def main(self) -> Classifier:
         return self.passes[0]
+
+    @property
+    def looks(self) -> tuple["ScaledClassifier", ...]:
+        return (self, self.glance) if self.glance else (self,)
+
+    @property
+    def all_passes(self) -> list[Classifier]:
+        """Its own, and then the glance's."""
+        return [one for look in self.looks for one in look.passes]
+
+    @property
+    def glance_threshold(self) -> float:
+        """The score under which a glance is worth a second look, by the share of its errors that those have mended."""
+        whole, glance = (scales.errors_in(look.evidence.get()) for look in self.looks)
+        mended = (glance - whole + USUAL_MENDED * USUAL_ERRORS) / (glance + USUAL_ERRORS)
+        return max(LEAST_THRESHOLD, 1 - WORTHWHILE_GAIN / max(mended, WORTHWHILE_GAIN))
 
     def judge(self, features: Tensor, by_pass: int = 0) -> tuple[Tensor, Tensor]:
         """The logits, and each image's distance from all classes. They are float32 also under autocast."""
@@ -46,8 +70,10 @@ class ScaledClassifier:
             scale = self.class_scales.expand(scores.shape[1])[scores.argmax(dim=1, keepdim=True)]
             return self.passes[by_pass].logits(scores, scale), distances
 
-    def learn(self, queries: TaskFeatures) -> Self:
-        """The classifier whose first pass also knows a task."""
+    def learn(self, queries: TaskFeatures, glances: TaskFeatures | None = None) -> Self:
+        """The classifier whose first pass, and whose glance, also know a task."""
+        if self.glance and glances:
+            return replace(self.learn(queries), glance=self.glance.learn(glances))
         rows = _held_out_rows(self.main, queries)
         main, scores = self.main.learn(queries, rows)
         known = self.main.counts()
@@ -58,23 +84,29 @@ class ScaledClassifier:
 
     def regrouped(self, destinations: Tensor) -> Self:
         """With class i moved to `destinations[i]`, or retired at -1."""
-        return self.with_passes([one.regrouped(destinations) for one in self.passes], destinations)
+        return self.with_passes([one.regrouped(destinations) for one in self.all_passes], destinations)
 
     def with_passes(self, passes: Sequence[Classifier], destinations: Tensor) -> Self:
-        """With these in place of its `passes`. In them, class i has moved to `destinations[i]`, or gone at -1."""
-        return self.refitted(tuple(passes), scales.regrouped(self.evidence.get(), destinations))
+        """With these in place of `all_passes`. In them, class i has moved to `destinations[i]`, or gone at -1."""
+        own = len(self.passes)
+        regrouped = self.refitted(tuple(passes[:own]), scales.regrouped(self.evidence.get(), destinations))
+        return replace(regrouped, glance=self.glance and self.glance.with_passes(passes[own:], destinations))
 
     def ready(self, device: torch.device) -> Self:
         """A copy that predicts on `device`, and is for nothing else."""
         passes = tuple(one.ready(device) for one in self.passes)
-        return replace(self, passes=passes, class_scales=self.class_scales.to(device))
+        glance = self.glance and self.glance.ready(device)
+        return replace(self, passes=passes, class_scales=self.class_scales.to(device), glance=glance)
 
     def compacted(self) -> Self:
         """A copy that only predicts, in the least memory."""
-        return replace(self, passes=tuple(one.compacted() for one in self.passes), evidence=Lazy(scales.no_evidence))
+        passes = tuple(one.compacted() for one in self.passes)
+        return replace(self, passes=passes, glance=self.glance and self.glance.compacted())
 
     def tensors(self) -> ClassifierTensors:
         parts = [one.tensors(name) for one, name in zip(self.passes, PASS_NAMES, strict=False)]
+        if self.glance:
+            parts.append(self.glance.tensors().mapped(partial(into_group, GLANCE)))
         # The evidence is small, and changes with every correction, which the large training file must not.
         predicting = {"scale": self.class_scales, "evidence": self.evidence.get()}
         if self.query_task is not None:
@@ -88,11 +120,13 @@ class ScaledClassifier:
         return ClassifierTensors(predicting, learning, by_task)
 
     def restored(self, saved: ClassifierTensors, class_ids: Sequence[Tensor]) -> Self:
-        """A classifier with these settings and the `saved` state, but for its evidence, whose form has changed."""
+        """A classifier with these settings and the `saved` state. An older format's evidence is still to come."""
         is_prompted = "query_is_prompted" in saved.predicting
         passes = tuple(one.restored(saved, name, class_ids) for one, name in zip(self.passes, PASS_NAMES, strict=False))
         query_task = int(saved.predicting.get("query_task", 0)) if is_prompted else None
-        return type(self)(passes, query_task, saved.predicting["scale"])
+        evidence = Lazy.of(saved.predicting.get("evidence", scales.no_evidence()))
+        glance = self.glance and self.glance.restored(saved.mapped(partial(from_group, GLANCE)), class_ids)
+        return type(self)(passes, query_task, saved.predicting["scale"], evidence, glance)
 
     def refitted(self, passes: tuple[Classifier, ...], evidence: Tensor) -> Self:
         fitted = scales.fitted_scales(evidence, passes[0])

@@ -52,6 +52,11 @@ def evidence_of(classifier: Classifier, scores: Tensor, labels: Tensor, known: i
     return torch.column_stack([class_ids, rivals, images, classifier.own_scores()[class_ids], *outcomes]).double()
 
 
+def errors_in(evidence: Tensor) -> float:
+    """The held-out images that were answered wrongly."""
+    return float((evidence[:, _IMAGES] - evidence[:, _OUTCOME.start]).sum())
+
+
 def discounted(evidence: Tensor) -> Tensor:
     """For features that have changed since: it decides only for as long as there is little other evidence."""
     weights = torch.full_like(evidence, _DISCOUNT)

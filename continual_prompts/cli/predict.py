@@ -5,35 +5,45 @@ import math
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from ..data.batches import progress_bar
 from ..data.images.inputs import shortened
 from ..data.images.pictures import Frames
-from ..data.passes import square_batches
+from ..data.images.preprocessing import Preprocessing
 from ..data.sources.folders import sources_in
-from ..model import ContinualModel
-from ..predicting.outputs import Prediction, Reason
-from ..utils.devices import quickest_batch_size
+from ..data.squares import square_batches
+from ..serving.exported import BATCH_SIZE, ExportedModel
 from ..utils.settings import Count, checked
-from .models import name_device, opened_model
 from .output import Row, RowStream, complain, show
 
 Result = dict[str, Any]  # a file and its predictions
 
 
+class _Answerer(NamedTuple):
+    """A saved or an exported model, with the command's options."""
+
+    predict: Callable[[list[Any]], Sequence[Sequence[Row]]]
+    preprocessing: Preprocessing
+    batch_size: int
+    columns: dict[str, Sequence[Any]]  # each with the cells that may come
+    device: str
+
+
 def predict(options: Namespace) -> int:
     files = [str(file) for file in sources_in(map(_existing, options.images))]
     checked("--batch-size", options.batch_size, Count | None)
-    model = opened_model(options)
-    table = RowStream(options.format, _columns(model, files, options.threshold))
+    is_exported = options.model.lower().endswith(".onnx") and not Path(options.model).expanduser().is_dir()
+    answerer = _exported(options) if is_exported else _saved(options)
+    table = RowStream(options.format, {"file": files, **answerer.columns})
     document: list[Result] = []
     answered = 0
-    for results in _batches_of_results(model, files, options):
-        if not answered:
-            name_device(model)
+    for results in _batches_of_results(answerer, files, options.format):
+        if not answered:  # the input has proved usable, so a mistake still gets one line
+            print(f"device: {answerer.device}", file=sys.stderr)
         answered += len(results)
         if options.format == "json":
             document += results
@@ -48,28 +58,47 @@ def predict(options: Namespace) -> int:
     return 0 if answered == len(files) else 1
 
 
-def _columns(model: ContinualModel, files: Sequence[str], threshold: float | None) -> dict[str, Sequence[Any]]:
-    columns: dict[str, Sequence[Any]] = {"file": files, "label": model.class_names, "score": [1.0]}
-    has_threshold = model.threshold is not None if threshold is None else threshold > 0
-    withheld = {"candidate": model.class_names, "reason": get_args(Reason)} if has_threshold else {}
-    return columns | withheld | {"distance": []}
+def _saved(options: Namespace) -> _Answerer:
+    # These import torch, for which an exported model must not wait.
+    from ..predicting.outputs import Reason
+    from ..utils.devices import described, quickest_batch_size
+    from .models import opened_model
 
-
-def _row(file: str, prediction: Prediction, form: str) -> Row:
-    """A table shows other numbers as percentages."""
-    return {"file": file, **prediction} | ({"distance": f"{prediction['distance']:.2f}"} if form == "table" else {})
-
-
-def _batches_of_results(model: ContinualModel, files: Sequence[str], options: Namespace) -> Iterator[list[Result]]:
+    model = opened_model(options)
     batch_size = options.batch_size or quickest_batch_size(model.device)
-    batches = square_batches(model.preprocessing, files, batch_size, on_unreadable=complain)
-    if options.format == "json" or not sys.stdout.isatty():  # a bar would cut into the lines
-        batches = progress_bar(batches, "predicting", math.ceil(len(files) / batch_size))
+    settings = {name: getattr(options, name) for name in ("top_k", "threshold", "classes", "precision")}
+    has_threshold = model.threshold is not None if options.threshold is None else options.threshold > 0
+    withheld = {"candidate": model.class_names, "reason": get_args(Reason)} if has_threshold else {}
+    columns: dict[str, Any] = {"label": model.class_names, "score": [1.0], **withheld, "distance": []}
+    answer = partial(model.predict, batch_size=batch_size, **settings)
+    return _Answerer(answer, model.preprocessing, batch_size, columns, described(model.device))
+
+
+def _exported(options: Namespace) -> _Answerer:
+    usual = {"threshold": None, "classes": None, "base": None, "precision": "fp32", "device": "cpu"}
+    if given := [name for name, value in usual.items() if getattr(options, name) not in (None, value)]:
+        raise ValueError(f"An ONNX file runs on the CPU as it was exported, so --{given[0]} needs the model's folder.")
+    model = ExportedModel(options.model)
+    batch_size = options.batch_size or BATCH_SIZE
+    withheld = {} if model.threshold is None else {"candidate": model.class_names}
+    columns: dict[str, Sequence[Any]] = {"label": model.class_names, "score": [1.0], **withheld}
+    answer = partial(model.predict, top_k=options.top_k, batch_size=batch_size)
+    return _Answerer(answer, model.preprocessing, batch_size, columns, "cpu")
+
+
+def _row(file: str, prediction: Row, form: str) -> Row:
+    row = {"file": file, **prediction}
+    if form == "table" and "distance" in row:  # a table shows other numbers as percentages
+        row["distance"] = f"{row['distance']:.2f}"
+    return row
+
+
+def _batches_of_results(answerer: _Answerer, files: Sequence[str], form: str) -> Iterator[list[Result]]:
+    batches = square_batches(answerer.preprocessing, files, answerer.batch_size, on_unreadable=complain)
+    if form == "json" or not sys.stdout.isatty():  # a bar would cut into the lines
+        batches = progress_bar(batches, "predicting", math.ceil(len(files) / answerer.batch_size))
     for batch in filter(None, batches):
-        frames: list[Any] = [Frames.from_array(squares) for squares in batch.values()]
-        predictions = model.predict(
-            frames, options.top_k, options.threshold, batch_size, classes=options.classes, precision=options.precision
-        )
+        predictions = answerer.predict([Frames.from_array(squares) for squares in batch.values()])
         yield [{"file": files[index], "predictions": top} for index, top in zip(batch, predictions, strict=True)]
 
 

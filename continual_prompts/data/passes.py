@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..utils.devices import quickest_batch_size, send
 from ..utils.processes import Processes
-from .batches import batches_in_threads, progress_bar
-from .images.depth import Faint, warn_of_faint
-from .images.inputs import ImageSource, UnreadableImageError
+from .batches import batched, batches_in_threads, progress_bar
+from .images.inputs import ImageSource
 from .images.pictures import Frames
 from .images.preprocessing import Preprocessing
 from .labelled import LabelledImages
+from .squares import square_batches
 
 Encode = Callable[[Tensor], Tensor]
 HashedEncode = Callable[[Tensor, Sequence[int]], Tensor]
@@ -61,7 +61,7 @@ class TaskImages:
     def stream(self, encode: HashedEncode, rows: Sequence[int] | None) -> Iterator[Tensor]:
         """`encode` of each batch, on the CPU. All processes receive all of them."""
         rows = range(len(self)) if rows is None else rows
-        batches = _batched(rows, quickest_batch_size(self.device) * self.processes.size)
+        batches = batched(rows, quickest_batch_size(self.device) * self.processes.size)
         own_rows = [[batch[index] for index in self.processes.shard(len(batch))] for batch in batches]
         own_squares = batches_in_threads(lambda row: self.images.squares(row, self.preprocessing), own_rows)
         shown = progress_bar(own_squares, "encoding", len(batches))
@@ -109,33 +109,6 @@ def pixel_values(preprocessing: Preprocessing, images: Sequence[ImageSource | Fr
     return normalised(preprocessing, squares, torch.device("cpu"))
 
 
-def square_batches(
-    preprocessing: Preprocessing,
-    images: Sequence[ImageSource | Frames],
-    batch_size: int,
-    on_unreadable: Callable[[str], None] | None = None,
-) -> Iterator[dict[int, np.ndarray]]:
-    """Each image's squares by its index. With `on_unreadable`, which is told why, a batch may lack some or all."""
-    faint: list[Faint | None] = [None] * len(images)
-
-    def read(index: int) -> tuple[int, np.ndarray | str]:
-        try:
-            frames = preprocessing.frames(images[index])
-        except UnreadableImageError as error:
-            if on_unreadable is None:
-                raise
-            return index, str(error)
-        faint[index] = frames.faint
-        return index, frames.to_array()
-
-    for batch in batches_in_threads(read, _batched(range(len(images)), batch_size)):
-        for _, outcome in batch:
-            if on_unreadable and isinstance(outcome, str):
-                on_unreadable(outcome)
-        yield {index: outcome for index, outcome in batch if not isinstance(outcome, str)}
-    warn_of_faint(faint)
-
-
 def normalised(preprocessing: Preprocessing, squares: Sequence[np.ndarray], device: torch.device) -> Tensor:
     """From uint8 [frames, size, size, 3] for each image, which is what travels, to float32 on `device`.
 
@@ -151,7 +124,3 @@ def normalised(preprocessing: Preprocessing, squares: Sequence[np.ndarray], devi
     mean, std = send(statistics, device)[..., None, None]
     pixels = send(stacked, device).movedim(-1, -3).contiguous().float()
     return pixels.sub_(mean).div_(std).squeeze(1)
-
-
-def _batched(rows: Sequence[int], size: int) -> list[Sequence[int]]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -169,9 +169,11 @@ def _features(method: Method[Any], tasks: int, data: TaskImages, prompts: Tensor
     state = method.state
     assert state.classifier is not None
     then = showing(method, replace(state, finished=tuple(one for one in state.finished if one.task.index < tasks)))
-    queries = data.encode(partial(encode_under, then, state.query_task_of(tasks)), rows)
+    query_task = state.query_task_of(tasks)
+    by_look = [data.encode(partial(encode_under, then, query_task, look=look), rows) for look in method.looks]
     if len(state.classifier.passes) == 1:
-        return [queries]
+        return by_look
+    (queries,) = by_look
     prompted = torch.empty_like(queries)
     for task in prompts.unique().tolist():
         own_rows = torch.tensor(rows)[prompts == task].tolist()

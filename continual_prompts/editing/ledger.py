@@ -65,7 +65,8 @@ class Entry(FinishedTask):
 
 def entries_of(state: ModelState) -> list[Entry]:
     assert state.classifier is not None
-    terms = zip(*(one.terms for one in state.classifier.passes if isinstance(one, GaussianClassifier)), strict=True)
+    passes = (one for one in state.classifier.all_passes if isinstance(one, GaussianClassifier))
+    terms = zip(*(one.terms for one in passes), strict=True)
     return [
         Entry(one.task, one.tensors, one.known_images, [*next(terms)] if one.task.class_names else [])
         for one in state.finished
@@ -83,7 +84,7 @@ class Ledger:
         state = method.state
         assert state.classifier is not None
         self._reduced: set[str] = set()  # the classes that have lost images
-        self._passes = [one for one in state.classifier.passes if isinstance(one, GaussianClassifier)]
+        self._passes = [one for one in state.classifier.all_passes if isinstance(one, GaussianClassifier)]
         self._method_state = state  # whose `shared` and `training` the method goes on with
         self._previous = state.previous.get() if state.previous else None
         self._entries = entries_of(state)
@@ -214,9 +215,10 @@ class Ledger:
     def _roll_back(self, position: int) -> None:
         """Drop an entry that only examples follow. They move back into the features from before it."""
         dropped = self._entries.pop(position)
-        if drift := dropped.terms and dropped.terms[0].drift.get():
+        if ways_back := [drift.inverse() for term in dropped.terms if (drift := term.drift.get())]:
             for place, entry in enumerate(self._entries[position:], position):
-                terms = [term.holding(term.moments.get().moved(drift.inverse())) for term in entry.terms]
+                pairs = zip(entry.terms, ways_back, strict=False)  # an entry without classes has no terms
+                terms = [term.holding(term.moments.get().moved(back)) for term, back in pairs]
                 self._entries[place] = replace(entry, terms=terms)
 
 

@@ -1,5 +1,6 @@
 """Putting labelled images to a model."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from ..data.images.preprocessing import Preprocessing
 from ..data.labelled import LabelledImages
 from ..data.names import refuse_lookalikes
 from ..data.passes import TaskImages
-from ..predicting.cache import CachedBatch, FeatureCache
+from ..predicting.cache import CachedBatch, Caches, FeatureCache
 from ..predicting.predictor import Predictor
 from ..state.task import ids_of
 from ..utils.processes import Processes
@@ -30,7 +31,7 @@ class Exam(NamedTuple):
 
     predictor: Predictor
     data: TaskImages  # with the label -1 for a class that the model lacks
-    cache: FeatureCache | None
+    caches: Caches | None
 
     def verdicts(self, rows: Tensor, candidates: Tensor | None = None) -> Verdicts:
         """About the images in `rows`, among all classes or those whose ids are `candidates`."""
@@ -54,7 +55,7 @@ class Exam(NamedTuple):
         """The `question` about each batch of the images in `rows`, to a predictor that looks their features up."""
 
         def encode(pixel_values: Tensor, hashes: Sequence[int]) -> Tensor:
-            batch = CachedBatch(self.cache, pixel_values, hashes) if self.cache else None
+            batch = None if self.caches is None else CachedBatch(self.caches, pixel_values, hashes)
             return question(self.predictor.with_cache(batch), pixel_values)
 
         return self.data.encode_by_hash(encode, rows.tolist())
@@ -66,7 +67,7 @@ class Examiner:
     def __init__(self, preprocessing: Preprocessing, processes: Processes) -> None:
         self.preprocessing = preprocessing
         self.processes = processes
-        self._caches: dict[int, FeatureCache] = {}
+        self._caches: dict[int, Caches] = {}
 
     def exam(self, predictor: Predictor, images: LabelledImages) -> Exam:
         state = predictor.state
@@ -76,5 +77,5 @@ class Examiner:
         data = TaskImages(images, ids_of(images.labels, state.class_names), self.preprocessing, device, self.processes)
         # After an undo, a task's number stands for another prompt.
         undone = sum(change.startswith("undo ") for change in state.history)
-        self._caches = {undone: self._caches.get(undone) or FeatureCache()}
+        self._caches = {undone: self._caches.get(undone, defaultdict(FeatureCache))}
         return Exam(predictor, data, None if torch.is_autocast_enabled(device.type) else self._caches[undone])

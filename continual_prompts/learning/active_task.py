@@ -14,7 +14,7 @@ from ..classifiers.base import TaskFeatures
 from ..classifiers.moments import Drift
 from ..classifiers.scaled import TwoPassClassifier
 from ..data.passes import TaskData, TaskImages
-from ..methods.base import Batch, Learner, Method, encode_under, showing, written_state
+from ..methods.base import Batch, Learner, Look, Method, encode_under, showing, written_state
 from ..methods.probes import LoraLearner
 from ..state.model_state import ModelState
 from ..state.task import Task, ids_of
@@ -240,10 +240,10 @@ def sum_losses(losses: Tensors) -> Tensor:
     return torch.stack([loss.float() for loss in losses.values()]).sum()
 
 
-def encoded(method: Method[Any], images: TaskImages, task_index: int | None) -> Tensor:
+def encoded(method: Method[Any], images: TaskImages, task_index: int | None, look: Look = "whole") -> Tensor:
     """Every image's feature under one finished task's prompt, or under none."""
     with full_precision(images.device):
-        features = images.encode(partial(encode_under, method, task_index))
+        features = images.encode(partial(encode_under, method, task_index, look=look))
     _require_finite([features], "features")
     return features
 

@@ -3,15 +3,15 @@
 import copy
 import logging
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones.lora import UPPER_HALF, Placement, scaled_lora
-from ..classifiers.gaussian import Gaussians
+from ..classifiers.base import TaskFeatures
+from ..classifiers.gaussian import GaussianClassifier, Gaussians
 from ..classifiers.moments import Drift, Moments
 from ..data.passes import TaskData
 from ..methods.base import Batch, Method, encode_under, showing, written_state
@@ -35,6 +35,11 @@ BLURRED = 0.5  # the sharpness of photographs is about 1.5, and of those that we
 SHARPNESS_SAMPLE = 64
 
 
+class _Encoder(NamedTuple):
+    method: Method[Any]
+    query_task: int | None
+
+
 class EveryTaskAdapts(ActiveTask):
     """A task that is large enough holds some images out. Its change is kept, in part, if it helps on those."""
 
@@ -43,7 +48,7 @@ class EveryTaskAdapts(ActiveTask):
     def __init__(self, method: Method[Any], *arguments: Any) -> None:
         super().__init__(method, *arguments)
         assert method.state.classifier is not None
-        self._earlier_features = partial(encode_under, method, method.state.classifier.query_task)
+        self._before = _Encoder(method, method.state.classifier.query_task)
         self._untrained = copy.deepcopy(self.learner.state_dict()) if self.trains else {}
         earlier_images = sum(task.images for task in self.plan.before.tasks)
         # The part of the change that is kept falls as the model learns, since the features serve all tasks.
@@ -76,7 +81,7 @@ class EveryTaskAdapts(ActiveTask):
         if not self._changes_features():
             return super().own_loop_step(pixel_values, labels)
         with torch.no_grad(), full_precision(pixel_values.device):
-            earlier = self._earlier_features(pixel_values)
+            earlier = encode_under(*self._before, pixel_values)
             nearest = (earlier.cpu() @ F.normalize(self.data.queries).T).argmax(dim=1)
         is_held_out = self.plan.is_held_out[nearest].to(pixel_values.device)
         logits = earlier.new_zeros(len(earlier), len(self.task.class_names))
@@ -102,7 +107,7 @@ class EveryTaskAdapts(ActiveTask):
         return len(self.training_data) < len(self.data)
 
     def _finished(self, plan: TaskPlan) -> ModelState:
-        self.method.backbone = self.method.backbone.with_frozen_loras(plan.before.loras)
+        self.method.backbone = self._before.method.backbone
         has_trained = self.trains and self._changes_features()
         self._take_final_data(plan, is_stale=False)
         state = None
@@ -121,7 +126,8 @@ class EveryTaskAdapts(ActiveTask):
         tensors = trial.damped(self._kept_tensors(trial), self.kept)
         tensors |= scaled_lora(self._trained_lora(), self.kept) | {ADAPTED: torch.tensor(True)}
         state = self._with_task(trial, tensors)
-        moved = encoded(showing(trial, state), self.data, self.task.index)
+        after = _Encoder(showing(trial, state), self.task.index)
+        moved = encoded(after.method, self.data, after.query_task)
         size = trial.backbone.image.feature_size
         if not helps(self.data.queries[:, :size], moved[:, :size], self.data.labels, is_held_out):
             return None
@@ -129,15 +135,24 @@ class EveryTaskAdapts(ActiveTask):
         drift = Drift.fit(self.data.queries, moved, trial.feature_parts) if self.plan.before.tasks else None
         self.held_out = replace(self.held_out, accuracy=self._accuracy_of(is_held_out, moved, drift))
         classifier = replace(state.classifier, query_task=self.task.index)
-        return replace(state, classifier=classifier.learn(self._new_features(moved, drift)))
+        return replace(state, classifier=classifier.learn(self._new_features(moved, drift), self._glances(after)))
+
+    def _glances(self, encoder: _Encoder) -> TaskFeatures | None:
+        """What the glance's classifier learns, if there is one."""
+        if not self.method.config.glance_size:
+            return None
+        glances = encoded(encoder.method, self.data, encoder.query_task, "glance")
+        if encoder is self._before or not self.plan.before.tasks:
+            return self._new_features(glances)
+        earlier = encoded(self._before.method, self.data, self._before.query_task, "glance")
+        return self._new_features(glances, Drift.fit(earlier, glances, self.method.parts_of("glance")))
 
     def _accuracy_of(self, is_held_out: Tensor, features: Tensor, drift: Drift | None = None) -> float:
         """Among all classes, by a classifier that has learned only the task's other images."""
         classifier = self.plan.before.classifier
-        assert classifier is not None
+        assert classifier is not None and isinstance(classifier.main, GaussianClassifier)
         others = self._new_features(features, drift).where(~is_held_out[self.data.is_new])
-        learned, _ = classifier.main.learn(others, held_out=torch.empty(0, dtype=torch.long))
-        scores, _ = learned.judge(features[is_held_out])
+        scores = classifier.main.trial(others, features[is_held_out])
         return float((scores.argmax(dim=1) == self.data.labels[is_held_out]).double().mean())
 
     def _without_change(self) -> ModelState:
@@ -146,7 +161,8 @@ class EveryTaskAdapts(ActiveTask):
             self.learner.load_state_dict(self._untrained)
         state = self._with_task(self.method, self._kept_tensors(self.method))
         assert state.classifier is not None
-        return replace(state, classifier=state.classifier.learn(self._new_features(self.data.queries)))
+        classifier = state.classifier.learn(self._new_features(self.data.queries), self._glances(self._before))
+        return replace(state, classifier=classifier)
 
 
 def sharpness(pixel_values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from ..classifiers.ridge import RidgeClassifier, random_signs
 from ..classifiers.scaled import ScaledClassifier, TwoPassClassifier
 from ..methods.abilities import Reconsiders
 from ..methods.base import Method
-from ..predicting.predictor import OnePassPredictor, Predictor, SecondPassPredictor
+from ..predicting.predictor import GlancingPredictor, OnePassPredictor, Predictor, SecondPassPredictor
 from ..state.model_state import ModelState
 from .active_task import ActiveTask, FirstTaskAdapts
 from .every_task import EveryTaskAdapts
@@ -33,6 +33,10 @@ def mode_for(method: Method[Any]) -> Mode:
         classifier = RidgeClassifier(projection, uniform_priors)
     if method.prompts_images and not config.adapt_every_task:
         return Mode(FirstTaskAdapts, SecondPassPredictor, ModelState(classifier=TwoPassClassifier(2 * (classifier,))))
+    if config.glance_size:
+        glance = ScaledClassifier((GaussianClassifier(uniform_priors, method.parts_of("glance")),))
+        empty = ScaledClassifier((classifier,), glance=glance)
+        return Mode(EveryTaskAdapts, GlancingPredictor, ModelState(classifier=empty))
     return Mode(
         EveryTaskAdapts if config.adapt_every_task else FirstTaskAdapts,
         SecondPassPredictor if isinstance(method, Reconsiders) else OnePassPredictor,

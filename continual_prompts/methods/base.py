@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ from .config import MethodConfig, Recipe
 
 Config = TypeVar("Config", bound=MethodConfig)
 MethodType = TypeVar("MethodType", bound="Method[Any]")
+Look = Literal["whole", "glance"]  # at an image: with all of its pixels, or shrunk to the config's glance_size
 
 
 class Batch(NamedTuple):
@@ -148,7 +149,7 @@ class Method(nn.Module, ABC, Generic[Config]):
     reads_text: ClassVar[bool] = False
     reads_queries: ClassVar[bool] = True  # whether `begin_task` and `end_task` use `data.queries`
     prompts_images: ClassVar[bool] = False  # whether `encode` depends on the task
-    takes_patch_features: ClassVar[bool] = False  # whether `encode` and the learner allow for that setting
+    takes_patch_features: ClassVar[bool] = False  # whether `encode` and the learner allow for those, and for glances
     has_fixed_features: ClassVar[bool] = False  # whether later tasks leave `encode` as it was, so it can be cached
     is_combinable: ClassVar[bool] = False  # whether a mean of several models' prompts is all that joining them takes
     exports_to_onnx: ClassVar[bool] = False  # whether `classify` and `encode` can be traced for any batch size
@@ -182,8 +183,12 @@ class Method(nn.Module, ABC, Generic[Config]):
     @property
     def feature_parts(self) -> tuple[int, ...]:
         """The sizes of the parts that `encode` returns side by side. The first is the base's own feature."""
-        image = self.backbone.image
-        return image.feature_parts(self.config.image_size or 0) if self.config.patch_features else (image.feature_size,)
+        return self.parts_of("whole")
+
+    @property
+    def looks(self) -> tuple[Look, ...]:
+        """Those that have a classifier."""
+        return ("whole", "glance") if self.config.glance_size else ("whole",)
 
     @property
     def recipe(self) -> Recipe:
@@ -194,6 +199,12 @@ class Method(nn.Module, ABC, Generic[Config]):
     def step_cost(self) -> float:
         """Of an image in a training step, in forward passes. Forecasts use it."""
         return 2.0
+
+    def parts_of(self, look: Look) -> tuple[int, ...]:
+        """The `feature_parts` of one of the `looks`."""
+        image = self.backbone.image
+        size = self.config.glance_size if look == "glance" else self.config.image_size
+        return image.feature_parts(size or 0) if self.config.patch_features else (image.feature_size,)
 
     def check_task(self, task: Task) -> None:
         """Raise a `ValueError` if a task cannot be learned.
@@ -333,8 +344,7 @@ class Method(nn.Module, ABC, Generic[Config]):
 def showing(method: MethodType, state: ModelState, open_task: Task | None = None) -> MethodType:
     """A copy of `method` that shows `state`."""
     copy = shallow_copy(method)
-    if list(map(id, state.loras)) != list(map(id, method.state.loras)) or method.open_task:
-        copy.backbone = method.backbone.with_frozen_loras(state.loras)
+    copy.backbone = method.backbone.with_frozen_loras(state.loras, compact=state.is_compact)
     copy._show(state, open_task)
     return copy
 
@@ -350,6 +360,7 @@ def same_task(pixel_values: Tensor, index: int) -> Tensor:
     return pixel_values.new_full(pixel_values.shape[:1], index, dtype=torch.long)
 
 
-def encode_under(method: Method[Any], task: int | None, pixel_values: Tensor) -> Tensor:
+def encode_under(method: Method[Any], task: int | None, pixel_values: Tensor, look: Look = "whole") -> Tensor:
     """The images' features under one finished task's prompt, or under none."""
+    pixel_values = method.backbone.image.shrunk(pixel_values) if look == "glance" else pixel_values
     return method.encode(pixel_values, None if task is None else same_task(pixel_values, task))

@@ -9,6 +9,9 @@ from ..utils.settings import Count, Fraction, Index, Settings
 
 ClassifierName = Literal["gaussian", "statistics", "paper"]
 
+SECOND_PASS_THRESHOLD = 0.7
+LEAST_EDGE_TO_GLANCE = 14  # patches. Of a smaller image, a glance settles too few to pay for itself.
+
 
 @dataclass(kw_only=True)
 class MethodConfig(Settings):
@@ -25,12 +28,15 @@ class MethodConfig(Settings):
             Otherwise only the first task trains a LoRA. It needs classifier="gaussian", and is RainbowPrompt's default.
         patch_features: Whether the classifier also reads what lies in the image's centre, and what lies where, from
             the patches of the middle layers. It needs classifier="gaussian", and is RainbowPrompt's default.
+        glance_size: Every image is first judged at this smaller edge, and only an unsure one at `image_size`.
+            0 is no glance. The presets' method and RainbowPrompt default to half of an edge of 14 patches or more.
         classifier: "paper" is the method's own. "gaussian" and "statistics", a ridge regression, choose among all
             classes from class statistics, and take the next three settings.
         priors: "uniform" treats all classes as equally likely, and "empirical" favours those with more images.
         projection_size: The number of random features of "statistics". By default 8 times the feature size, and at
             most 4,096.
         second_pass_threshold: An image whose top score is lower gets a second look: 0 is never and 1 is always.
+            By default 0.7. A model that glances chooses its own, by how much the second look helps.
 
     Raises:
         ValueError: If a setting, of this config or of any method's, has the wrong type or is out of its range.
@@ -49,10 +55,11 @@ class MethodConfig(Settings):
     lora_rank: Index | None = 0
     adapt_every_task: bool | None = None
     patch_features: bool | None = None
+    glance_size: Index | None = None
     classifier: ClassifierName = "paper"
     priors: Literal["uniform", "empirical"] = "uniform"
     projection_size: Index | None = None
-    second_pass_threshold: Fraction = 0.7
+    second_pass_threshold: Fraction | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,13 +71,22 @@ class MethodConfig(Settings):
     def resolved(self, backbone: Backbone) -> Self:
         """A copy with a value for each setting that was left to the library. A model's config is made once, here."""
         projection_size = min(8 * backbone.image.feature_size, 4096) if self.classifier == "statistics" else None
-        usual = {"adapt_every_task": False, "patch_features": False, "projection_size": projection_size}
-        defaults: dict[str, Any] = usual | self.defaults(backbone)
+        usual = {"adapt_every_task": False, "patch_features": False, "glance_size": 0}
+        defaults: dict[str, Any] = usual | {"projection_size": projection_size} | self.defaults(backbone)
+        glances = defaults["glance_size"] if self.glance_size is None else self.glance_size
+        defaults["second_pass_threshold"] = None if glances else SECOND_PASS_THRESHOLD
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
     def defaults(self, backbone: Backbone) -> dict[str, Any]:
         """For a method's settings that are None unless they are given, and depend on the base or on each other."""
         return {}
+
+    def usual_glance_size(self, backbone: Backbone) -> int:
+        """For a method that adapts to every task, unless it is told not to."""
+        if self.adapt_every_task is False or not backbone.image.depth:
+            return 0
+        edge = (self.image_size or 0) // backbone.image.patch_size
+        return edge // 2 * backbone.image.patch_size if edge >= LEAST_EDGE_TO_GLANCE else 0
 
     def check_base(self, backbone: Backbone) -> None:
         """Raise a `ValueError` if these settings, once resolved, do not suit the base."""

@@ -48,7 +48,13 @@ class ContinualLoraConfig(MethodConfig):
         has_layers = backbone.image.depth > 0
         usual_rank = 8 if has_layers and not has_adapter(backbone.image) else 0
         rank = usual_rank if self.lora_rank is None else self.lora_rank
-        return {"lora_rank": rank, "adapt_every_task": rank > 0, "patch_features": has_layers}
+        glance_size = self.usual_glance_size(backbone) if rank else 0
+        return {
+            "lora_rank": rank,
+            "adapt_every_task": rank > 0,
+            "patch_features": has_layers,
+            "glance_size": glance_size,
+        }
 
 
 @register_method("lora", ContinualLoraConfig)

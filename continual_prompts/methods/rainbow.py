@@ -95,6 +95,7 @@ class RainbowPromptConfig(MethodConfig):
             "lora_rank": 0 if self.uses_own_classifier or has_adapter(backbone.image) else 8,
             "adapt_every_task": self.classifier == "gaussian",
             "patch_features": self.classifier == "gaussian",
+            "glance_size": self.usual_glance_size(backbone) if self.classifier == "gaussian" else 0,
             "patch_dropout": 0.0 if self.uses_own_classifier else 0.5,
         }
 

@@ -83,4 +83,17 @@ def build_method(config: MethodConfig, backbone: Backbone) -> Method[Any]:
         raise ValueError("The base model has an adapter already. Call its merge_and_unload(), or set lora_rank=0.")
     if config.adapt_every_task and not (config.lora_rank or method_class.prompts_images):
         raise ValueError("adapt_every_task needs something that can change the features. Set lora_rank=8.")
+    if config.glance_size:
+        _check_glance(config, method_class, backbone)
     return method_class(config, backbone)
+
+
+def _check_glance(config: MethodConfig, method_class: type[Method[Any]], backbone: Backbone) -> None:
+    if not (config.adapt_every_task and method_class.takes_patch_features):
+        raise ValueError("glance_size needs the method lora or rainbow, with adapt_every_task. Leave it out.")
+    patch = backbone.image.patch_size
+    if not patch <= (config.glance_size or 0) < (config.image_size or 0):
+        raise ValueError(
+            f"glance_size must be 0, or at least {patch} and under the image_size of {config.image_size}, "
+            f"not {config.glance_size}."
+        )

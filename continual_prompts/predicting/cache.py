@@ -1,5 +1,6 @@
 """Features of images that are evaluated again and again."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -33,10 +34,13 @@ class FeatureCache:
         return torch.stack([found[key] for key in keys])
 
 
+Caches = defaultdict[int, FeatureCache]  # by the images' size
+
+
 class CachedBatch(NamedTuple):
     """A batch whose images are known by the hashes that were taken when they were checked."""
 
-    cache: FeatureCache
+    caches: Caches
     pixel_values: Tensor
     hashes: Sequence[int]
 
@@ -48,5 +52,6 @@ class CachedBatch(NamedTuple):
         if pixel_values is not self.pixel_values:
             return encode(pixel_values, tasks)
         keys = list(zip(self.hashes, [-1] * len(self.hashes) if tasks is None else tasks.tolist(), strict=True))
-        found = self.cache.fetch(keys, lambda rows: encode(pixel_values[rows], None if tasks is None else tasks[rows]))
+        cache = self.caches[pixel_values.shape[-1]]
+        found = cache.fetch(keys, lambda rows: encode(pixel_values[rows], None if tasks is None else tasks[rows]))
         return found.to(pixel_values.device)

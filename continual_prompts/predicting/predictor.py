@@ -14,6 +14,7 @@ from ..classifiers.names import Names
 from ..classifiers.scaled import ScaledClassifier, TwoPassClassifier
 from ..methods.abilities import Reconsiders
 from ..methods.base import Method, encode_under
+from ..methods.config import SECOND_PASS_THRESHOLD
 from ..state.model_state import ModelState
 from ..utils.devices import full_precision
 from ..utils.modules import shallow_copy
@@ -25,6 +26,14 @@ class Answers(NamedTuple):
     logits: Tensor  # [images, classes]
     distances: Tensor  # [images], from all the classes; 0 where the classifier cannot tell
     partial: Tensors  # the logits of the method's partial classifiers
+
+
+class Pass(NamedTuple):
+    """What a classifier makes of one encoding of some images."""
+
+    queries: Tensor
+    logits: Tensor
+    distances: Tensor
 
 
 class Predictor(nn.Module):
@@ -55,6 +64,9 @@ class Predictor(nn.Module):
     def queries(self, pixel_values: Tensor) -> Tensor:
         """The features by which all classes are compared."""
         return encode_under(self.method, self.classifier.query_task if self.classifier else None, pixel_values)
+
+    def without_glance(self) -> "Predictor":
+        return self
 
     def with_cache(self, batch: CachedBatch | None) -> Self:
         """A predictor whose method looks up the features of this one `batch`."""
@@ -109,31 +121,67 @@ class SecondPassPredictor(OnePassPredictor):
     def __init__(self, method: Method[Any]) -> None:
         super().__init__(method)
         classifier = self.classifier
+        self._usual_threshold = classifier.glance_threshold if classifier.glance else SECOND_PASS_THRESHOLD
         if isinstance(classifier, TwoPassClassifier) and len(method.tasks) == 1 and classifier.main.trusts_first_prompt:
             self.classifier = replace(classifier, passes=classifier.passes[1:], query_task=0)
 
-    def is_unsure(self, logits: Tensor) -> Tensor:
-        threshold = self.method.config.second_pass_threshold
-        return logits.softmax(dim=1).amax(dim=1) < (math.inf if threshold == 1 else threshold)
+    @property
+    def threshold(self) -> float:
+        """An image whose top score is lower gets a second pass."""
+        given = self.method.config.second_pass_threshold
+        return self._usual_threshold if given is None else given
 
-    def second_pass(self, pixel_values: Tensor, queries: Tensor, logits: Tensor) -> Tensor:
+    @property
+    def has_two_passes(self) -> bool:
+        """Whether it ever encodes an image twice."""
+        return len(self.classifier.all_passes) == 2 and self.threshold > 0
+
+    def first_pass(self, pixel_values: Tensor) -> Pass:
+        queries = self.queries(pixel_values)
+        return Pass(queries, *self.classifier.judge(queries))
+
+    def is_unsure(self, logits: Tensor) -> Tensor:
+        return logits.softmax(dim=1).amax(dim=1) < (math.inf if self.threshold == 1 else self.threshold)
+
+    def revised(self, first: Pass, rows: Tensor, pixel_values: Tensor) -> Answers:
+        """With the `rows` as a second pass over their `pixel_values` leaves them."""
+        second = self._second_pass(pixel_values, Pass(*(part[rows] for part in first)))
+        logits = first.logits.index_copy(0, rows, second.logits)
+        return Answers(logits, first.distances.index_copy(0, rows, second.distances), {})
+
+    def _second_pass(self, pixel_values: Tensor, first: Pass) -> Pass:
         method = self.method
+        logits = first.logits
         if len(self.classifier.passes) == 2:
             features = method.encode(pixel_values, method.index.latest_tasks()[logits.argmax(dim=1)])
             logits = (logits + self.classifier.judge(features, by_pass=1)[0]) / 2
-        if not isinstance(method, Reconsiders):
-            return logits
-        is_taught = method.index.latest_rows() >= 0  # the method knows nothing of a class that has only examples
-        return method.reconsider(queries, logits.where(is_taught, -torch.inf)).where(is_taught, logits)
+        if isinstance(method, Reconsiders):
+            is_taught = method.index.latest_rows() >= 0  # the method knows nothing of a class that has only examples
+            logits = method.reconsider(first.queries, logits.where(is_taught, -torch.inf)).where(is_taught, logits)
+        return first._replace(logits=logits)
 
     def _answer(self, pixel_values: Tensor) -> Answers:
         if self.names:  # in place of a second pass, for which a class without images has no prompt
             return super()._answer(pixel_values)
-        queries = self.queries(pixel_values)
-        logits, distances = self.classifier.judge(queries)
-        unsure = self.is_unsure(logits).nonzero().flatten()
-        if len(unsure):
-            pixels = pixel_values[unsure]
-            predictor = self.with_cache(self.batch and self.batch.part(unsure, pixels))
-            logits = logits.index_copy(0, unsure, predictor.second_pass(pixels, queries[unsure], logits[unsure]))
-        return Answers(logits, distances, {})
+        first = self.first_pass(pixel_values)
+        unsure = self.is_unsure(first.logits).nonzero().flatten()
+        if not len(unsure):
+            return Answers(first.logits, first.distances, {})
+        pixels = pixel_values[unsure]
+        return self.with_cache(self.batch and self.batch.part(unsure, pixels)).revised(first, unsure, pixels)
+
+
+class GlancingPredictor(SecondPassPredictor):
+    """Its first pass is a glance at the shrunk images. Only the unsure ones are encoded whole."""
+
+    def first_pass(self, pixel_values: Tensor) -> Pass:
+        assert self.classifier.glance is not None
+        shrunk = self.method.backbone.image.shrunk(pixel_values)
+        queries = self.with_cache(self.batch and self.batch._replace(pixel_values=shrunk)).queries(shrunk)
+        return Pass(queries, *self.classifier.glance.judge(queries))
+
+    def without_glance(self) -> Predictor:
+        return OnePassPredictor(self.method)
+
+    def _second_pass(self, pixel_values: Tensor, first: Pass) -> Pass:
+        return super().first_pass(pixel_values)

@@ -70,7 +70,7 @@ def grad_cams(model: ContinualModel, pixel_values: Tensor, class_id: int) -> dic
     edge = model.preprocessing.size // backbone.image.patch_size
     pixel_values = pixel_values.to(model.device, copy=True).requires_grad_()
     with torch.enable_grad(), backbone.recording_patches() as passes:
-        scores = {"model": model.predictor.answer(pixel_values).logits[:, class_id]}
+        scores = {"model": model.predictor.without_glance().answer(pixel_values).logits[:, class_id]}
         if isinstance(model.method, HasFurtherScores):
             scores |= model.method.further_scores(pixel_values, class_id)
 

@@ -45,23 +45,21 @@ class _Graph(nn.Module):
         self.predictor = predictor
         self.framing = framing or nn.Identity()
         self.input_name = "images" if framing else "pixel_values"
-        has_second = predictor.classifier is not None and len(predictor.classifier.passes) == 2
-        self.has_two_passes = has_second and predictor.method.config.second_pass_threshold > 0
+        self.has_two_passes = isinstance(predictor, SecondPassPredictor) and predictor.has_two_passes
 
     def forward(self, inputs: Tensor) -> list[Tensor]:
         predictor = self.predictor
         pixel_values = self.framing(inputs)
         if not isinstance(predictor, SecondPassPredictor):
             return self._outputs(*predictor.answer(pixel_values)[:2])
-        queries = predictor.queries(pixel_values)
-        logits, distances = predictor.classifier.judge(queries)
+        first = predictor.first_pass(pixel_values)
+        outputs = self._outputs(first.logits, first.distances)
         if not self.has_two_passes:
-            return self._outputs(logits, distances)
-        is_unsure = predictor.is_unsure(logits)
+            return outputs
+        is_unsure = predictor.is_unsure(first.logits)
         rows = is_unsure.nonzero().flatten()
         torch._check(rows.shape[0] > 1)  # or tracing would ask whether they are 0 or 1; the graph serves one too
-        revised = logits.index_copy(0, rows, predictor.second_pass(pixel_values[rows], queries[rows], logits[rows]))
-        return [is_unsure.any(), *self._outputs(logits, distances), *self._outputs(revised, distances)]
+        return [is_unsure.any(), *outputs, *self._outputs(*predictor.revised(first, rows, pixel_values[rows])[:2])]
 
     def _outputs(self, logits: Tensor, distances: Tensor) -> list[Tensor]:
         acceptance = self.predictor.state.acceptance
@@ -113,6 +111,7 @@ def export_onnx(
     expected = graph.predictor.answer(model.preprocess(list(inputs.numpy())) if preprocess else inputs).logits
     exported, layer_nodes = _exported(graph, model.preprocessing, inputs[:2])
     exported.metadata_props.add(key="max_error", value=json.dumps(_promised_error(graph.predictor, int8=int8)))
+    exported.metadata_props.add(key="threshold", value=json.dumps(model.threshold))
     content = _serialised(exported, graph)
     difference = _largest_difference(content, graph.input_name, inputs, expected)
     if not difference <= TOLERANCE:

@@ -32,7 +32,7 @@ class Acceptance(Settings):
     max_error: Fraction
     coverage: Fraction
     images: Count
-    second_pass_threshold: Fraction
+    second_pass_threshold: Fraction | None
     is_stale: bool = False
 
     def accepts(self, scores: "Tensor", distances: "Tensor") -> "Tensor":

@@ -17,7 +17,7 @@ def _from_format_1(values: dict[str, Any]) -> None:
 def _from_format_2(values: dict[str, Any]) -> None:
     """The other fields that format 3 added have defaults."""
     _add(values["preprocessing"], judges_alpha=False, bgr=False, resizes_positions=False)
-    _add(values["config"], patch_features=False)
+    _add(values["config"], patch_features=False, glance_size=0)
 
 
 MIGRATIONS = [_from_format_1, _from_format_2]

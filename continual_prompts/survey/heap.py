@@ -17,7 +17,8 @@ from ..data.images.inputs import ImageSource
 from ..data.images.pictures import Frames
 from ..data.images.preprocessing import Preprocessing
 from ..data.images.scenes import as_array, perceptual_hash
-from ..data.passes import normalised, square_batches
+from ..data.passes import normalised
+from ..data.squares import square_batches
 from ..predicting.predictor import Predictor
 from ..utils.devices import full_precision, quickest_batch_size
 

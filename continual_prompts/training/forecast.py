@@ -51,8 +51,10 @@ def forecast(
     images_per_step = recipe.batch_size * accumulation * accelerator.num_processes
     images = mode.task.images_to_train_on(method, plan)
     steps = config.step_count(recipe, images, images_per_step) if images else 0
-    passes = (2 if steps else 1) * len(plan.taught) + steps * min(images, images_per_step) * method.step_cost
-    solving = SOLVING * sum(method.feature_parts) ** 3
+    glance = ((method.config.glance_size or 0) / preprocessing.size) ** 2  # its cost, in passes
+    passes = (2 if steps else 1) * (1 + glance) * len(plan.taught)
+    passes += steps * min(images, images_per_step) * method.step_cost
+    solving = SOLVING * sum(sum(method.parts_of(look)) ** 3 for look in method.looks)
     return Forecast(
         steps, solving + passes * _seconds_per_pass(predictor, preprocessing, plan) / accelerator.num_processes
     )

@@ -17,17 +17,21 @@ from ..utils.tensors import Tensors
 
 
 def assembled(method: Method[Any], entries: Sequence[Entry], adaptation: Tensors) -> ModelState:
-    """The `entries`, whose terms are all in the features that `adaptation` makes. Its scales are still to be fitted.
+    """The `entries`, whose terms are all in the features that `adaptation` makes. It has no evidence yet.
 
     The first task holds the `adaptation`, so the others can be undone as if they had left the features as they were.
     """
     first, *others = entries
     finished = renumbered([replace(first, tensors=first.tensors | adaptation), *others], method)
-    pairs = zip(entries, finished, strict=True)
-    terms = [term._replace(class_ids=one.task.class_ids) for entry, one in pairs for term in entry.terms]
     empty = mode_for(method).empty_state.classifier
-    assert empty is not None and isinstance(empty.main, GaussianClassifier)
-    classifier = replace(empty, passes=(empty.main.of_terms(terms),), query_task=0 if ADAPTED in adaptation else None)
+    assert empty is not None
+    with_terms = [(entry, one.task) for entry, one in zip(entries, finished, strict=True) if entry.terms]
+    passes = [
+        classifier.of_terms([entry.terms[place]._replace(class_ids=task.class_ids) for entry, task in with_terms])
+        for place, classifier in enumerate(empty.all_passes)
+        if isinstance(classifier, GaussianClassifier)
+    ]
+    classifier = replace(empty.with_passes(passes, torch.arange(0)), query_task=0 if ADAPTED in adaptation else None)
     return ModelState(finished, classifier=classifier)
 
 
@@ -38,20 +42,27 @@ def completed(
 
     Its scales are fitted to the evidence of the `witnesses`, in which a row that they share counts once.
     """
-    rows: dict[bytes, torch.Tensor] = {}
-    for witness in witnesses:
-        assert witness.classifier is not None
-        evidence = scales.regrouped(witness.classifier.evidence.get(), ids_of(witness.class_names, state.class_names))
-        rows |= {row.numpy().tobytes(): row for row in evidence}
-    classifier = state.classifier
-    assert classifier is not None
+    assert state.classifier is not None
+    classifier, *glance = (
+        look.refitted(look.passes, _evidence(witnesses, place, state.class_names))
+        for place, look in enumerate(state.classifier.looks)
+    )
     acceptances = [source.acceptance for source in sources if source.acceptance]
     details = repr([source.history for source in sources]).encode() + classifier.main.class_means().numpy().tobytes()
     state = replace(
         state,
-        classifier=classifier.refitted(classifier.passes, torch.vstack([scales.no_evidence(), *rows.values()])),
+        classifier=replace(classifier, glance=next(iter(glance), None)),
         acceptance=max(acceptances, key=lambda one: one.score, default=None),
         steps_taken=max(source.steps_taken for source in sources),
     ).recording(change, details)
     corrections = {change: None for source in sources for change in source.corrections}  # for combining it again
     return replace(state, history=(*state.history, *corrections))
+
+
+def _evidence(witnesses: Sequence[ModelState], look: int, class_names: Sequence[str]) -> torch.Tensor:
+    rows: dict[bytes, torch.Tensor] = {}
+    for witness in witnesses:
+        assert witness.classifier is not None
+        own = witness.classifier.looks[look].evidence.get()
+        rows |= {row.numpy().tobytes(): row for row in scales.regrouped(own, ids_of(witness.class_names, class_names))}
+    return torch.vstack([scales.no_evidence(), *rows.values()])

@@ -19,7 +19,7 @@ from ..data.passes import TaskImages
 from ..editing.ledger import Entry, entries_of, require_editable
 from ..learning.active_task import encoded
 from ..learning.suspects import FAMILIAR_ACCURACY, FEW_CLASSES, STRANGE_CLASSES, STRANGE_RANK
-from ..methods.base import Method, showing
+from ..methods.base import Look, Method, showing
 from ..methods.registry import method_for
 from ..state.model_state import ADAPTED, CARRIED, DATA_DIGEST, FinishedTask, ModelState
 from ..state.task import ids_of
@@ -69,10 +69,11 @@ def combined_state(sites: Sequence[Site], images: Any, *, same_classes: bool) ->
     kinds = dict(zip(digests, sites, strict=True))  # one site for each kind of features
     adapted = sorted((site for site in kinds.values() if site.adapted_images), key=lambda site: -site.adapted_images)
     prompt, adaptation = _mean_change(adapted)
-    drifts = _maps(list(kinds.values()), prompt | adaptation, images) if len(kinds) > 1 else [None]
+    method = sites[0].method
+    unmoved = [[None] * len(method.looks)]
+    drifts = _maps(list(kinds.values()), prompt | adaptation, images) if len(kinds) > 1 else unmoved
     drift_of = dict(zip(kinds, drifts, strict=True))
     entries = [_carried(state, drift_of[digest], prompt) for state, digest in zip(states, digests, strict=True)]
-    method = sites[0].method
     if not same_classes:
         _refuse_two_meanings(states, entries, method.feature_parts)
     state = assembled(method, distinct_entries(states, entries), adaptation)
@@ -130,8 +131,8 @@ def _mean_change(sites: Sequence[Site]) -> tuple[Tensors, Tensors]:
     return prompt, lora | marks
 
 
-def _maps(sites: Sequence[Site], change: Tensors, images: Any) -> list[Drift | None]:
-    """From each site's features to those that `change` makes."""
+def _maps(sites: Sequence[Site], change: Tensors, images: Any) -> Sequence[Sequence[Drift | None]]:
+    """From each site's features to those that `change` makes, for each look."""
     if images is None:
         raise ValueError(
             "These models have adapted their features differently. To map them onto each other, give a few hundred "
@@ -142,26 +143,30 @@ def _maps(sites: Sequence[Site], change: Tensors, images: Any) -> list[Drift | N
     if (distinct := len(set(heap.checksums))) < LEAST_IMAGES:
         raise ValueError(f"Combining these models takes at least {LEAST_IMAGES} different images, not {distinct}.")
 
-    def features(method: Method[Any], task: int | None) -> Tensor:
-        return encoded(
-            method, TaskImages(heap, torch.empty(0), preprocessing, method.backbone.device, Processes()), task
-        )
+    def features(method: Method[Any], task: int | None, look: Look) -> Tensor:
+        data = TaskImages(heap, torch.empty(0), preprocessing, method.backbone.device, Processes())
+        return encoded(method, data, task, look)
 
     first = method.state.finished[0]
-    after = features(showing(method, ModelState((FinishedTask(first.task, change, first.known_images),))), 0)
-    return [Drift.fit(features(site.method, site.query_task), after, method.feature_parts) for site in sites]
+    changed = showing(method, ModelState((FinishedTask(first.task, change, first.known_images),)))
+    after = {look: features(changed, 0, look) for look in method.looks}
+    return [
+        [Drift.fit(features(site.method, site.query_task, look), after[look], method.parts_of(look)) for look in after]
+        for site in sites
+    ]
 
 
-def _carried(state: ModelState, drift: Drift | None, prompt: Tensors) -> list[Entry]:
-    """The model's entries in the features that `drift` leads to, and without their own changes to the features."""
+def _carried(state: ModelState, drifts: Sequence[Drift | None], prompt: Tensors) -> list[Entry]:
+    """The model's entries in the features that each look's drift leads to, and without their own changes to those."""
     entries = [entry for entry in entries_of(state) if entry.terms]
-    terms = [entry.terms[0] for entry in entries]
+    by_look = [in_newest_features([one.terms[look] for one in entries], drift) for look, drift in enumerate(drifts)]
     carried = []
-    for entry, term, (moments, class_ids) in zip(entries, terms, in_newest_features(terms, drift), strict=True):
+    for entry, *moved in zip(entries, *by_look, strict=True):
         tensors = _unadapted(entry.tensors) | (prompt if entry.task.reaches_methods else {})
-        if moments is not term.moments.get():
+        terms = [Term.of(moments, class_ids) for moments, class_ids in moved]
+        if terms[0].moments.get() is not entry.terms[0].moments.get():
             tensors[CARRIED] = torch.tensor(True)
-        carried.append(replace(entry, tensors=tensors, terms=[Term.of(moments, class_ids)]))
+        carried.append(replace(entry, tensors=tensors, terms=terms))
     return carried
 
 

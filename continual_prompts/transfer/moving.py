@@ -23,7 +23,7 @@ from ..data.passes import TaskImages
 from ..editing.ledger import Entry
 from ..evaluation.exam import Exam
 from ..learning.active_task import encoded
-from ..methods.base import Method, showing
+from ..methods.base import Look, Method, showing
 from ..predicting.predictor import Predictor
 from ..state.model_state import (
     ADAPTED,
@@ -109,18 +109,24 @@ def moved_state(
     named = replace(data.images, labels=names, class_names=source.class_names)
     learned = learn(named.where(is_labelled.tolist()))
     adaptation = joined_lora(learned.loras) | {ADAPTED: torch.tensor(True)} if learned.loras else {}
-    features = F.normalize(encoded(showing(method, learned), data, None) if learned.loras else stock)
-
-    seen = Moments.of(features[is_labelled], labels[is_labelled], len(source.class_names))
-    drift = Drift.fit(old.queries, features, exam.predictor.method.feature_parts, same_base=False)
+    adapted = showing(method, learned)
+    features = {look: F.normalize(encoded(adapted, data, None, look)) for look in method.looks}
     old_means, counts = _old_classes(exam.predictor, old)
-    shares = (seen.counts / (seen.counts + MAPPED_IMAGES)).unsqueeze(1)
-    seen = seen._replace(means=drift(old_means).lerp(seen.means, shares))
-    offsets = [drift.turned(own) for own in _offsets(exam.predictor, old_means)]
-    entries = _entries(_with_records(source, counts), seen, offsets, method.feature_parts)
+    old_offsets = _offsets(exam.predictor, old_means)
+    finished = _with_records(source, counts)
+
+    def entries_for(look: Look) -> list[Entry]:
+        seen = Moments.of(features[look][is_labelled], labels[is_labelled], len(source.class_names))
+        drift = Drift.fit(old.queries, features[look], exam.predictor.method.feature_parts, same_base=False)
+        shares = (seen.counts / (seen.counts + MAPPED_IMAGES)).unsqueeze(1)
+        seen = seen._replace(means=drift(old_means).lerp(seen.means, shares))
+        return _entries(finished, seen, [*map(drift.turned, old_offsets)], method.parts_of(look))
+
+    by_look = zip(*map(entries_for, method.looks), strict=True)
+    entries = [replace(twins[0], terms=[term for twin in twins for term in twin.terms]) for twins in by_look]
     state = completed(assembled(method, entries, adaptation), [learned], [source], "move")
     if state.acceptance:  # whose distance was one in the old features
-        distance = _usual_distance(features[is_labelled], labels[is_labelled], method.feature_parts)
+        distance = _usual_distance(features["whole"][is_labelled], labels[is_labelled], method.feature_parts)
         state = replace(state, acceptance=replace(state.acceptance, distance=distance))
     if names := state.barely_shown_classes:
         logger.warning(BARELY_SHOWN, len(names), ", ".join(map(repr, names)), int((~is_labelled).sum()), len(labels))

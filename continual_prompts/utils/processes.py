@@ -1,14 +1,14 @@
 """The processes that share a run."""
 
+import sys
 from typing import NamedTuple, TypeVar
-
-import torch.distributed as dist
 
 Value = TypeVar("Value")
 
 
 def is_main_process() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+    dist = sys.modules.get("torch.distributed")  # an exported model predicts without torch
+    return not (dist and dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
 
 class Processes(NamedTuple):
@@ -29,5 +29,7 @@ class Processes(NamedTuple):
         """Every process's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            from torch.distributed import all_gather_object
+
+            all_gather_object(values, value)
         return values

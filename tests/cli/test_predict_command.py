@@ -7,7 +7,7 @@ import json
 import pytest
 
 from continual_prompts import ContinualModel
-from continual_prompts.cli import main, predict
+from continual_prompts.cli import main, models
 
 from .. import tiny
 from ..data.test_decoding import write_thermal
@@ -25,7 +25,7 @@ def run(model, tmp_path, monkeypatch, capsys):
         return capsys.readouterr().out
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(predict, "opened_model", lambda options: model)
+    monkeypatch.setattr(models, "opened_model", lambda options: model)
     tiny.write_folder(tmp_path / "photos", tiny.TASKS[0], count=2)
     return run
 

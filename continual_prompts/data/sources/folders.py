@@ -2,14 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..images.inputs import ImageSource
+from ..images.inputs import ImageSource, is_one_image
 from ..images.pictures import SUFFIXES
 
 logger = logging.getLogger(__name__)
+
+Images = Sequence[ImageSource] | str | os.PathLike[str]  # a list, or a folder
 
 _UNSEEN = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}  # like hidden files, not worth a word
 _SYSTEM_FOLDERS = {
@@ -56,6 +58,15 @@ class Walk:
         for path, reason in self.left_out.items():
             if reason != NOT_AN_IMAGE:
                 logger.warning("Ignoring %s: %s.", path, reason)
+
+
+def listed_images(images: Any) -> list[ImageSource]:
+    """From what `predict` is given."""
+    if folder_of(images):
+        return sources_in([images])
+    if is_one_image(images):
+        raise TypeError("Pass a list of images, even for one: [image].")
+    return list(images)
 
 
 def sources_in(items: Iterable[Any]) -> list[ImageSource]:
