@@ -12,6 +12,7 @@ from torch import Tensor
 from ..utils.lazy import Lazy
 from ..utils.tensors import Tensors, from_group, into_group
 from .base import Classifier, ClassifierTensors, TaskFeatures
+from .misfit import fitted_readout, misfit_weight, misfits
 from .moments import Drift, Moments, Parts
 from .whitening import whitening_of
 
@@ -23,6 +24,7 @@ SPACING_CLASSES = 256  # are sampled to measure the spacing, so that solving sta
 FOLDS = 5
 RIVALS = 100  # earlier classes, at most, have their own directions when held-out images are scored
 OWN_DISTANCE = 0.6  # about an image's squared distance to its own class, for each dimension, after the shrinkage
+LEAST_DISTANCE = 1e-3  # taking off a mean's expected error may leave less than 0
 UNREACHABLE = 1e20  # the squared distance to a class that has no images yet
 
 
@@ -42,6 +44,8 @@ class Gaussians(NamedTuple):
     biases: Tensor  # [classes]: the part of the distance that does not depend on x
     spacing: Tensor  # the mean squared distance from a class to the nearest other one
     counts: Tensor  # [classes]
+    readout: Tensor  # [classes, size], for the misfit; empty in format 2, whose calibrated limits are without it
+    usual_misfit: Tensor
 
     @classmethod
     def solve(cls, moments: Moments, parts: Parts = ()) -> Self:
@@ -61,7 +65,9 @@ class Gaussians(NamedTuple):
         # A mean of n images is off by spread / n on average, which would otherwise count against rare classes.
         biases = means.square().sum(dim=1) - (1 - MEAN_SHRINKAGE) ** 2 * spread / counts
         biases = biases.where(has_images, UNREACHABLE)
-        return cls(centre, whitening, means, directions, offsets, biases, _spacing(means[has_images]), moments.counts)
+        spacing = _spacing(means[has_images])
+        misfit = fitted_readout(means / (1 - MEAN_SHRINKAGE), has_images, spacing)
+        return cls(centre, whitening, means, directions, offsets, biases, spacing, moments.counts, *misfit)
 
     def halved(self) -> Self:
         """With its large tensors in float16."""
@@ -86,7 +92,7 @@ class Gaussians(NamedTuple):
         return knows_spread * (border / nearest).log().clamp(-1, 1)
 
     def judge(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores, and the squared distance to the nearest class for each dimension.
+        """The scores, and the distance from all classes, at which a class's own images lie about 1 away.
 
         A score is minus the squared distance, in units of the spacing, and shrunk for an image that is far from all.
         """
@@ -96,7 +102,18 @@ class Gaussians(NamedTuple):
         closeness = 2 * whitened @ self.means.T - self.biases + forgiven  # without the |z|² that all classes share
         distances = (whitened.square().sum(dim=1) - closeness.amax(dim=1)) / len(self.centre)
         remoteness = distances.clamp(min=1).unsqueeze(1)  # a Gaussian's own points lie about 1 away
-        return closeness / (self.spacing * remoteness), distances
+        scores = closeness / (self.spacing * remoteness)
+        return scores, self._with_misfit(distances, whitened, scores) if self.readout.numel() else distances
+
+    def _with_misfit(self, distances: Tensor, whitened: Tensor, scores: Tensor) -> Tensor:
+        """A weighted geometric mean of the two."""
+        has_images = self.counts > 0
+        answers = scores.argmax(dim=1, keepdim=True)
+        means = self.means[answers[:, 0]] / (1 - MEAN_SHRINKAGE)
+        reach = (whitened * means).sum(dim=1) / means.square().sum(dim=1).clamp(min=1e-9)
+        misfit = misfits(whitened @ self.readout.T, answers, reach, has_images) / self.usual_misfit
+        weight = misfit_weight(has_images)
+        return distances.clamp(min=LEAST_DISTANCE) ** (1 - weight) * misfit**weight
 
 
 class Term(NamedTuple):
@@ -268,7 +285,8 @@ class GaussianClassifier(Classifier):
 
     def restored(self, saved: ClassifierTensors, name: str, class_ids: Sequence[Tensor]) -> Self:
         terms = tuple(Term.restored(tensors, name, ids) for tensors, ids in zip(saved.by_task, class_ids, strict=True))
-        solution = Gaussians(*(saved.predicting[f"{name}/{part}"] for part in Gaussians._fields))
+        parts = {"readout": torch.empty(0), "usual_misfit": torch.empty(0)} | from_group(name, saved.predicting)
+        solution = Gaussians(*(parts[part] for part in Gaussians._fields))
         return replace(self, terms=terms, solution=solution)
 
 

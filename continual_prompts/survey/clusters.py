@@ -9,11 +9,12 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from ..classifiers.class_sums import sum_by_class
-
 DIMENSIONS = 48
 NEIGHBOURS = 4
 WARD_HEIGHT = 1.8  # between unit vectors. Lower ones part a class of a dozen images, and higher ones join two.
+ROUNDS = 4
+STRETCH = 1.5  # of the known classes' directions, in those rounds
+ANCHOR_IMAGES = 10  # a known class's mean counts as at most so many
 CHUNK_ROWS = 4096
 
 
@@ -50,10 +51,10 @@ def embedded(features: Tensor, sample: Tensor, class_means: Tensor) -> Tensor:
 
     The directions that tell the known classes apart count double, or pose and background would often decide.
     """
-    span = torch.linalg.svd(class_means, full_matrices=False).Vh[:-1]  # centred means span one fewer
+    span = _span(class_means)
 
     def weighted(rows: Tensor) -> Tensor:
-        return F.normalize(rows.float() + rows.float() @ span.T @ span)
+        return F.normalize(_stretched(rows, span, 2))
 
     sampled = weighted(features[sample])
     centre = sampled.mean(dim=0)
@@ -62,15 +63,49 @@ def embedded(features: Tensor, sample: Tensor, class_means: Tensor) -> Tensor:
     return torch.cat([F.normalize((weighted(rows) - centre) @ projection) for rows in features.split(CHUNK_ROWS)])
 
 
-def cluster_ids(points: Tensor, sample: Tensor) -> Tensor:
-    """Ward's clusters of the `sample`, after a step of mean shift. The other points join the nearest."""
-    sampled = points[sample]
-    similarity, neighbours = (sampled @ sampled.T).topk(min(1 + NEIGHBOURS, len(sample)))
-    pull = (sampled[neighbours] * (similarity > 0).unsqueeze(2))[:, 1:].sum(dim=1) / NEIGHBOURS
-    own = _cut(torch.pdist(F.normalize(sampled + pull)).numpy(), "ward", WARD_HEIGHT)
-    centres = F.normalize(sum_by_class(sampled, own, int(own.max()) + 1))
-    nearest = torch.cat([(rows @ centres.T).argmax(dim=1) for rows in points.split(CHUNK_ROWS)])
-    return nearest.index_copy(0, sample, own)
+def ward_ids(points: Tensor) -> Tensor:
+    """Ward's clusters, after a step of mean shift."""
+    similarity, neighbours = (points @ points.T).topk(min(1 + NEIGHBOURS, len(points)))
+    pull = (points[neighbours] * (similarity > 0).unsqueeze(2))[:, 1:].sum(dim=1) / NEIGHBOURS
+    return _cut(torch.pdist(F.normalize(points + pull)).numpy(), "ward", WARD_HEIGHT)
+
+
+def refined_ids(features: Tensor, sample: Tensor, ids: Tensor, class_means: Tensor, counts: Tensor) -> Tensor:
+    """Every image's cluster, after some rounds of spherical k-means from the `sample`'s `ids`.
+
+    Each known class adds a cluster that holds its mean. It draws its own images out of one that a look-alike shares.
+    """
+    span = _span(class_means)
+    # Halfway from the known classes' centre to the heap's, since a lone class of either has no direction from its own.
+    origin = features[sample].float().mean(dim=0) / 2
+
+    def placed(rows: Tensor) -> Tensor:
+        return _stretched(rows - origin, span, STRETCH)
+
+    sampled = placed(features[sample])
+    weights = counts.clamp(max=ANCHOR_IMAGES).unsqueeze(1) / sampled.norm(dim=1).mean().clamp(min=1e-9)
+    anchors = F.pad(weights * placed(class_means), (0, 0, 0, int(ids.max()) + 1))
+    points = F.normalize(sampled)
+    ids = len(class_means) + ids
+    for _ in range(ROUNDS):
+        sums = anchors.index_add(0, ids, points)
+        products = points @ sums.T
+        is_own = F.one_hot(ids, len(sums))
+        # An image is left out of its own cluster, or in so many dimensions it would always stay.
+        lengths = (sums.square().sum(dim=1) - is_own * (2 * products - 1)).clamp(min=1e-4).sqrt()
+        ids = ((products - is_own) / lengths).argmax(dim=1)
+    centres = F.normalize(anchors.index_add(0, ids, points))
+    nearest = [(placed(rows) @ centres.T).argmax(dim=1) for rows in features.split(CHUNK_ROWS)]
+    return torch.cat(nearest).index_copy(0, sample, ids)
+
+
+def _span(class_means: Tensor) -> Tensor:
+    """The directions that tell the known classes apart."""
+    return torch.linalg.svd(class_means, full_matrices=False).Vh[:-1]  # centred means span one fewer
+
+
+def _stretched(rows: Tensor, span: Tensor, factor: float) -> Tensor:
+    return rows.float() + (factor - 1) * rows.float() @ span.T @ span
 
 
 def _cut(distances: np.ndarray, method: str, height: float) -> Tensor:

@@ -15,7 +15,7 @@ from ..data.images.inputs import ImageSource
 from ..data.images.preprocessing import Preprocessing
 from ..data.images.scenes import unlabelled_scene_numbers
 from ..predicting.predictor import Predictor
-from .clusters import Clusters, cluster_ids, embedded
+from .clusters import Clusters, embedded, refined_ids, ward_ids
 from .heap import Heap, gaussians_of
 from .novelty import LEAST_GROUP, SUSPECT, Verdicts, verdicts
 from .picks import covering
@@ -88,7 +88,8 @@ def findings(
     features = heap.features if len(firsts) == len(scenes) else heap.features[firsts]
     sample = _sample(heap.answers[firsts] >= 0)
     points = embedded(features, sample, known.means)
-    clusters = Clusters.of(features, cluster_ids(points, sample))
+    ids = refined_ids(features, sample, ward_ids(points[sample]), known.means, known.counts)
+    clusters = Clusters.of(features, ids)
     # A few very unlike classes must not set the standard of how far apart classes are.
     spacing = min(known.spacing or math.inf, USUAL_SPACING * clusters.spread)
     clusters = clusters.joined(features, SAME_CLASS * min(known.spacing or spacing, WIDEST_SPACING * clusters.spread))
@@ -148,7 +149,12 @@ def _sample(is_sure: Tensor) -> Tensor:
     sure, unsure = is_sure.nonzero().flatten(), (~is_sure).nonzero().flatten()
 
     def spread(rows: Tensor, most: int) -> Tensor:
-        return rows if len(rows) <= most else rows[torch.arange(most) * len(rows) // most]
+        if len(rows) <= most:
+            return rows
+        borders = torch.arange(most + 1) * len(rows) // most
+        # One at random from each stretch: a fixed stride would miss most classes of a heap that takes them in turns.
+        draws = torch.randint(2**31, (most,), generator=torch.Generator().manual_seed(0))
+        return rows[borders[:-1] + draws % borders.diff()]
 
     unsure = spread(unsure, max(SAMPLE // 2, SAMPLE - len(sure)))
     return torch.cat([unsure, spread(sure, SAMPLE - len(unsure))]).sort().values

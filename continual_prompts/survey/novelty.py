@@ -16,10 +16,11 @@ LEAST_DRIFTED = 5  # scenes now, and images that were learned
 
 # A novelty is the squared distance from a cluster to the nearest class, in units of the classes' spacing.
 SUSPECT = 0.2
+CHANCE = 2.0  # over its size is what a cluster's novelty owes to its images being chosen for their likeness
 CROWD = 0.25  # of the heap. With so much in suspect clusters, new classes are common, and less evidence will do.
 NEW_IN_A_CROWD = 0.05
 NEW_MATCH_IN_A_CROWD = 0.35  # for the cluster that fits a class best
-NEW_ALONE = 0.5
+NEW_ALONE = 0.3
 NEW_ALONE_OVER_USUAL = 3.5  # times the novelty of the clusters that fit their classes best
 DRIFTED = 0.45
 RECOGNISABLE = 0.8  # the cosine of a drifted cluster to its class, once the heap's common shift is taken off
@@ -63,12 +64,13 @@ def verdicts(clusters: Clusters, class_means: Tensor, counts: Tensor, spacing: f
 
     novelty = fit.distances / spacing
     usual = float(novelty[fit.is_match].median())
-    suspects = (novelty > SUSPECT) & ~fit.is_match & ~has_drifted
+    excess = novelty - CHANCE / sizes
+    suspects = (excess > SUSPECT) & ~fit.is_match & ~has_drifted
     if sizes[suspects].sum() >= CROWD * sizes.sum() or usual > NEW_MATCH_IN_A_CROWD:
         least = torch.where(fit.is_match, NEW_MATCH_IN_A_CROWD, NEW_IN_A_CROWD)
     else:
         least = torch.tensor(max(NEW_ALONE, NEW_ALONE_OVER_USUAL * usual))
-    is_new = (novelty > least) & ~has_drifted & (sizes >= LEAST_GROUP)
+    is_new = (excess > least) & ~has_drifted & (sizes >= LEAST_GROUP)
     return Verdicts(unshifted.class_ids.where(has_drifted, fit.class_ids), novelty, is_new, has_drifted)
 
 

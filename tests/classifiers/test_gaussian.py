@@ -164,3 +164,16 @@ def test_a_trusted_first_prompt_is_dropped_only_for_clearly_more_mistakes(mended
     plain, prompted = (F.one_hot(wrong.long(), 2).float() for wrong in (rows < mended, rows >= 50 - spoiled))
     for is_trusted, expected in [(True, trusted), (False, untrusted)]:
         assert GaussianClassifier(True).prefers_prompt(plain, prompted, labels, is_trusted=is_trusted) == expected
+
+
+def test_a_trial_among_many_classes_scores_the_near_ones_as_learning_would(monkeypatch):
+    torch.manual_seed(0)
+    labels = torch.arange(30).repeat(12)
+    features = torch.randn(30, 16)[labels] + 0.5 * torch.randn(360, 16)
+    earlier, later = ((features[rows], labels[rows]) for rows in (labels < 28, labels >= 28))
+    asked = later[0] + 0.1 * torch.randn(24, 16)
+    monkeypatch.setattr(gaussian, "RIVALS", 15)
+    scores = taught(earlier).trial(TaskFeatures(*later, torch.tensor([28, 29])), asked)
+    expected = taught(earlier, later).judge(asked)[0]
+    assert_close(scores.topk(2).values, expected.topk(2).values, atol=1e-3, rtol=0)
+    assert not torch.allclose(scores, expected, atol=1e-3)

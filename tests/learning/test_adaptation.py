@@ -14,6 +14,7 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 from continual_prompts import ContinualModel, export_onnx
+from continual_prompts.backbones import backbone
 from continual_prompts.classifiers.base import TaskFeatures
 from continual_prompts.classifiers.gaussian import GaussianClassifier
 from continual_prompts.classifiers.moments import DRIFT_PENALTY, Drift, Moments, pooled_scatter
@@ -384,3 +385,17 @@ def test_only_the_gaussian_classifier_adapts():
             replace(adapting_model().config, classifier=classifier)
     with pytest.raises(ValueError, match="Set lora_rank"):
         tiny.make_model("simplecil", classifier="gaussian", adapt_every_task=True)
+
+
+def test_a_task_merges_no_earlier_tasks_lora_again(monkeypatch):
+    model = tiny.teach(tiny.make_model("lora"))
+    merged = []
+    with_loras = backbone.with_loras
+
+    def watched(encoder, loras, **options):
+        merged.extend(map(id, loras))
+        return with_loras(encoder, loras, **options)
+
+    monkeypatch.setattr(backbone, "with_loras", watched)
+    *earlier, newest = tiny.teach(model, tiny.TASKS[2:]).state.loras
+    assert earlier and set(merged) == {id(newest)}

@@ -18,7 +18,7 @@ from torch.utils.data import StackDataset
 from continual_prompts import load_images
 from continual_prompts.cli import main
 from continual_prompts.survey import findings
-from continual_prompts.survey.clusters import Clusters
+from continual_prompts.survey.clusters import Clusters, refined_ids
 from continual_prompts.survey.picks import SHARPNESS, covering
 
 from .. import tiny
@@ -228,3 +228,20 @@ def test_the_commands_formats_give_the_same_findings(model, tmp_path, base_folde
     assert [row["file"] for row in rows] == [f"'{file}" for file in document["files"]]
     assert [(row["known"], row["group"]) for row in rows[::8]] == [("ant", ""), ("bee", ""), ("", "1")]
     assert "8 form 1 group(s)" in output("--report", "page.html") and Path("page.html").is_file()
+
+
+def test_a_sample_of_a_heap_that_takes_its_classes_in_turns_has_them_all(monkeypatch):
+    monkeypatch.setattr(findings, "SAMPLE", 200)
+    sample = findings._sample(torch.zeros(4000, dtype=torch.bool))
+    assert len(sample.unique()) == 200
+    assert len((sample % 20).unique()) == 20
+
+
+def test_a_known_class_draws_its_images_out_of_a_cluster_that_it_shares():
+    torch.manual_seed(0)
+    means = torch.randn(5, 200)
+    means[4] = means[0] + 0.7 * torch.randn(200)  # a new look-alike of a known class
+    labels = torch.arange(5).repeat(12)
+    features = means[labels] + torch.randn(60, 200)
+    ids = refined_ids(features, torch.arange(50), labels[:50] % 4, means[:4], torch.full((4,), 20))
+    assert torch.equal(ids, labels)
