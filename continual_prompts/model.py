@@ -952,7 +952,7 @@ class AutoContinualModel:
         """Make a model that knows no classes yet, on a tested base with its config.
 
         Args:
-            name: "fast", "balanced" or "best". Predicting costs about 1, 3 and 12 units of time with them.
+            name: "fast", "balanced" or "best". Predicting costs about 1, 3 and 5 units of time with them.
             **settings: Of `ContinualLoraConfig`, in place of the preset's own, such as `pixel_range`.
 
         Returns:

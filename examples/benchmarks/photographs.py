@@ -20,7 +20,13 @@ from measuring import watch
 from PIL import Image
 from transformers import AutoModel
 
-from continual_prompts import ContinualTrainer, RainbowPromptConfig, TrainingConfig, get_continual_model
+from continual_prompts import (
+    AutoContinualModel,
+    ContinualTrainer,
+    RainbowPromptConfig,
+    TrainingConfig,
+    get_continual_model,
+)
 from continual_prompts.backbones.families import stock_forward
 from continual_prompts.backbones.loading import load_processor
 from continual_prompts.data.batches import in_threads, worker_count
@@ -37,10 +43,14 @@ class Bench:
     def __init__(self, options, root):
         self.options = options
         self.root = root
+        self.saved = options.model and AutoContinualModel.from_pretrained(options.model, device=DEVICE)
+        options.base = self.saved.method.backbone.name if self.saved else options.base
         self.base = AutoModel.from_pretrained(options.base).to(DEVICE).eval()
         self.processor = load_processor(options.base, None)
         if options.data:
-            self.pictures = camera_files.real_pictures(options.data, options.images)
+            self.pictures = camera_files.real_pictures(
+                options.data, options.images, self.saved and self.saved.class_names
+            )
         else:
             self.pictures = camera_files.made_up_pictures(options.images)
         self.files = []
@@ -53,7 +63,9 @@ class Bench:
         print(f"{len(self.files)} JPEGs of {width} × {height} pixels and {megabytes:.1f} MB")
 
     def new_model(self):
-        return get_continual_model(self.base, RainbowPromptConfig(image_size=self.options.image_size), self.processor)
+        """Without a glance, which would be too sure of the pictures that it has learned."""
+        config = RainbowPromptConfig(image_size=self.options.image_size, glance_size=0)
+        return get_continual_model(self.base, config, self.processor)
 
     def taught(self, folder, **settings):
         model = self.new_model()
@@ -91,7 +103,7 @@ def decoding(bench):
 
 def predicting(bench):
     print("Predicting")
-    model = bench.taught("small", steps=2)
+    model = bench.saved or bench.taught("small", steps=2)
     processor = getattr(bench.processor, "image_processor", bench.processor)
 
     def process(file):
@@ -129,12 +141,12 @@ def predicting(bench):
 
 def predicting_in_int8(model, files, rival):
     """The file takes one image at a time, so each thread decodes its own image and runs it."""
-    from precisions import by_onnx, int8_session
+    from runtimes import by_onnxruntime
 
-    session = int8_session(model)
+    answer = by_onnxruntime(model, int8=True)
 
     def answers(files):
-        return list(in_threads(lambda file: by_onnx(model, session, [file]), files))
+        return list(in_threads(lambda file: answer([file]), files))
 
     answers(files[:BATCH_SIZE])
     report("ours, as an int8 ONNX file", len(files), answers, files, rival=rival)
@@ -182,6 +194,7 @@ CASES = {case.__name__: case for case in (decoding, predicting, learning, clip)}
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--base", default="facebook/dinov2-small", help="a name or a folder")
+    parser.add_argument("--model", help="predict with this saved model, on its base and the pictures of its classes")
     parser.add_argument("--image-size", type=int, help="default: the base's own")
     parser.add_argument("--data", type=Path, help="a Parquet file of images and labels (default: made-up pictures)")
     parser.add_argument("--images", type=int, default=200 if DEVICE.type == "cpu" else 1000)
@@ -192,7 +205,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=10, help="of the clip")
     options = parser.parse_args()
     device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
-    print(f"{device}, {worker_count()} decoding worker(s), {options.base}")
+    print(f"{device}, {worker_count()} decoding worker(s), {options.model or options.base}")
     with tempfile.TemporaryDirectory() as root:
         bench = Bench(options, Path(root))
         if options.cases != ["clip"]:
