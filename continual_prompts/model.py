@@ -571,6 +571,8 @@ class ContinualModel(nn.Module):
         if processes_of(accelerator).size > 1:
             raise ValueError("A model is moved in one process.")
         kept = {name: getattr(self.config, name) for name in KEPT_SETTINGS}
+        if self.config.usual_glance_size(predictor.method.backbone) and not self.config.glance_size:
+            kept["glance_size"] = 0  # it was turned off
         base = load_base(os.fspath(base)) if isinstance(base, str | os.PathLike) else base
         new = get_continual_model(base, ContinualLoraConfig(image_size=image_size, **kept), processor)
         new.to(accelerator.device)

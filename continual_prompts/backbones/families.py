@@ -39,7 +39,8 @@ class Family(nn.Module):
 
     def embed(self, pixel_values: Tensor) -> Tensor:
         """[images, tokens, width]."""
-        embeddings = getattr(self.smaller_embeddings, str(pixel_values.shape[-1]), self.embeddings)
+        smaller = dict(self.smaller_embeddings.items())
+        embeddings = smaller.get(str(pixel_values.shape[-1]), self.embeddings)
         return self.stem(_at_any_size(embeddings, pixel_values))
 
     def embeddings_for(self, edge: int) -> nn.Module:

@@ -91,6 +91,7 @@ def _compacted(lora: Mapping[str, Tensor]) -> Tensors:
     return compact
 
 
+@torch.inference_mode(False)  # or the next task could not train through these weights
 def with_loras(encoder: ImageEncoder, loras: Sequence[Mapping[str, Tensor]], *, compact: bool = False) -> ImageEncoder:
     """A twin of `encoder` with all the `loras` added to its weights, where they cost no time.
 

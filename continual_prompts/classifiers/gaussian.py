@@ -25,6 +25,7 @@ FOLDS = 5
 RIVALS = 100  # earlier classes, at most, have their own directions when held-out images are scored
 OWN_DISTANCE = 0.6  # about an image's squared distance to its own class, for each dimension, after the shrinkage
 LEAST_DISTANCE = 1e-3  # taking off a mean's expected error may leave less than 0
+NO_MISFIT = (torch.empty(0), torch.empty(0))
 UNREACHABLE = 1e20  # the squared distance to a class that has no images yet
 
 
@@ -48,7 +49,7 @@ class Gaussians(NamedTuple):
     usual_misfit: Tensor
 
     @classmethod
-    def solve(cls, moments: Moments, parts: Parts = ()) -> Self:
+    def solve(cls, moments: Moments, parts: Parts = (), *, only_scores: bool = False) -> Self:
         whitening, spread, _ = whitening_of([moments], parts)
         counts = moments.counts.clamp(min=1)
         has_images = moments.counts > 0
@@ -66,7 +67,7 @@ class Gaussians(NamedTuple):
         biases = means.square().sum(dim=1) - (1 - MEAN_SHRINKAGE) ** 2 * spread / counts
         biases = biases.where(has_images, UNREACHABLE)
         spacing = _spacing(means[has_images])
-        misfit = fitted_readout(means / (1 - MEAN_SHRINKAGE), has_images, spacing)
+        misfit = NO_MISFIT if only_scores else fitted_readout(means / (1 - MEAN_SHRINKAGE), has_images, spacing)
         return cls(centre, whitening, means, directions, offsets, biases, spacing, moments.counts, *misfit)
 
     def halved(self) -> Self:
@@ -106,14 +107,14 @@ class Gaussians(NamedTuple):
         return scores, self._with_misfit(distances, whitened, scores) if self.readout.numel() else distances
 
     def _with_misfit(self, distances: Tensor, whitened: Tensor, scores: Tensor) -> Tensor:
-        """A weighted geometric mean of the two."""
+        """The Mahalanobis `distances`, each raised towards its image's misfit where that is larger."""
         has_images = self.counts > 0
         answers = scores.argmax(dim=1, keepdim=True)
         means = self.means[answers[:, 0]] / (1 - MEAN_SHRINKAGE)
         reach = (whitened * means).sum(dim=1) / means.square().sum(dim=1).clamp(min=1e-9)
         misfit = misfits(whitened @ self.readout.T, answers, reach, has_images) / self.usual_misfit
-        weight = misfit_weight(has_images)
-        return distances.clamp(min=LEAST_DISTANCE) ** (1 - weight) * misfit**weight
+        distances = distances.clamp(min=LEAST_DISTANCE)
+        return distances * (misfit / distances).clamp(min=1.0) ** misfit_weight(has_images)
 
 
 class Term(NamedTuple):
@@ -212,7 +213,8 @@ class GaussianClassifier(Classifier):
         # The main directions are chosen in the whitening that all tasks so far give.
         moments = moments.reduced(whitening_of([*earlier, moments], self.parts).matrix)
         terms = (*self.terms, Term.of(moments, task.class_ids, task.drift))
-        learned = replace(self, terms=terms, solution=self._solved(earlier, moments, task.class_ids))
+        solution = Gaussians.solve(_joined(earlier, moments, task.class_ids), self.parts)
+        learned = replace(self, terms=terms, solution=solution)
 
         scores = torch.empty(len(held_out), len(learned.counts()))
         rivals = self._trimmed(earlier, task.features[held_out])
@@ -221,13 +223,12 @@ class GaussianClassifier(Classifier):
             places = by_class[fold::FOLDS]
             rows = held_out[places]
             others = task.where(torch.ones_like(task.labels, dtype=torch.bool).index_fill(0, rows, False))
-            scores[places], _ = self._solved(rivals, _moments_of(others), task.class_ids).judge(task.features[rows])
+            scores[places] = self._scores(rivals, others, task.features[rows])
         return learned, scores
 
     def trial(self, task: TaskFeatures, asked: Tensor) -> Tensor:
         """The scores that the features `asked` would get after learning `task`."""
-        rivals = self._trimmed(self._earlier(task.drift), asked)
-        return self._solved(rivals, _moments_of(task), task.class_ids).judge(asked)[0]
+        return self._scores(self._trimmed(self._earlier(task.drift), asked), task, asked)
 
     def _earlier(self, drift: Drift | None) -> list[Moments]:
         """All that it has learned, if anything, after `drift`."""
@@ -243,9 +244,9 @@ class GaussianClassifier(Classifier):
         is_kept = torch.isin(moments.owners, rivals)
         return [moments._replace(directions=moments.directions[is_kept], owners=moments.owners[is_kept])]
 
-    def _solved(self, earlier: list[Moments], moments: Moments, class_ids: Tensor) -> Gaussians:
-        known = [(one, torch.arange(len(one.counts))) for one in earlier]
-        return Gaussians.solve(Moments.sum([*known, (moments, class_ids)]), self.parts)
+    def _scores(self, earlier: list[Moments], task: TaskFeatures, asked: Tensor) -> Tensor:
+        moments = _joined(earlier, _moments_of(task), task.class_ids)
+        return Gaussians.solve(moments, self.parts, only_scores=True).judge(asked)[0]
 
     def prefers_prompt(self, plain: Tensor, prompted: Tensor, labels: Tensor, *, is_trusted: bool) -> bool:
         """By mistakes, since each kind of feature has its own spacing. A task that is easy both ways shows nothing."""
@@ -294,6 +295,10 @@ def _moments_of(task: TaskFeatures) -> Moments:
     """With a row for each of the task's classes."""
     ids, places = task.class_ids.sort()
     return Moments.of(F.normalize(task.features), places[torch.searchsorted(ids, task.labels)], len(ids))
+
+
+def _joined(earlier: list[Moments], moments: Moments, class_ids: Tensor) -> Moments:
+    return Moments.sum([*((one, torch.arange(len(one.counts))) for one in earlier), (moments, class_ids)])
 
 
 def _spacing(means: Tensor) -> Tensor:

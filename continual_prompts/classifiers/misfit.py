@@ -32,7 +32,7 @@ def misfits(shares: Tensor, answers: Tensor, reach: Tensor, has_images: Tensor) 
     """
     shares = shares + has_images / has_images.sum()
     squares = shares.square().sum(dim=1) - 2 * shares.gather(1, answers).squeeze(1) + 1
-    return FLOOR + squares / reach.clamp(0.1, 1)
+    return FLOOR + squares / reach.clamp(0.1, 1.0)
 
 
 def misfit_weight(has_images: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ WORTHWHILE_GAIN = 0.07  # in an image's chance of a right answer, for which it g
 USUAL_MENDED = 0.5  # of a glance's errors, until there is evidence for another share
 USUAL_ERRORS = 20  # that share counts for as much as so many errors
 LEAST_THRESHOLD = 0.6
+TRUSTED_GLANCE = 30  # held-out images; fewer would not show that it is blind to what tells the classes apart
 PASS_NAMES = ("first", "second")  # in the files
 GLANCE = "glance"  # likewise
 
@@ -48,18 +49,20 @@ class ScaledClassifier:
         return self.passes[0]
 
     @property
-    def looks(self) -> tuple["ScaledClassifier", ...]:
+    def by_look(self) -> tuple["ScaledClassifier", ...]:
         return (self, self.glance) if self.glance else (self,)
 
     @property
     def all_passes(self) -> list[Classifier]:
         """Its own, and then the glance's."""
-        return [one for look in self.looks for one in look.passes]
+        return [one for look in self.by_look for one in look.passes]
 
     @property
     def glance_threshold(self) -> float:
         """The score under which a glance is worth a second look, by the share of its errors that those have mended."""
-        whole, glance = (scales.errors_in(look.evidence.get()) for look in self.looks)
+        if scales.images_in(self.by_look[-1].evidence.get()) < TRUSTED_GLANCE:
+            return 1.0
+        whole, glance = (scales.errors_in(look.evidence.get()) for look in self.by_look)
         mended = (glance - whole + USUAL_MENDED * USUAL_ERRORS) / (glance + USUAL_ERRORS)
         return max(LEAST_THRESHOLD, 1 - WORTHWHILE_GAIN / max(mended, WORTHWHILE_GAIN))
 
@@ -72,8 +75,9 @@ class ScaledClassifier:
 
     def learn(self, queries: TaskFeatures, glances: TaskFeatures | None = None) -> Self:
         """The classifier whose first pass, and whose glance, also know a task."""
-        if self.glance and glances:
-            return replace(self.learn(queries), glance=self.glance.learn(glances))
+        if self.glance:
+            assert glances is not None
+            return replace(replace(self, glance=None).learn(queries), glance=self.glance.learn(glances))
         rows = _held_out_rows(self.main, queries)
         main, scores = self.main.learn(queries, rows)
         known = self.main.counts()
@@ -91,6 +95,10 @@ class ScaledClassifier:
         own = len(self.passes)
         regrouped = self.refitted(tuple(passes[:own]), scales.regrouped(self.evidence.get(), destinations))
         return replace(regrouped, glance=self.glance and self.glance.with_passes(passes[own:], destinations))
+
+    def with_looks(self, looks: Sequence["ScaledClassifier"]) -> "ScaledClassifier":
+        """With these in place of `by_look`."""
+        return replace(looks[0], glance=looks[1] if self.glance else None)
 
     def ready(self, device: torch.device) -> Self:
         """A copy that predicts on `device`, and is for nothing else."""
@@ -120,7 +128,7 @@ class ScaledClassifier:
         return ClassifierTensors(predicting, learning, by_task)
 
     def restored(self, saved: ClassifierTensors, class_ids: Sequence[Tensor]) -> Self:
-        """A classifier with these settings and the `saved` state. An older format's evidence is still to come."""
+        """A classifier with these settings and the `saved` state. Storage upgrades an older format's evidence."""
         is_prompted = "query_is_prompted" in saved.predicting
         passes = tuple(one.restored(saved, name, class_ids) for one, name in zip(self.passes, PASS_NAMES, strict=False))
         query_task = int(saved.predicting.get("query_task", 0)) if is_prompted else None

@@ -52,6 +52,10 @@ def evidence_of(classifier: Classifier, scores: Tensor, labels: Tensor, known: i
     return torch.column_stack([class_ids, rivals, images, classifier.own_scores()[class_ids], *outcomes]).double()
 
 
+def images_in(evidence: Tensor) -> float:
+    return float(evidence[:, _IMAGES].sum())
+
+
 def errors_in(evidence: Tensor) -> float:
     """The held-out images that were answered wrongly."""
     return float((evidence[:, _IMAGES] - evidence[:, _OUTCOME.start]).sum())

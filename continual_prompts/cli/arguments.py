@@ -11,6 +11,7 @@ _MAX_DROP = "save nothing if an earlier class loses more percentage points than 
 _PRECISION = "of the backbone; auto is the quickest that the device has (default: fp32)"
 _SAME_CLASSES = "the known class names mean the same things, though their images look different"
 _MODEL = "a saved model's folder, or its Hub repository"
+_ANY_MODEL = "a saved model's folder, its Hub repository, or its exported FILE.onnx"
 
 
 class _Parser(ArgumentParser):
@@ -59,7 +60,7 @@ def build_parser() -> ArgumentParser:
         creating.add_argument("--name", help="the task's name (default: task-1, task-2, ...)")
         creating.add_argument("--image-size", type=int, metavar="N", help="a new model's input, in pixels")
 
-    predict = command("predict", ".predict:predict", "Name the class of each image or clip.", _MODEL, "jsonl")
+    predict = command("predict", ".predict:predict", "Name the class of each image or clip.", _ANY_MODEL, "jsonl")
     predict.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
     predict.add_argument("--top-k", type=int, metavar="K", default=1, help="classes for each image (default: 1)")
     predict.add_argument("--threshold", type=float, metavar="SCORE", help="give no label under this score, 0 to 1")

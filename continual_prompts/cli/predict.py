@@ -31,6 +31,7 @@ class _Answerer(NamedTuple):
     batch_size: int
     columns: dict[str, Sequence[Any]]  # each with the cells that may come
     device: str
+    takes_clips: bool = True
 
 
 def predict(options: Namespace) -> int:
@@ -83,7 +84,7 @@ def _exported(options: Namespace) -> _Answerer:
     withheld = {} if model.threshold is None else {"candidate": model.class_names}
     columns: dict[str, Sequence[Any]] = {"label": model.class_names, "score": [1.0], **withheld}
     answer = partial(model.predict, top_k=options.top_k, batch_size=batch_size)
-    return _Answerer(answer, model.preprocessing, batch_size, columns, "cpu")
+    return _Answerer(answer, model.preprocessing, batch_size, columns, "cpu", takes_clips=False)
 
 
 def _row(file: str, prediction: Row, form: str) -> Row:
@@ -94,7 +95,9 @@ def _row(file: str, prediction: Row, form: str) -> Row:
 
 
 def _batches_of_results(answerer: _Answerer, files: Sequence[str], form: str) -> Iterator[list[Result]]:
-    batches = square_batches(answerer.preprocessing, files, answerer.batch_size, on_unreadable=complain)
+    batches = square_batches(
+        answerer.preprocessing, files, answerer.batch_size, complain, takes_clips=answerer.takes_clips
+    )
     if form == "json" or not sys.stdout.isatty():  # a bar would cut into the lines
         batches = progress_bar(batches, "predicting", math.ceil(len(files) / answerer.batch_size))
     for batch in filter(None, batches):

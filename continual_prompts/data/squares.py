@@ -6,7 +6,7 @@ import numpy as np
 
 from .batches import batched, batches_in_threads
 from .images.depth import Faint, warn_of_faint
-from .images.inputs import ImageSource, UnreadableImageError
+from .images.inputs import ImageSource, UnreadableImageError, name_of, shortened
 from .images.pictures import Frames
 from .images.preprocessing import Preprocessing
 
@@ -16,6 +16,8 @@ def square_batches(
     images: Sequence[ImageSource | Frames],
     batch_size: int,
     on_unreadable: Callable[[str], None] | None = None,
+    *,
+    takes_clips: bool = True,
 ) -> Iterator[dict[int, np.ndarray]]:
     """Each image's squares by its index. With `on_unreadable`, which is told why, a batch may lack some or all."""
     faint: list[Faint | None] = [None] * len(images)
@@ -23,6 +25,10 @@ def square_batches(
     def read(index: int) -> tuple[int, np.ndarray | str]:
         try:
             frames = preprocessing.frames(images[index])
+            if len(frames) > 1 and not takes_clips:
+                source = images[index]
+                name = "a clip" if isinstance(source, Frames) else shortened(name_of(source) or f"image {index}")
+                raise UnreadableImageError(f"Cannot read {name}: it is a clip, which needs the model's folder.")
         except UnreadableImageError as error:
             if on_unreadable is None:
                 raise

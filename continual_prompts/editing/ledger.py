@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..classifiers.gaussian import GaussianClassifier, Term
 from ..classifiers.moments import Moments
+from ..classifiers.scaled import ScaledClassifier
 from ..data.names import RETIRED
 from ..methods.base import Method, showing, written_state
 from ..state.kinds import today
@@ -27,7 +28,7 @@ NAME_ROWS = ("tokens", "text_features")  # the task tensors that hold the classe
 class Entry(FinishedTask):
     """A task, or the examples that followed one, with its part of the classifier."""
 
-    terms: list[Term]  # one for each pass of the classifier; none for a task without classes
+    terms: list[Term]  # one for each of the classifier's `all_passes`; none for a task without classes
 
     @classmethod
     def without_examples(cls, known: Tensors, features: Sequence[Tensor], origin: int | None) -> Self:
@@ -153,11 +154,7 @@ class Ledger:
         closed = self._with_entries(self._method_state, finished)
 
         assert state.classifier is not None
-        with_terms = [(entry, one.task) for entry, one in zip(self._entries, finished, strict=True) if entry.terms]
-        passes = [
-            classifier.of_terms([entry.terms[place]._replace(class_ids=task.class_ids) for entry, task in with_terms])
-            for place, classifier in enumerate(self._passes)
-        ]
+        passes = solved_passes(state.classifier, self._entries, finished)
         classifier = state.classifier.with_passes(passes, ids_of(state.class_names, closed.class_names))
         classifier = replace(classifier, query_task=state.query_task_of(len(closed.tasks)))
         previous = self._kept_step_back(finished)
@@ -220,6 +217,18 @@ class Ledger:
                 pairs = zip(entry.terms, ways_back, strict=False)  # an entry without classes has no terms
                 terms = [term.holding(term.moments.get().moved(back)) for term, back in pairs]
                 self._entries[place] = replace(entry, terms=terms)
+
+
+def solved_passes(
+    classifier: ScaledClassifier, entries: Sequence[Entry], finished: Sequence[FinishedTask]
+) -> list[GaussianClassifier]:
+    """Its `all_passes`, each from the entries' terms. `finished` are the entries once they are `renumbered`."""
+    with_terms = [(entry, one.task) for entry, one in zip(entries, finished, strict=True) if entry.terms]
+    return [
+        one.of_terms([entry.terms[place]._replace(class_ids=task.class_ids) for entry, task in with_terms])
+        for place, one in enumerate(classifier.all_passes)
+        if isinstance(one, GaussianClassifier)
+    ]
 
 
 def require_editable(method: Method[Any], action: str, way_out: str = "") -> None:

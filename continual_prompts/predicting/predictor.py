@@ -118,10 +118,11 @@ class OnePassPredictor(Predictor):
 class SecondPassPredictor(OnePassPredictor):
     """Encodes an unsure image again under the prompt of the likeliest class's task. The method may add an opinion."""
 
+    _usual_threshold = SECOND_PASS_THRESHOLD
+
     def __init__(self, method: Method[Any]) -> None:
         super().__init__(method)
         classifier = self.classifier
-        self._usual_threshold = classifier.glance_threshold if classifier.glance else SECOND_PASS_THRESHOLD
         if isinstance(classifier, TwoPassClassifier) and len(method.tasks) == 1 and classifier.main.trusts_first_prompt:
             self.classifier = replace(classifier, passes=classifier.passes[1:], query_task=0)
 
@@ -174,6 +175,10 @@ class SecondPassPredictor(OnePassPredictor):
 class GlancingPredictor(SecondPassPredictor):
     """Its first pass is a glance at the shrunk images. Only the unsure ones are encoded whole."""
 
+    def __init__(self, method: Method[Any]) -> None:
+        super().__init__(method)
+        self._usual_threshold = self.classifier.glance_threshold
+
     def first_pass(self, pixel_values: Tensor) -> Pass:
         assert self.classifier.glance is not None
         shrunk = self.method.backbone.image.shrunk(pixel_values)
@@ -184,4 +189,4 @@ class GlancingPredictor(SecondPassPredictor):
         return OnePassPredictor(self.method)
 
     def _second_pass(self, pixel_values: Tensor, first: Pass) -> Pass:
-        return super().first_pass(pixel_values)
+        return super().first_pass(pixel_values)  # the whole images. Averaging in the glance was no more accurate.

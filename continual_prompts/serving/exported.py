@@ -11,7 +11,7 @@ from ..data.images.preprocessing import Preprocessing
 from ..data.sources.folders import Images, listed_images
 from ..data.squares import square_batches
 from ..utils.extras import require_extra
-from ..utils.settings import Count, checked
+from ..utils.settings import Count, Fraction, checked
 
 BATCH_SIZE = 16
 
@@ -52,9 +52,14 @@ class ExportedModel:
         metadata = self._session.get_modelmeta().custom_metadata_map
         if missing := {"class_names", "threshold", "preprocessing"} - metadata.keys():
             raise ValueError(f"{path} lacks the metadata entry {min(missing)}. Export its model again.")
-        self.class_names: list[str] = json.loads(metadata["class_names"])
-        self.threshold: float | None = json.loads(metadata["threshold"])
-        self.preprocessing = Preprocessing.from_dict(json.loads(metadata["preprocessing"]))
+        try:
+            self.class_names: list[str] = json.loads(metadata["class_names"])
+            self.threshold: float | None = checked("threshold", json.loads(metadata["threshold"]), Fraction | None)
+            self.preprocessing = Preprocessing.from_dict(json.loads(metadata["preprocessing"]))
+            if len(self.class_names) != self._session.get_outputs()[0].shape[1]:
+                raise ValueError("class_names must have a name for each logit.")
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"The metadata of {path} is damaged: {error}") from error
         (self._input,) = self._session.get_inputs()
 
     def predict(self, images: Images, top_k: int = 1, *, batch_size: int | None = None) -> list[list[dict[str, Any]]]:
@@ -69,16 +74,13 @@ class ExportedModel:
             For each image its `top_k` classes, best first, as a `Prediction` without its distance and reason.
 
         Raises:
-            UnreadableImageError: If an image is missing or damaged.
-            ValueError: If one is a clip.
+            UnreadableImageError: If an image is missing or damaged, or is a clip.
         """
         top_k = checked("top_k", top_k, Count)
         batch_size = checked("batch_size", batch_size, Count | None) or BATCH_SIZE
-        takes_one = self._input.shape[0] == 1  # as an int8 file does
+        batch_size = 1 if self._input.shape[0] == 1 else batch_size  # an int8 file takes no more
         found = []
-        for batch in square_batches(self.preprocessing, listed_images(images), 1 if takes_one else batch_size):
-            if any(len(frames) > 1 for frames in batch.values()):
-                raise ValueError("An ONNX file takes no clips. Predict them with the model's folder.")
+        for batch in square_batches(self.preprocessing, listed_images(images), batch_size, takes_clips=False):
             inputs = self._inputs(np.concatenate(list(batch.values())))
             logits, accepted = self._session.run(["logits", "accepted"], {self._input.name: inputs})
             found += [self._ranking(*image, top_k) for image in zip(logits, accepted, strict=True)]

@@ -147,6 +147,8 @@ def _noise(size: int, *, as_images: bool) -> Tensor:
 
 def _exported(graph: _Graph, preprocessing: Preprocessing, example: Tensor) -> tuple[Any, list[str]]:
     """The `ModelProto`, and the names of the nodes that belong to the base's transformer layers."""
+    from onnxscript import optimizer  # which is optional
+
     takes_images = graph.input_name == "images"
     with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):  # the exporter's, about its internals
         program: Any = torch.onnx.export(
@@ -159,6 +161,9 @@ def _exported(graph: _Graph, preprocessing: Preprocessing, example: Tensor) -> t
             verbose=False,
         )
     exported = program.model
+    # The exporter leaves a weight that two passes share to be transposed at run time, and so out of reach of int8.
+    optimizer.fold_constants(exported, should_fold=lambda node: node.op_type == "Transpose")
+    optimizer.remove_unused_nodes(exported)
     weights = (value.const_value for value in exported.graph.initializers.values() if value.const_value)
     if sum(weight.nbytes for weight in weights) >= MAX_BYTES:
         raise ValueError("This model has more than the 2 GB of weights that one ONNX file can hold.")

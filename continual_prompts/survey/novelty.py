@@ -16,7 +16,7 @@ LEAST_DRIFTED = 5  # scenes now, and images that were learned
 
 # A novelty is the squared distance from a cluster to the nearest class, in units of the classes' spacing.
 SUSPECT = 0.2
-CHANCE = 2.0  # over its size is what a cluster's novelty owes to its images being chosen for their likeness
+CHANCE = 2.0  # n images that were clustered for their likeness show a novelty of about this over n
 CROWD = 0.25  # of the heap. With so much in suspect clusters, new classes are common, and less evidence will do.
 NEW_IN_A_CROWD = 0.05
 NEW_MATCH_IN_A_CROWD = 0.35  # for the cluster that fits a class best

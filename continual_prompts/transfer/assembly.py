@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from ..classifiers import scales
-from ..classifiers.gaussian import GaussianClassifier
-from ..editing.ledger import Entry, renumbered
+from ..editing.ledger import Entry, renumbered, solved_passes
 from ..learning.modes import mode_for
 from ..methods.base import Method
 from ..state.model_state import ADAPTED, ModelState
@@ -25,13 +24,8 @@ def assembled(method: Method[Any], entries: Sequence[Entry], adaptation: Tensors
     finished = renumbered([replace(first, tensors=first.tensors | adaptation), *others], method)
     empty = mode_for(method).empty_state.classifier
     assert empty is not None
-    with_terms = [(entry, one.task) for entry, one in zip(entries, finished, strict=True) if entry.terms]
-    passes = [
-        classifier.of_terms([entry.terms[place]._replace(class_ids=task.class_ids) for entry, task in with_terms])
-        for place, classifier in enumerate(empty.all_passes)
-        if isinstance(classifier, GaussianClassifier)
-    ]
-    classifier = replace(empty.with_passes(passes, torch.arange(0)), query_task=0 if ADAPTED in adaptation else None)
+    passes = solved_passes(empty, entries, finished)
+    classifier = replace(empty.with_passes(passes, ids_of([], [])), query_task=0 if ADAPTED in adaptation else None)
     return ModelState(finished, classifier=classifier)
 
 
@@ -43,15 +37,16 @@ def completed(
     Its scales are fitted to the evidence of the `witnesses`, in which a row that they share counts once.
     """
     assert state.classifier is not None
-    classifier, *glance = (
-        look.refitted(look.passes, _evidence(witnesses, place, state.class_names))
-        for place, look in enumerate(state.classifier.looks)
-    )
+    by_look = [
+        one.refitted(one.passes, _evidence(witnesses, look, state.class_names))
+        for look, one in enumerate(state.classifier.by_look)
+    ]
+    classifier = state.classifier.with_looks(by_look)
     acceptances = [source.acceptance for source in sources if source.acceptance]
     details = repr([source.history for source in sources]).encode() + classifier.main.class_means().numpy().tobytes()
     state = replace(
         state,
-        classifier=replace(classifier, glance=next(iter(glance), None)),
+        classifier=classifier,
         acceptance=max(acceptances, key=lambda one: one.score, default=None),
         steps_taken=max(source.steps_taken for source in sources),
     ).recording(change, details)
@@ -63,6 +58,6 @@ def _evidence(witnesses: Sequence[ModelState], look: int, class_names: Sequence[
     rows: dict[bytes, torch.Tensor] = {}
     for witness in witnesses:
         assert witness.classifier is not None
-        own = witness.classifier.looks[look].evidence.get()
+        own = witness.classifier.by_look[look].evidence.get()
         rows |= {row.numpy().tobytes(): row for row in scales.regrouped(own, ids_of(witness.class_names, class_names))}
     return torch.vstack([scales.no_evidence(), *rows.values()])

@@ -18,9 +18,13 @@ CLIP_RATE = 30
 SCENE_SECONDS = 2  # from one key frame to the next
 
 
-def real_pictures(parquet, count):
+def real_pictures(parquet, count, class_names=None):
     """Pairs of a picture and its label, from as few classes as give `count`, and at least `CLASSES`."""
     dataset = Dataset.from_parquet(str(parquet))
+    if class_names:  # all of these, and no other
+        labels = np.array(dataset.features["label"].names)[dataset["label"][:]]
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(labels, class_names)))
+        dataset = dataset.select(rows[:count])
     rows_by_label = {}
     for row, label in enumerate(dataset["label"][:]):
         if len(rows_by_label) < CLASSES or label in rows_by_label or sum(map(len, rows_by_label.values())) < count:

@@ -5,7 +5,6 @@ python examples/benchmarks/runtimes.py MODEL_DIR path/to/test.parquet --ways pre
 """
 
 import argparse
-import copy
 import statistics
 import tempfile
 import time
@@ -19,6 +18,7 @@ from transformers import AutoModel
 
 from continual_prompts import AutoContinualModel, export_onnx, load_images
 from continual_prompts.backbones.families import stock_forward
+from continual_prompts.utils.modules import shallow_copy
 
 BATCH_SIZE = 16
 
@@ -28,7 +28,7 @@ def by_predict(model, precision="fp32"):
 
 
 def without_glance(model):
-    model = copy.copy(model)
+    model = shallow_copy(model)
     model.predictor = model.predictor.without_glance()
     return by_predict(model)
 

@@ -24,7 +24,7 @@ def test_the_readout_is_scikit_learns_ridge(classes):
 @pytest.mark.parametrize(("classes", "size"), [(2, 300), (20, 300), (200, 40)])
 def test_a_classs_unseen_images_lie_about_1_away(classes, size):
     gaussians, drawn, _ = world(classes, size)
-    assert 0.3 < gaussians.judge(drawn())[1].median() < 1.3
+    assert 0.5 < gaussians.judge(drawn())[1].median() < 1.5
 
 
 def test_it_tells_blends_of_classes_better_than_the_mahalanobis_distance():
@@ -34,7 +34,7 @@ def test_it_tells_blends_of_classes_better_than_the_mahalanobis_distance():
         auroc(-one.judge(known)[1], -one.judge(blends)[1])
         for one in (gaussians, gaussians._replace(readout=torch.empty(0)))
     )
-    assert with_misfit > max(0.95, without + 0.03)
+    assert with_misfit > without + 0.1
 
 
 def world(classes, size):

@@ -399,3 +399,11 @@ def test_a_task_merges_no_earlier_tasks_lora_again(monkeypatch):
     monkeypatch.setattr(backbone, "with_loras", watched)
     *earlier, newest = tiny.teach(model, tiny.TASKS[2:]).state.loras
     assert earlier and set(merged) == {id(newest)}
+
+
+def test_a_model_learns_after_an_undo_in_inference_mode():
+    model = tiny.teach(tiny.make_model("lora"))
+    expected = tiny.probe(model)
+    with torch.inference_mode():
+        model.undo_task()
+    assert torch.equal(tiny.probe(tiny.teach(model, tiny.TASKS[1:2])), expected)

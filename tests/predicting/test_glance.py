@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -12,6 +13,7 @@ import transformers
 from continual_prompts import (
     ContinualLoraConfig,
     ContinualModel,
+    ExportedModel,
     combine,
     explain,
     export_onnx,
@@ -123,6 +125,16 @@ def test_batches_the_pipeline_and_onnx_agree_with_predict(model, tmp_path):
         assert np.exp(np.concatenate(logits).max(axis=1)).tolist() == scores
 
 
+def test_int8_reaches_the_weights_that_both_passes_share(tmp_path):
+    export_onnx(model := tiny.teach(new_model()), tmp_path / "model.onnx", int8=True)
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    branch = next(one.g for one in graph.node[-1].attribute if one.name == "then_branch")
+    for nodes in (graph.node, branch.node):
+        assert sum(node.op_type == "MatMulInteger" for node in nodes) >= 6 * tiny.VISION["num_hidden_layers"]
+    found = ExportedModel(tmp_path / "model.onnx").predict(tiny.probe_images()[:5])
+    assert [best["label"] for (best,) in found] == model.class_names
+
+
 def test_it_is_saved_whole_and_learns_on_as_if_it_had_not_been(tmp_path):
     model = tiny.teach(new_model())
     model.save_pretrained(tmp_path / "whole")
@@ -191,9 +203,33 @@ def test_it_calibrates_and_explains(model):
 def test_the_more_errors_a_second_look_mends_the_more_images_get_one(whole, glance, expected):
     def with_errors(classifier, errors):
         evidence = F.pad(scales.no_evidence(), (0, 0, 0, 1))
-        evidence[0, scales._IMAGES] = errors
+        evidence[0, scales._IMAGES] = 1000
+        evidence[0, scales._OUTCOME.start] = 1000 - errors
         return replace(classifier, evidence=Lazy.of(evidence))
 
     empty = get_continual_model(fine_base(), ContinualLoraConfig(), tiny.make_processor()).state.classifier
     classifier = replace(with_errors(empty, whole), glance=with_errors(empty.glance, glance))
     assert classifier.glance_threshold == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("count", [2, 4, 20])
+def test_classes_that_differ_only_in_fine_detail_are_told_apart(count):
+    checker = 30 * (-1) ** np.indices((tiny.SIZE, tiny.SIZE)).sum(axis=0)[..., None]
+
+    def examples(count, seed):
+        plain, ground = np.split(np.stack(tiny.pictures("ant", 2 * count, seed)), 2)
+        checked = (ground + checker).clip(0, 255).astype(np.uint8)
+        return [*((image, "plain") for image in plain), *((image, "checked") for image in checked)]
+
+    model = new_model()
+    tiny.trainer_for(model).train_task(examples(count, seed=0))
+    images, labels = zip(*examples(50, seed=1), strict=True)
+    assert (
+        np.mean([best["label"] == label for (best,), label in zip(model.predict(images), labels, strict=True)]) > 0.95
+    )
+
+
+def test_a_move_leaves_the_glance_off():
+    model = tiny.teach(tiny.make_model("lora", fine_base(), glance_size=0), tiny.TASKS[:1], epochs=1)
+    images = list(tiny.dataset(model.class_names, seed=2)["image"])
+    assert model.move_to(fine_base(), images, processor=tiny.make_processor()).config.glance_size == 0

@@ -11,6 +11,7 @@ from continual_prompts import ExportedModel, UnreadableImageError, export_onnx
 from continual_prompts.cli import main
 
 from .. import tiny
+from ..data.test_clips import write_clip
 
 
 @pytest.fixture(scope="module")
@@ -79,9 +80,20 @@ def test_bad_input_is_named(file, tmp_path):
     with pytest.raises(ValueError, match=r"cut\.onnx is damaged"):
         ExportedModel(cut)
     foreign = onnx.load(file)
+    next(entry for entry in foreign.metadata_props if entry.key == "class_names").value = '["ant"]'
+    onnx.save(foreign, tmp_path / "edited.onnx")
+    with pytest.raises(ValueError, match=r"edited\.onnx is damaged: class_names"):
+        ExportedModel(tmp_path / "edited.onnx")
     foreign.ClearField("metadata_props")
     onnx.save(foreign, tmp_path / "foreign.onnx")
     with pytest.raises(ValueError, match="lacks the metadata"):
         ExportedModel(tmp_path / "foreign.onnx")
     with pytest.raises(UnreadableImageError, match=r"cut\.onnx"):
         ExportedModel(file).predict([cut])
+
+
+def test_a_clip_is_named_and_the_images_are_still_answered(file, photos, capsys):
+    write_clip(photos / "05.mp4", tiny.pictures("ant"))
+    assert main(["predict", str(file), str(photos), "--format", "jsonl"]) == 1
+    output = capsys.readouterr()
+    assert output.out.count("\n") == 14 and "05.mp4: it is a clip" in output.err
