@@ -38,7 +38,7 @@ def predict(options: Namespace) -> int:
     files = [str(file) for file in sources_in(map(_existing, options.images))]
     checked("--batch-size", options.batch_size, Count | None)
     is_exported = options.model.lower().endswith(".onnx") and not Path(options.model).expanduser().is_dir()
-    answerer = _exported(options) if is_exported else _saved(options)
+    answerer = _exported(options, len(files)) if is_exported else _saved(options)
     table = RowStream(options.format, {"file": files, **answerer.columns})
     document: list[Result] = []
     answered = 0
@@ -75,11 +75,11 @@ def _saved(options: Namespace) -> _Answerer:
     return _Answerer(answer, model.preprocessing, batch_size, columns, described(model.device))
 
 
-def _exported(options: Namespace) -> _Answerer:
+def _exported(options: Namespace, images: int) -> _Answerer:
     usual = {"threshold": None, "classes": None, "base": None, "precision": "fp32", "device": "cpu"}
     if given := [name for name, value in usual.items() if getattr(options, name) not in (None, value)]:
         raise ValueError(f"An ONNX file runs on the CPU as it was exported, so --{given[0]} needs the model's folder.")
-    model = ExportedModel(options.model)
+    model = ExportedModel(options.model, quick_start=images <= BATCH_SIZE)
     batch_size = options.batch_size or BATCH_SIZE
     withheld = {} if model.threshold is None else {"candidate": model.class_names}
     columns: dict[str, Sequence[Any]] = {"label": model.class_names, "score": [1.0], **withheld}

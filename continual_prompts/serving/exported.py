@@ -21,6 +21,7 @@ class ExportedModel:
 
     Args:
         path: The ONNX file.
+        quick_start: For a few images only. The weights are not rearranged first, so each call is a little slower.
 
     Attributes:
         class_names: The model's.
@@ -38,15 +39,17 @@ class ExportedModel:
         ```
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, quick_start: bool = False) -> None:
         require_extra("onnx", "onnxruntime", "ONNX files")
-        from onnxruntime import InferenceSession
+        from onnxruntime import InferenceSession, SessionOptions
 
         path = Path(path).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f"There is no file {path}.")
+        settings = SessionOptions()
+        settings.add_session_config_entry("session.disable_prepacking", str(int(quick_start)))
         try:
-            self._session = InferenceSession(path, providers=["CPUExecutionProvider"])
+            self._session = InferenceSession(path, settings, providers=["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's have no closer ancestor
             raise ValueError(f"{path} is damaged, or is no ONNX file: {error!s:.300}") from error
         metadata = self._session.get_modelmeta().custom_metadata_map
