@@ -187,7 +187,8 @@ def _margins(features: Tensor, labels: Tensor, held_out: Tensor) -> Tensor:
     Accuracy would not do: a few dozen images are often all right, both before and after.
     """
     features = F.normalize(features)
-    gaussians = Gaussians.solve(Moments.of(features[~held_out], labels[~held_out], int(labels.max()) + 1))
+    moments = Moments.of(features[~held_out], labels[~held_out], int(labels.max()) + 1)
+    gaussians = Gaussians.solve(moments, only_scores=True)
     whitened = gaussians.whitened(features[held_out])
     log_distances = torch.cdist(whitened, gaussians.means).clamp(min=1e-6).log()
     own = labels[held_out].unsqueeze(1)

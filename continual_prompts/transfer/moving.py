@@ -110,7 +110,11 @@ def moved_state(
     learned = learn(named.where(is_labelled.tolist()))
     adaptation = joined_lora(learned.loras) | {ADAPTED: torch.tensor(True)} if learned.loras else {}
     adapted = showing(method, learned)
-    features = {look: F.normalize(encoded(adapted, data, None, look)) for look in method.looks}
+    unchanged = {} if learned.loras else {"whole": stock}
+    features = {
+        look: F.normalize(unchanged[look] if look in unchanged else encoded(adapted, data, None, look))
+        for look in method.looks
+    }
     old_means, counts = _old_classes(exam.predictor, old)
     old_offsets = _offsets(exam.predictor, old_means)
     finished = _with_records(source, counts)
