@@ -17,6 +17,7 @@ class PatchPooling(NamedTuple):
     focus: int  # a patch counts by this power of a sine that peaks in the image's centre
     cells: int  # along each edge, at most
     channels: int  # at most
+    power: int = 1  # of a generalised mean. Above 1, a small detail counts though few patches show it.
 
     def layer(self, layers: int) -> int:
         return int(self.depth * layers)
@@ -32,14 +33,18 @@ class PatchPooling(NamedTuple):
         cells = window * _overlaps(min(self.cells, edge), edge, patches.device)
         groups = _overlaps(min(self.channels, width), width, patches.device)
         with torch.autocast(patches.device.type, enabled=False):
-            rows = cells @ F.layer_norm(patches.float(), (width,)).flatten(2)  # [images, cells, edge × width]
-            return F.normalize((cells @ rows.unflatten(2, (edge, width)) @ groups.T).flatten(1))
+            values = F.layer_norm(patches.float(), (width,))
+            values = values if self.power == 1 else values.relu() ** self.power
+            rows = cells @ values.flatten(2)  # [images, cells, edge × width]
+            means = (cells @ rows.unflatten(2, (edge, width))) ** (1 / self.power)  # [images, cells, cells, width]
+            return F.normalize((means @ groups.T).flatten(1))
 
 
-# Chosen by cross-validation on six data sets. Saved models depend on them.
-CENTRE = PatchPooling(depth=2 / 3, focus=2, cells=1, channels=384)
+# Chosen on held-out training images of five data sets and three bases. Saved models depend on them.
+CENTRE = PatchPooling(depth=1 / 2, focus=2, cells=1, channels=192)
+DETAILS = PatchPooling(depth=5 / 6, focus=2, cells=1, channels=192, power=3)
 LAYOUT = PatchPooling(depth=1 / 2, focus=0, cells=8, channels=12)
-POOLINGS = (CENTRE, LAYOUT)
+POOLINGS = (CENTRE, DETAILS, LAYOUT)
 
 
 def _overlaps(spans: int, length: int, device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .moments import Moments, Parts, pooled_scatter
 
 LEAST_SHRINKAGE = 0.15  # of the pooled covariance towards a diagonal one; fewer images get more
-USUAL_SEPARATIONS = (1.0, 0.5, 0.15)  # of a feature's parts, against the first's
+USUAL_SEPARATIONS = (1.0, 0.5, 0.5, 0.15)  # of a feature's parts, against the first's
 USUAL_IMAGES = 20  # the usual separations count for as much as those that so many images show
 LEAST_SEPARATION = 0.01
 PATCH_DISCOUNT = 0.7  # the first part gains most from whitening, which the separations do not show

@@ -45,6 +45,7 @@ class RainbowPromptConfig(MethodConfig):
         feature_level: The feature-level transformation (eq. 3).
         alignment: The task-guided alignment (eq. 4).
         layers: The layers to prompt, counted from 0, in place of the learned gate.
+            With `adapt_every_task`, the gate chooses among the upper half.
         soft_gate_share: The share of a task's steps before the layers are drawn.
         gate_rate: The gates' learning rate, as a multiple of the prompts'.
         gate_temperature: τ of the Gumbel-softmax (eq. 6).
@@ -177,14 +178,15 @@ class Evolver(nn.Module):
 
 
 class Gate(nn.Module):
-    """Section 3.3: learns which layers take a prompt. It is soft until `decide` draws the layers, once."""
+    """Section 3.3: learns which of the `layers` take a prompt. It is soft until `decide` draws the layers, once."""
 
-    def __init__(self, layers: int, rate: float, temperature: float) -> None:
+    def __init__(self, layers: range, rate: float, temperature: float) -> None:
         super().__init__()
+        self.layers = layers
         self.rate = rate
         self.temperature = temperature
         # Adam moves every parameter equally fast, so dividing by `rate` here multiplies the gates' learning rate.
-        self.position = nn.Parameter(torch.full((layers,), math.atanh(INITIAL_LOGIT / LOGIT_BOUND) / rate))
+        self.position = nn.Parameter(torch.full((len(layers),), math.atanh(INITIAL_LOGIT / LOGIT_BOUND) / rate))
         self.open_layers: tuple[int, ...] = ()
 
     @property
@@ -204,7 +206,7 @@ class Gate(nn.Module):
         if not self.open_layers:
             probabilities = self.logits.detach().sigmoid().cpu()
             drawn = (torch.rand(probabilities.shape) < probabilities).nonzero().flatten().tolist()
-            self.open_layers = tuple(drawn or [int(probabilities.argmax())])
+            self.open_layers = tuple(self.layers[place] for place in drawn or [int(probabilities.argmax())])
         return self.open_layers
 
     def get_extra_state(self) -> Tensor:
@@ -239,17 +241,17 @@ class RainbowLearner(Learner):
         self.base_prompt = nn.Parameter(start.clone())
         self.embedding = nn.Parameter(queries.mean(dim=0))  # a random start does not converge on small tasks
         self.fixed_layers = method.layers
-        self.gate = None if self.fixed_layers else Gate(depth, config.gate_rate, config.gate_temperature)
+        # A prompt that serves every image does harm in the lower layers, and costs a longer backward pass there.
+        candidates = range(depth // 2 if config.adapt_every_task else 0, depth)
+        self.gate = None if self.fixed_layers else Gate(candidates, config.gate_rate, config.gate_temperature)
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         config = self.config
         prompt = self.evolved_prompt()
         losses = {}
         if self.gate and not self.gate.open_layers:
-            log_gates = self.gate.log_gates()
-            prefixes = {
-                layer: Prefix.halves(prompt[layer, None], gate) for layer, gate in enumerate(log_gates.split(1))
-            }
+            log_gates = zip(self.gate.layers, self.gate.log_gates().split(1), strict=True)
+            prefixes = {layer: Prefix.halves(prompt[layer, None], log_gate) for layer, log_gate in log_gates}
             losses["sparsity"] = config.sparsity_weight * self.gate.sparsity_loss()
         else:
             prefixes = {layer: Prefix.halves(prompt[layer, None]) for layer in self.open_layers()}
@@ -314,7 +316,8 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
 
     @property
     def step_cost(self) -> float:
-        return super().step_cost * (1 - (self.config.patch_dropout or 0))
+        skipped = 0.5 if self.config.adapt_every_task else 0.0  # the backward pass of the lower layers
+        return (super().step_cost - skipped) * (1 - (self.config.patch_dropout or 0))
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         return RainbowLearner(self, task, data) if len(task.class_names) > 1 else None

@@ -13,24 +13,24 @@ KINDS = ["vit", "dinov2", "deit", "registers", "dinov3", "clip", "siglip"]
 @pytest.mark.parametrize("size", [16, 64])  # fewer patches than cells, and more
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
-def test_a_feature_is_the_bases_own_with_a_centre_and_a_layout(kind, size):
+def test_a_feature_is_the_bases_own_with_a_centre_details_and_a_layout(kind, size):
     base = tiny.make_base(kind)
     model = tiny.make_model("lora", base, image_size=size)
     pixels = model.preprocess(tiny.probe_images()[:3])
-    entering = []
-    for layer in model.method.backbone.image.layers:
-        layer.register_forward_pre_hook(lambda module, inputs: entering.append(inputs[0]))
+    outputs = []
+    for layer in model.method.backbone.image.layers[:2]:
+        layer.register_forward_hook(lambda module, inputs, output: outputs.append(output))
     own = model.method.backbone.image(pixels)
     edge = size // 4
-    patches = F.layer_norm(entering[1][:, -(edge**2) :], (24,)).mT.unflatten(2, (edge, edge))
-    layout = F.adaptive_avg_pool3d(patches[:, None], (12, min(8, edge), min(8, edge))).movedim(2, -1)
-
-    entering.clear()
-    model.method.backbone.image.layers[1].register_forward_hook(lambda module, inputs, output: entering.append(output))
-    parts = model.predictor.queries(pixels).split(model.method.feature_parts, dim=1)
+    middle, upper = (F.layer_norm(hidden[:, -(edge**2) :], (24,)).mT for hidden in outputs)
+    layout = F.adaptive_avg_pool3d(middle.unflatten(2, (edge, edge))[:, None], (12, min(8, edge), min(8, edge)))
     window = torch.hann_window(2 * edge)[1::2]
-    centre = F.layer_norm(entering[2][:, -(edge**2) :], (24,)).mT @ window.outer(window).flatten()
-    assert_close(parts, tuple(F.normalize(one.flatten(1)) for one in (own, centre, layout)), atol=1e-5, rtol=0)
+    weights = window.outer(window).flatten()
+    details = (upper.relu() * weights ** (1 / 3)).norm(p=3, dim=2)
+
+    parts = model.predictor.queries(pixels).split(model.method.feature_parts, dim=1)
+    expected = (own, middle @ weights, details, layout.movedim(2, -1))
+    assert_close(parts, tuple(F.normalize(one.flatten(1)) for one in expected), atol=1e-5, rtol=0)
     assert_close(model.embed(tiny.probe_images()[:3]), parts[0])
 
 

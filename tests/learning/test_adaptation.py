@@ -22,6 +22,7 @@ from continual_prompts.cli import main
 from continual_prompts.learning import every_task
 from continual_prompts.learning.every_task import helps
 from continual_prompts.learning.plan import TaskPlan
+from continual_prompts.methods.base import Batch
 from continual_prompts.methods.registry import METHODS
 
 from .. import tiny
@@ -189,6 +190,17 @@ def test_a_task_keeps_its_share_of_the_images_unless_it_has_few_classes(earlier,
     teach(model, [[f"old {name}" for name in earlier]] if earlier else [], epochs=1)
     model.begin_task(tiny.dataset([f"new {number}" for number in range(classes)], IMAGES))
     assert model.active_task.kept == pytest.approx(share)
+
+
+def test_the_prompt_leaves_the_lower_layers_alone(always_helps):
+    model = adapting_model()
+    model.begin_task(tiny.dataset(TASKS[0], IMAGES))
+    has_gradient = []
+    for layer in model.active_task.method.backbone.image.layers:
+        layer.register_forward_hook(lambda module, inputs, output: has_gradient.append(output.requires_grad))
+    model.active_task.learner(model.active_task.method.backbone, Batch(model.preprocess(tiny.probe_images()), None))
+    assert has_gradient == [False, True, True]
+    assert model.active_task.learner.open_layers() in [(1,), (2,), (1, 2)]
 
 
 def test_the_prompt_moves_by_the_tasks_share_in_the_first_tasks_layers(always_helps):

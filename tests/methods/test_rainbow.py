@@ -78,7 +78,7 @@ def test_the_parameter_count_is_the_papers():
 
 def test_soft_gates_are_a_gumbel_softmax():
     torch.manual_seed(0)
-    gate = Gate(50_000, rate=10, temperature=0.5)
+    gate = Gate(range(50_000), rate=10, temperature=0.5)
     alpha = gate.logits.sigmoid().detach()
     expected = F.gumbel_softmax(torch.stack([alpha, 1 - alpha], dim=1).log(), tau=0.5)[:, 0]
     levels = torch.tensor([0.02, 0.05, 0.1, 0.25, 0.5, 0.75])
@@ -89,10 +89,10 @@ def test_soft_gates_are_a_gumbel_softmax():
 
 def test_the_sparsity_loss_is_bounded_and_one_layer_stays_open():
     torch.manual_seed(0)
-    gate = Gate(3, rate=10, temperature=1)
+    gate = Gate(range(3, 6), rate=10, temperature=1)
     gate.position.data = torch.tensor([-100, -0.2, -100])
     assert gate.sparsity_loss() > -3 * (LOGIT_BOUND + 0.1)
-    assert gate.decide() == (1,)
+    assert gate.decide() == (4,)
 
 
 @pytest.mark.parametrize("switch", [*SWITCHES, {"layers": [0, 2]}], ids=str)
