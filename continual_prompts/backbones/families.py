@@ -39,8 +39,8 @@ class Family(nn.Module):
 
     def embed(self, pixel_values: Tensor) -> Tensor:
         """[images, tokens, width]."""
-        smaller = dict(self.smaller_embeddings.items())
-        embeddings = smaller.get(str(pixel_values.shape[-1]), self.embeddings)
+        size = str(pixel_values.shape[-1])
+        embeddings = getattr(self.smaller_embeddings, size, self.embeddings)
         return self.stem(_at_any_size(embeddings, pixel_values))
 
     def embeddings_for(self, edge: int) -> nn.Module:

@@ -21,6 +21,7 @@ USUAL_MENDED = 0.5  # of a glance's errors, until there is evidence for another 
 USUAL_ERRORS = 20  # that share counts for as much as so many errors
 LEAST_THRESHOLD = 0.6
 TRUSTED_GLANCE = 30  # held-out images; fewer would not show that it is blind to what tells the classes apart
+BLIND_GLANCE = 0.2  # of the held-out images: a glance that alone gets more wrong is sure only by chance
 PASS_NAMES = ("first", "second")  # in the files
 GLANCE = "glance"  # likewise
 
@@ -60,9 +61,10 @@ class ScaledClassifier:
     @property
     def glance_threshold(self) -> float:
         """The score under which a glance is worth a second look, by the share of its errors that those have mended."""
-        if scales.images_in(self.by_look[-1].evidence.get()) < TRUSTED_GLANCE:
-            return 1.0
+        images = scales.images_in(self.by_look[-1].evidence.get())
         whole, glance = (scales.errors_in(look.evidence.get()) for look in self.by_look)
+        if images < TRUSTED_GLANCE or glance - whole > BLIND_GLANCE * images:
+            return 1.0
         mended = (glance - whole + USUAL_MENDED * USUAL_ERRORS) / (glance + USUAL_ERRORS)
         return max(LEAST_THRESHOLD, 1 - WORTHWHILE_GAIN / max(mended, WORTHWHILE_GAIN))
 

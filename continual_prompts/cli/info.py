@@ -35,10 +35,9 @@ def _row(task: TaskRecord, form: str) -> dict[str, Any]:
 def _facts(manifest: Manifest) -> dict[str, str]:
     predicting = manifest.shared.size + sum(task.file.size for task in manifest.tasks)
     learning = sum(file.size for file in manifest.state_files) - manifest.shared.size
-    glance = manifest.config.get("glance_size")
     facts = {
         "base": f"{manifest.base.name or 'unnamed'} ({manifest.base.architecture})",
-        "input": f"{manifest.preprocessing.size} px" + (f", after a glance at {glance} px" if glance else ""),
+        "input": manifest.input_sizes,
         "method": f"{manifest.method}, with the {manifest.config.get('classifier')} classifier",
         "classes": str(len(manifest.class_names)),
         "threshold": _threshold(manifest),

@@ -188,5 +188,10 @@ class GlancingPredictor(SecondPassPredictor):
     def without_glance(self) -> Predictor:
         return OnePassPredictor(self.method)
 
+    def _answer(self, pixel_values: Tensor) -> Answers:
+        if self.threshold == 1:  # no glance would count
+            return OnePassPredictor._answer(self, pixel_values)
+        return super()._answer(pixel_values)
+
     def _second_pass(self, pixel_values: Tensor, first: Pass) -> Pass:
         return super().first_pass(pixel_values)  # the whole images. Averaging in the glance was no more accurate.

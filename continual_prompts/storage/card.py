@@ -138,7 +138,7 @@ def _body(manifest: Manifest, location: str) -> str:
     return f"""# An image classifier that learns task after task
 
 - Base model: {_as_text(base.hub_name or "not published; ask the author")} ({_as_text(base.architecture)}, frozen)
-- Method: {_as_text(manifest.method)}, at {manifest.preprocessing.size} px
+- Method: {_as_text(manifest.method)}, at {manifest.input_sizes}
 - Classes: {len(manifest.class_names)}
 - Accuracy: {_accuracy(manifest.measurement)}
 

@@ -91,6 +91,12 @@ class Manifest(StateFiles):
     measurement: Measurement | None
     setting_checksums: dict[str, str]  # of the settings that must not be edited
 
+    @property
+    def input_sizes(self) -> str:
+        """In words."""
+        glance = self.config.get("glance_size")
+        return f"{self.preprocessing.size} px" + (f", after a glance at {glance} px" if glance else "")
+
     @classmethod
     def read(cls, path: Path) -> Self:
         try:

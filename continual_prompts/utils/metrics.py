@@ -45,10 +45,9 @@ def wilson_interval(right: int, total: int) -> tuple[float, float]:
 
 def sign_test(wins: int, losses: int) -> float:
     """The chance that a fair coin splits so unevenly, either way. On two classifiers' answers it is McNemar's test."""
-    total = wins + losses
-    heads = torch.arange(min(wins, losses) + 1, dtype=torch.float64)
-    log_ways = math.lgamma(total + 1) - (heads + 1).lgamma() - (total - heads + 1).lgamma()
-    return 1.0 if abs(wins - losses) < 2 else 2 * float((log_ways - total * math.log(2)).logsumexp(dim=0).exp())
+    from scipy.stats import binomtest  # a slow import
+
+    return float(binomtest(wins, wins + losses).pvalue) if wins or losses else 1.0
 
 
 def risk_curve(scores: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:

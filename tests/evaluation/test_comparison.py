@@ -3,11 +3,9 @@
 import json
 
 import pytest
-from scipy.stats import binomtest
 
 from continual_prompts import compare, write_comparison_page
 from continual_prompts.cli import main
-from continual_prompts.utils.metrics import sign_test
 
 from ..tiny import dataset, make_base, make_model, pictures, save_base, trainer_for, write_folder
 
@@ -28,11 +26,6 @@ def models():
     return taught({name: name for name in ("ant", "bee", "cat")}), taught(
         second, base=make_base("dinov2"), image_size=24
     )
-
-
-@pytest.mark.parametrize(("wins", "losses"), [(0, 1), (3, 3), (0, 6), (12, 5), (400, 460), (5000, 4000)])
-def test_the_sign_test_is_scipys(wins, losses):
-    assert sign_test(wins, losses) == pytest.approx(binomtest(wins, wins + losses).pvalue)
 
 
 def test_labelled_images_are_fixed_or_broken_and_the_shared_classes_are_tested_apart(models):

@@ -156,6 +156,15 @@ def test_earlier_classes_follow_the_glances_own_drift():
     assert torch.dist(followed, true) < torch.dist(stayed, true)
 
 
+def test_a_glance_that_cannot_count_is_not_taken(model, monkeypatch):
+    monkeypatch.delattr(type(model.method.backbone.image), "shrunk")
+    assert logits_at(model, 1)[:5].argmax(dim=1).tolist() == list(range(5))
+
+
+def test_the_model_card_names_the_glance(folder):
+    assert "at 16 px, after a glance at 8 px" in (folder / "README.md").read_text()
+
+
 def test_edits_reach_the_glance(model):
     before = logits_at(model, 0)
     examples = tiny.pictures("owl")
@@ -199,7 +208,9 @@ def test_it_calibrates_and_explains(model):
     assert explain(model, tiny.pictures("ant", 1, seed=5)[0]).info["label"] == "ant"
 
 
-@pytest.mark.parametrize(("whole", "glance", "expected"), [(0, 0, 0.86), (0, 980, 0.929), (300, 310, 0.6), (9, 0, 0.6)])
+@pytest.mark.parametrize(
+    ("whole", "glance", "expected"), [(0, 0, 0.86), (0, 180, 0.926), (50, 260, 1), (300, 310, 0.6), (9, 0, 0.6)]
+)
 def test_the_more_errors_a_second_look_mends_the_more_images_get_one(whole, glance, expected):
     def with_errors(classifier, errors):
         evidence = F.pad(scales.no_evidence(), (0, 0, 0, 1))

@@ -1,16 +1,22 @@
 """Models that were saved in format 2 open whole."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+from transformers import AutoModel
 
 from continual_prompts import ContinualModel
 
 from .. import tiny
-from ..write_format_fixtures import ROOT, load_base
 
+ROOT = Path(__file__).parents[1] / "format_2"
 ANSWERS = json.loads((ROOT / "answers.json").read_text())
+
+
+def load_base():
+    return AutoModel.from_pretrained(ROOT.with_name("format_1") / "base")
 
 
 def load(name):

@@ -1,0 +1,31 @@
+"""Models that were saved in format 3 open whole."""
+
+import json
+
+import pytest
+
+from continual_prompts import ContinualModel
+
+from .. import tiny
+from ..write_format_fixtures import ROOT, load_base
+
+ANSWERS = json.loads((ROOT / "answers.json").read_text())
+
+
+def load(name):
+    return ContinualModel.from_pretrained(load_base(), ROOT / name)
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_it_gives_its_old_answers(name):
+    model = load(name)
+    assert model.task_names == ANSWERS[name]["tasks"]
+    for (best,), (old,) in zip(model.predict(tiny.probe_images()), ANSWERS[name]["predictions"], strict=True):
+        assert best == pytest.approx(old, abs=2e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in ANSWERS if name != "inference-only"])
+def test_it_knows_its_images_and_keeps_their_class_through_a_further_task(name):
+    model = tiny.teach(load(name), [["ibis", "jay"]], epochs=1)
+    report = tiny.trainer_for(model).evaluate(tiny.dataset(["cat"], 16))
+    assert (report.learned_images, report.accuracy) == (16, 1)
