@@ -52,7 +52,10 @@ def demo(options: Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         predictions = AutoContinualModel.from_pretrained(folder).predict(unseen)
-    answers = [{"digit": name, **top[0]} for name, top in zip(NAMES, predictions, strict=True)]
+    answers = [
+        {"digit": name, "label": best["label"], "score": best["score"]}
+        for name, (best,) in zip(NAMES, predictions, strict=True)
+    ]
     summary = f"Accuracy on all digits learned so far ({BASE} at {IMAGE_SIZE} px, scikit-learn's digits):"
     show(options.format, {"accuracy": rows, "predictions": answers}, rows, summary)
     if options.format == "table":

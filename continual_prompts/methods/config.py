@@ -26,8 +26,8 @@ class MethodConfig(Settings):
         lora_rank: Above 0, a LoRA of this rank adapts the backbone to your images.
         adapt_every_task: Whether every task adapts the features, while earlier classes' statistics follow them.
             Otherwise only the first task trains a LoRA. It needs classifier="gaussian", and is RainbowPrompt's default.
-        patch_features: Whether the classifier also reads what lies in the image's centre, and what lies where, from
-            the patches of the middle layers. It needs classifier="gaussian", and is RainbowPrompt's default.
+        patch_features: Whether the classifier also reads the image's centre, small details and layout from the
+            inner layers' patches. It needs classifier="gaussian", and is RainbowPrompt's default.
         glance_size: Every image is first judged at this smaller edge, and only an unsure one at `image_size`.
             0 is no glance. The presets' method and RainbowPrompt default to half of an edge of 14 patches or more.
         classifier: "paper" is the method's own. "gaussian" and "statistics", a ridge regression, choose among all

@@ -316,8 +316,9 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
 
     @property
     def step_cost(self) -> float:
-        skipped = 0.5 if self.config.adapt_every_task else 0.0  # the backward pass of the lower layers
-        return (super().step_cost - skipped) * (1 - (self.config.patch_dropout or 0))
+        depth = self.backbone.image.depth
+        lowest = min([*self.layers, depth // 2]) if self.config.adapt_every_task else 0  # where the gradient stops
+        return (super().step_cost - lowest / depth) * (1 - (self.config.patch_dropout or 0))
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         return RainbowLearner(self, task, data) if len(task.class_names) > 1 else None

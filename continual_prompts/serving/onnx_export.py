@@ -42,6 +42,8 @@ class _Graph(nn.Module):
 
     def __init__(self, predictor: Predictor, framing: Framing | None) -> None:
         super().__init__()
+        if isinstance(predictor, SecondPassPredictor) and predictor.threshold == 1:
+            predictor = predictor.without_glance()
         self.predictor = predictor
         self.framing = framing or nn.Identity()
         self.input_name = "images" if framing else "pixel_values"
@@ -110,7 +112,7 @@ def export_onnx(
     inputs = _noise(model.preprocessing.size, as_images=preprocess)
     expected = graph.predictor.answer(model.preprocess(list(inputs.numpy())) if preprocess else inputs).logits
     exported, layer_nodes = _exported(graph, model.preprocessing, inputs[:2])
-    exported.metadata_props.add(key="max_error", value=json.dumps(_promised_error(graph.predictor, int8=int8)))
+    exported.metadata_props.add(key="max_error", value=json.dumps(_promised_error(model.predictor, int8=int8)))
     exported.metadata_props.add(key="threshold", value=json.dumps(model.threshold))
     content = _serialised(exported, graph)
     difference = _largest_difference(content, graph.input_name, inputs, expected)

@@ -126,7 +126,7 @@ def test_batches_the_pipeline_and_onnx_agree_with_predict(model, tmp_path):
 
 
 def test_int8_reaches_the_weights_that_both_passes_share(tmp_path):
-    export_onnx(model := tiny.teach(new_model()), tmp_path / "model.onnx", int8=True)
+    export_onnx(model := tiny.teach(new_model(second_pass_threshold=0.9)), tmp_path / "model.onnx", int8=True)
     graph = onnx.load(tmp_path / "model.onnx").graph
     branch = next(one.g for one in graph.node[-1].attribute if one.name == "then_branch")
     for nodes in (graph.node, branch.node):
@@ -156,9 +156,11 @@ def test_earlier_classes_follow_the_glances_own_drift():
     assert torch.dist(followed, true) < torch.dist(stayed, true)
 
 
-def test_a_glance_that_cannot_count_is_not_taken(model, monkeypatch):
+def test_a_glance_that_cannot_count_is_not_taken(model, monkeypatch, tmp_path):
     monkeypatch.delattr(type(model.method.backbone.image), "shrunk")
     assert logits_at(model, 1)[:5].argmax(dim=1).tolist() == list(range(5))
+    export_onnx(model, tmp_path / "model.onnx")
+    assert "If" not in {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
 
 
 def test_the_model_card_names_the_glance(folder):

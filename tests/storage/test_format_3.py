@@ -5,6 +5,7 @@ import json
 import pytest
 
 from continual_prompts import ContinualModel
+from continual_prompts.backbones.patches import POOLINGS
 
 from .. import tiny
 from ..write_format_fixtures import ROOT, load_base
@@ -29,3 +30,7 @@ def test_it_knows_its_images_and_keeps_their_class_through_a_further_task(name):
     model = tiny.teach(load(name), [["ibis", "jay"]], epochs=1)
     report = tiny.trainer_for(model).evaluate(tiny.dataset(["cat"], 16))
     assert (report.learned_images, report.accuracy) == (16, 1)
+
+
+def test_patch_features_keep_their_sizes_on_a_base_wider_than_the_fixtures():
+    assert [pooling.size(edge=14, width=768) for pooling in POOLINGS] == [192, 192, 768]
