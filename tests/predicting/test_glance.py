@@ -192,7 +192,7 @@ def test_combined_and_moved_models_glance():
 
 
 def test_a_second_evaluation_encodes_nothing(model):
-    model.config.second_pass_threshold = 1
+    model.config.second_pass_threshold = 0.9999  # so that both looks are taken
     trainer = tiny.trainer_for(model)
     data = tiny.dataset(model.class_names, seed=5)
     with model.method.backbone.recording_features() as passes:

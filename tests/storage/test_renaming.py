@@ -16,7 +16,7 @@ from continual_prompts.storage import manifest, migrations
 from continual_prompts.storage.folder import open_folder, with_base_folder, without_base_folder
 
 from ..tiny import edit_manifest, probe
-from ..write_format_fixtures import ROOT, load_base
+from .test_format_2 import ROOT, load_base
 
 
 def rename_a_setting(monkeypatch):
