@@ -20,10 +20,17 @@ ROOT = Path(__file__).parent / "format_3"
 SMALL = {"prompt_length": 2, "projection_dim": 2, "alignment_dim": 2, "lora_rank": 1}
 
 
-def load_base():
-    base = AutoModel.from_pretrained(ROOT / "base")
+def load_base(root=ROOT):
+    base = AutoModel.from_pretrained(root / "base")
     base.name_or_path = ""  # or the fixtures would name this machine's folder
     return base
+
+
+def predictions_beside_saved(model, saved):
+    """Each probe image's prediction, with the one in a fixture's `saved` answers."""
+    assert model.task_names == saved["tasks"]
+    pairs = zip(model.predict(tiny.probe_images()), saved["predictions"], strict=True)
+    return [(best, old) for (best,), (old,) in pairs]
 
 
 def write_base():

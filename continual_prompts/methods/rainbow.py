@@ -241,9 +241,9 @@ class RainbowLearner(Learner):
         self.base_prompt = nn.Parameter(start.clone())
         self.embedding = nn.Parameter(queries.mean(dim=0))  # a random start does not converge on small tasks
         self.fixed_layers = method.layers
-        # A prompt that serves every image does harm in the lower layers, and costs a longer backward pass there.
-        candidates = range(depth // 2 if config.adapt_every_task else 0, depth)
-        self.gate = None if self.fixed_layers else Gate(candidates, config.gate_rate, config.gate_temperature)
+        self.gate = (
+            None if self.fixed_layers else Gate(method.candidate_layers, config.gate_rate, config.gate_temperature)
+        )
 
     def forward(self, backbone: Backbone, batch: Batch) -> tuple[Tensor, Tensors]:
         config = self.config
@@ -295,6 +295,12 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
         return self.backbone.image.depth, self.config.prompt_length, self.backbone.image.width
 
     @property
+    def candidate_layers(self) -> range:
+        """For the gate. In the lower layers, a prompt that serves every image does harm and slows learning."""
+        depth = self.backbone.image.depth
+        return range(depth // 2 if self.config.adapt_every_task else 0, depth)
+
+    @property
     def layers(self) -> tuple[int, ...]:
         """Those that the next task must prompt. Without any, its gate chooses."""
         if self._query_task is None:
@@ -316,9 +322,8 @@ class RainbowPrompt(SelectingMethod[RainbowPromptConfig]):
 
     @property
     def step_cost(self) -> float:
-        depth = self.backbone.image.depth
-        lowest = min([*self.layers, depth // 2]) if self.config.adapt_every_task else 0  # where the gradient stops
-        return (super().step_cost - lowest / depth) * (1 - (self.config.patch_dropout or 0))
+        lowest = min([*self.layers, self.candidate_layers.start])  # where the gradient stops
+        return (super().step_cost - lowest / self.backbone.image.depth) * (1 - (self.config.patch_dropout or 0))
 
     def begin_task(self, task: Task, data: TaskData) -> Learner | None:
         return RainbowLearner(self, task, data) if len(task.class_names) > 1 else None

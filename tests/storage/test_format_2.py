@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from transformers import AutoModel
 
 from continual_prompts import ContinualModel
 
 from .. import tiny
+from .. import write_format_fixtures as fixtures
 
 ROOT = Path(__file__).parents[1] / "format_2"
 ANSWERS = json.loads((ROOT / "answers.json").read_text())
 
 
 def load_base():
-    return AutoModel.from_pretrained(ROOT.with_name("format_1") / "base")
+    return fixtures.load_base(ROOT.with_name("format_1"))
 
 
 def load(name):
@@ -25,9 +25,7 @@ def load(name):
 
 @pytest.mark.parametrize("name", ANSWERS)
 def test_it_gives_its_old_answers(name):
-    model = load(name)
-    assert model.task_names == ANSWERS[name]["tasks"]
-    for (best,), (old,) in zip(model.predict(tiny.probe_images()), ANSWERS[name]["predictions"], strict=True):
+    for best, old in fixtures.predictions_beside_saved(load(name), ANSWERS[name]):
         assert {key: best[key] for key in best.keys() - {"distance", "reason"}} == pytest.approx(old, abs=2e-3)
 
 

@@ -8,7 +8,7 @@ from continual_prompts import ContinualModel
 from continual_prompts.backbones.patches import POOLINGS
 
 from .. import tiny
-from ..write_format_fixtures import ROOT, load_base
+from ..write_format_fixtures import ROOT, load_base, predictions_beside_saved
 
 ANSWERS = json.loads((ROOT / "answers.json").read_text())
 
@@ -19,9 +19,7 @@ def load(name):
 
 @pytest.mark.parametrize("name", ANSWERS)
 def test_it_gives_its_old_answers(name):
-    model = load(name)
-    assert model.task_names == ANSWERS[name]["tasks"]
-    for (best,), (old,) in zip(model.predict(tiny.probe_images()), ANSWERS[name]["predictions"], strict=True):
+    for best, old in predictions_beside_saved(load(name), ANSWERS[name]):
         assert best == pytest.approx(old, abs=2e-3)
 
 
