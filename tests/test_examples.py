@@ -57,12 +57,12 @@ def test_the_speed_script_still_fits_the_library(monkeypatch, capsys):
     speed, sizes = import_module("speed"), import_module("random_models").SIZES
     for name, kind in {"dinov2-small": "dinov2", "ViT-B/16": "vit", "CLIP L/14": "clip"}.items():
         monkeypatch.setitem(sizes, name, (tiny.base_config(kind), tiny.SIZE))
-        monkeypatch.setitem(speed.IMAGES, name, 10)
-    monkeypatch.setattr(sys, "argv", ["speed.py", "--cases", "small", "growth", "protps"])
+        monkeypatch.setitem(speed.CPU_IMAGES, name, 10)
+    monkeypatch.setattr(sys, "argv", ["speed.py", "--cases", "fast", "small", "growth", "protps"])
     speed.main()
     output = capsys.readouterr().out
     assert len(re.findall(r"learn, .* F .* queries .*, steps .*, statistics ", output)) == 3
-    assert all(part in output for part in ("baseline: the steps", "against task 10", "1,000 classes"))
+    assert all(part in output for part in ("learn, task 2", "baseline: the steps", "against task 10", "1,000 classes"))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ LARGE_TEXT = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_head
 SIZES = {  # each with its config, and the edge of its input
     "dinov2-small": (transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518), 112),
     "ViT-B/16": (transformers.ViTConfig(), 224),
+    "SigLIP, small images": (transformers.SiglipVisionConfig(image_size=112), 112),
+    "SigLIP": (transformers.SiglipVisionConfig(), 224),
     "CLIP L/14": (
         transformers.CLIPConfig(text_config=LARGE_TEXT, vision_config=LARGE | {"patch_size": 14}, projection_dim=768),
         224,

@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,6 +22,7 @@ from random_models import pretend_tasks, random_base, wrap, write_task
 from transformers import AutoModel
 
 from continual_prompts import (
+    ContinualLoraConfig,
     ContinualModel,
     ContinualTrainer,
     ProTPSConfig,
@@ -35,15 +37,15 @@ from continual_prompts.predicting.predictor import Predictor
 from continual_prompts.storage.folder import open_folder
 from continual_prompts.training.config import training_dtype
 from continual_prompts.training.loop import TrainingLoop
-from continual_prompts.utils.devices import quickest_batch_size
+from continual_prompts.utils.devices import DTYPES, quickest_batch_size
 
 DEVICE = Accelerator().device
 EPOCHS = 8
-CLASSIFIER = "statistics"  # that of the figures in docs/results.md
+CLASSIFIER = "statistics"  # of RainbowPrompt and ProTPS, since it has a second pass to time
 BATCH_SIZE = quickest_batch_size(DEVICE)  # of F
 FORWARDS = 1 if DEVICE.type == "cpu" else 20
-IMAGES = {"dinov2-small": 500, "ViT-B/16": 48, "CLIP L/14": 32} if DEVICE.type == "cpu" else {}  # in a task
-GPU_IMAGES = 500
+CPU_IMAGES = {"ViT-B/16": 48, "CLIP L/14": 32, "SigLIP, small images": 200, "SigLIP": 100}  # in a task
+IMAGES = 500  # on a GPU, or with a small base
 PHASES = {"queries": (ActiveTask, "__init__"), "steps": (TrainingLoop, "run"), "statistics": (ActiveTask, "finish")}
 
 
@@ -108,7 +110,7 @@ def files_in(folder):
 def prepare(name, config, root):
     """A base, a new model on it, their bench, and the folders of a first and a later task."""
     base = random_base(name, DEVICE)
-    count = IMAGES.get(name, GPU_IMAGES)
+    count = CPU_IMAGES.get(name, IMAGES) if DEVICE.type == "cpu" else IMAGES
     model = wrap(base, name, config)
     folders = [write_task(root / str(task), task, count) for task in (0, 999)]
     print(f"{name} at {model.config.image_size} px, {type(config).__name__}, tasks of {count} images")
@@ -119,6 +121,19 @@ def at_task(model, number):
     """A copy that is about to learn its task `number`."""
     shared_weights = {id(parameter): parameter for parameter in model.parameters()}
     return pretend_tasks(copy.deepcopy(model, shared_weights), number - 1)
+
+
+def preset(name, root, training):
+    base, model, bench, first, later = prepare(name, ContinualLoraConfig(), root)
+    warming_up = ContinualTrainer(wrap(base, name, ContinualLoraConfig()), TrainingConfig(steps=2))
+    warming_up.train_task(first)  # a GPU loads each kernel at its first call
+    bench.learn("task 1", model, first, training)
+    bench.learn("task 2", model, later, training)
+    images = files_in(first) + files_in(later)
+    for precision in ["fp32"] if DEVICE.type == "cpu" else ["fp32", "bf16"]:
+        predict = partial(model.predict, precision=precision)
+        predict(images[:BATCH_SIZE])
+        bench.report("predict", len(images), predict, images, dtype=DTYPES[precision])
 
 
 def rainbow(name, root, training):
@@ -189,6 +204,9 @@ def trained(folder, data):
 
 
 CASES = {
+    "fast": (preset, "dinov2-small"),
+    "balanced": (preset, "SigLIP, small images"),
+    "best": (preset, "SigLIP"),
     "small": (rainbow, "dinov2-small"),
     "base": (rainbow, "ViT-B/16"),
     "growth": (growth, "ViT-B/16"),
