@@ -98,7 +98,7 @@ def draw(options):
             point = (costs[row["name"]], 100 * row["accuracy"])
             handles[row["kind"]] = axes.scatter(*point, **STYLES[row["kind"]])
             if row["kind"] == "preset":
-                offset, side = (-6, "right") if row["name"] == "balanced" else (6, "left")  # clear of its neighbours
+                offset, side = (-9, "right") if row["name"] == "balanced" else (9, "left")  # clear of its neighbours
                 axes.annotate(row["name"], point, (offset, 0), textcoords="offset points", ha=side, va="center", size=8)
         axes.set(title=data.removesuffix("-small"), xscale="log", xlim=(25, 900), ylim=(None, 100))
         axes.set_xticks([50, 100, 200, 500], ["50", "100", "200", "500"])
