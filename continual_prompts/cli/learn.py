@@ -16,6 +16,7 @@ from ..data.loading import check_images
 from ..data.sources.listing import Listing
 from ..data.sources.splits import EVALUATION_SPLITS, TRAINING_SPLITS
 from ..evaluation.report import Validation
+from ..learning.active_task import HeldOutAccuracy
 from ..learning.every_task import EXPLANATIONS
 from ..learning.plan import TaskPlan
 from ..learning.records import name_for_task
@@ -147,7 +148,8 @@ def _show_plan(options: Namespace, listing: Listing, plan: TaskPlan, trainer: Co
     if options.dry_run:
         document = {"layout": listing.layout, "images": len(images), "classes": rows, "left_out": left_out}
         expected = trainer.forecast(plan)
-        lines.append(f"training: {expected.steps} step(s), and about {_duration(expected.seconds)} in all")
+        steps = f"{expected.steps} step(s)" if expected.steps else "no steps, so the features stay as they are"
+        lines.append(f"training: {steps}, and about {_duration(expected.seconds)} in all")
         _show_with_summary(options, document | setup | asdict(expected), rows, lines)
         return
     with redirect_stdout(sys.stderr):
@@ -173,9 +175,8 @@ def _show_report(options: Namespace, plan: TaskPlan, report: TaskReport, *, is_s
     classes = [*plan.before.class_names, *report.new_classes]
     counts = f"{options.model} has {len(classes)} class(es) from {len(plan.before.task_names) + is_saved} task(s)."
     lines = [_outcome(report, counts, is_saved=is_saved)]
-    if held_out := report.held_out:
-        unadapted = f", and {held_out.without_adapting:.0%} without adapting" if report.adaptation == "adapted" else ""
-        lines.append(f"Accuracy on {held_out.images} held-out images of this task: {held_out.accuracy:.0%}{unadapted}.")
+    if report.held_out:
+        lines.append(_held_out_line(report.held_out, has_adapted=report.adaptation == "adapted"))
     if validation := report.validation:
         rows = _validation_rows(options.format, classes, status, validation)
         document["validation"] = {
@@ -209,6 +210,16 @@ def _outcome(report: TaskReport, counts: str, *, is_saved: bool) -> str:
     if report.adaptation:
         outcome += f" {EXPLANATIONS[report.adaptation]}"
     return f"{outcome} {counts}"
+
+
+def _held_out_line(held_out: HeldOutAccuracy, *, has_adapted: bool) -> str:
+    """With counts, since on so few images a gain of several points may be one image."""
+    after, before = (
+        f"{accuracy:.0%} ({accuracy * held_out.images:.0f} right)"
+        for accuracy in (held_out.accuracy, held_out.without_adapting)
+    )
+    unadapted = f", and {before} without adapting" if has_adapted else ""
+    return f"Accuracy on {held_out.images} held-out images of this task: {after}{unadapted}."
 
 
 def _validation_lines(validation: Validation) -> list[str]:

@@ -80,5 +80,11 @@ def test_a_dry_run_foresees_the_steps(tmp_path, capsys):
     assert not (tmp_path / "model").exists()
     assert (expected["base"], expected["image_size"]) == (PRESETS["balanced"]["base"], 12) and expected["seconds"] > 0
     assert main(command) == 0
-    assert "Accuracy on 8 held-out images of this task: 100%" in capsys.readouterr().out
+    assert "Accuracy on 8 held-out images of this task: 100% (8 right)" in capsys.readouterr().out
     assert AutoContinualModel.from_pretrained(tmp_path / "model").state.steps_taken == expected["steps"] == 30
+
+
+def test_a_dry_run_says_that_a_small_task_leaves_the_features(tmp_path, capsys):
+    data = tiny.write_folder(tmp_path / "data", tiny.TASKS[1], 15)
+    assert main(["learn", str(tmp_path / "model"), str(data), "--dry-run"]) == 0
+    assert "no steps, so the features stay as they are" in capsys.readouterr().out
